@@ -1,0 +1,1 @@
+"""The graftd daemon. docs/architecture.md maps its layers."""

@@ -1,0 +1,1 @@
+"""The immutable tree, its tensors, and the edits and history over it. Opens no file."""

@@ -1,0 +1,24 @@
+"""One edit in the making: a command's changes, and those that follow from them."""
+
+from graftd_daemon.core.changes import Change
+from graftd_daemon.core.follow import RULES
+from graftd_daemon.core.tree import Node
+
+
+class Edit:
+    def __init__(self, root: Node) -> None:
+        self.root = root
+        self.changes: list[Change] = []
+        self.shown: list[Change] = []  # the command's own, which a dry run describes
+
+    def apply(self, change: Change) -> None:
+        before = self.root
+        self._add(change)
+        self.shown.append(change)
+        for rule in RULES:
+            for follower in list(rule(before, self.root, change)):
+                self._add(follower)
+
+    def _add(self, change: Change) -> None:
+        self.root = change.apply(self.root)
+        self.changes.append(change)

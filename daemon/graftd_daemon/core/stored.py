@@ -1,0 +1,25 @@
+"""The base of everything that a tree is made of, and that a journal may therefore hold."""
+
+import itertools
+import time
+
+from msgspec import Struct
+
+
+class Stored(Struct, frozen=True, eq=False, gc=False):
+    """An immutable record, equal only to itself.
+
+    The journal stores a subclass by its class name and field names, so both are part of the
+    journal's format: add fields with defaults, and rename nothing. A field that is a list is a
+    cache, and is not stored. Records never form cycles,
+    which keeps a tree of 100,000 tensors out of the garbage collector's way.
+    """
+
+
+# Starting from the clock keeps these numbers apart from those in an earlier daemon's journal.
+_serials = itertools.count(time.time_ns())
+
+
+def fresh() -> int:
+    """A number above all earlier ones: a new identity, or the rank of a new last entry."""
+    return next(_serials)

@@ -1,0 +1,61 @@
+"""The request being served: its progress, its notices, and whether it was cancelled."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from graftd_protocol.errors import CancelledError
+
+if TYPE_CHECKING:
+    from graftd_daemon.core.data import Data
+
+
+class Task:
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._interruptible = True
+        self.title = ""
+        self.done = 0
+        self.total = 0
+        self.notices: list[str] = []
+        self.verify_checksums = True
+        self.verified: set[Data] = set()
+        self.resident: Mapping[Data, Data] = {}
+
+    def begin(self, title: str, total_bytes: int = 0) -> None:
+        self.title, self.done, self.total = title, 0, total_bytes
+
+    def advance(self, nbytes: int = 0) -> None:
+        """Count work done. This is also where a cancelled task stops."""
+        self.done += nbytes
+        if self.cancelled and self._interruptible:
+            raise CancelledError("cancelled; nothing was changed")
+
+    def uninterruptible(self) -> None:
+        """Past a commit, finishing is the only way to report the truth."""
+        self._interruptible = False
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make this the current task. A thread that helps with it enters this too."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Task | None] = ContextVar("task", default=None)
+
+
+def current() -> Task:
+    return _current.get() or Task()
+
+
+def notice(text: str) -> None:
+    current().notice(text)
