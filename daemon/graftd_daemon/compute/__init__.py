@@ -1,0 +1,1 @@
+"""Arithmetic, which runs in a worker process, and the memory that keeps tensors resident."""

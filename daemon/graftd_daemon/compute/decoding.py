@@ -1,0 +1,113 @@
+"""The dense values of sparse and quantized tensors, computed a range at a time."""
+
+from collections.abc import Callable
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from graftd_daemon.core import dtypes
+from graftd_daemon.core.contents import readable, to_array
+from graftd_daemon.core.data import Elementwise
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
+from graftd_protocol.errors import FormatError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PACKING = {"quint4x2": 4, "quint2x4": 2}
+
+
+class Dequantized(Elementwise, frozen=True):
+    tensor: Encoded
+
+    def element_size(self) -> int:
+        return 4
+
+    def read_elements(self, first: int, out: memoryview) -> None:
+        import numpy as np
+
+        tensor, (stored, *channels) = self.tensor, self.tensor.parts
+        positions = np.arange(first, first + len(out) // 4)
+        settings: tuple[Any, ...] = tensor.settings[3:]
+        if bits := _PACKING.get(tensor.dtype):
+            packed = to_array(stored)[positions * bits // 8]
+            integers = packed >> (positions * bits % 8) & (1 << bits) - 1
+        else:
+            size = dtypes.ITEM_SIZES[stored.dtype]
+            raw = readable(stored).read(first * size, len(positions) * size)
+            integers = np.frombuffer(raw, stored.dtype)
+        if channels:
+            axis = settings[0]
+            channel = positions // prod(tensor.shape[axis + 1 :]) % tensor.shape[axis]
+            scale, zero = (to_array(part)[channel] for part in channels)
+        else:
+            scale, zero = np.float32(settings[0]), settings[1]
+        np.frombuffer(out, np.float32)[:] = (integers.astype(np.float64) - zero) * scale
+
+
+class Densified(Elementwise, frozen=True):
+    tensor: Encoded
+    cache: list[Any]  # the stored values and their flat positions, found by the first read
+
+    def element_size(self) -> int:
+        return dtypes.ITEM_SIZES[self.tensor.dtype]
+
+    def read_elements(self, first: int, out: memoryview) -> None:
+        import numpy as np
+
+        if not self.cache:
+            try:
+                positions, values = _scatter(self.tensor)
+            except (ValueError, IndexError) as error:
+                raise FormatError(f"a sparse tensor's indices are damaged: {error}") from None
+            order = np.argsort(positions, kind="stable")
+            self.cache[:] = positions[order], values[order]
+        positions, values = self.cache
+        target = np.frombuffer(out, values.dtype)
+        target[:] = 0
+        low, high = np.searchsorted(positions, (first, first + len(target)))
+        np.add.at(target, positions[low:high] - first, values[low:high])
+
+
+def _scatter(tensor: Encoded) -> tuple["NDArray[Any]", "NDArray[Any]"]:
+    import numpy as np
+
+    *indices, values = map(to_array, tensor.parts)
+    shape = tensor.shape
+    if tensor.encoding == "sparse_coo":
+        rank = len(indices[0])
+        cells = np.ravel_multi_index(tuple(indices[0]), shape[:rank])
+    else:
+        bounds, minor = (index.reshape(prod(index.shape[:-1]), -1) for index in indices)
+        rank = indices[0].ndim + 1
+        major = np.stack([np.repeat(np.arange(len(row) - 1), np.diff(row)) for row in bounds])
+        rows, columns = (major, minor) if tensor.encoding.endswith("r") else (minor, major)
+        height, width = values.shape[rank - 1 : rank + 1] if "_bs" in tensor.encoding else (1, 1)
+        rows = rows[:, :, None, None] * height + np.arange(height)[:, None]
+        columns = columns[:, :, None, None] * width + np.arange(width)
+        batch = np.arange(len(bounds))[:, None, None, None]
+        cells = (batch * shape[rank - 2] + rows) * shape[rank - 1] + columns
+    inner = prod(shape[rank:])
+    return (np.reshape(cells, (-1, 1)) * inner + np.arange(inner)).ravel(), values.ravel()
+
+
+def _dequantized(tensor: Encoded) -> Tensor:
+    return dense(Dequantized(4 * tensor.count, tensor), "float32", tensor.shape, tensor.device)
+
+
+def _densified(tensor: Encoded) -> Tensor:
+    nbytes = tensor.count * dtypes.ITEM_SIZES[tensor.dtype]
+    return dense(Densified(nbytes, tensor, []), tensor.dtype, tensor.shape, tensor.device)
+
+
+DECODERS: dict[str, Callable[[Encoded], Tensor]] = {
+    "quantized": _dequantized,
+    **{f"sparse_{layout}": _densified for layout in ("coo", "csr", "csc", "bsr", "bsc")},
+}
+
+
+def decoded(tensor: AnyTensor) -> Tensor | None:
+    """A tensor's values as a dense tensor, or None if it has none that are numbers."""
+    if isinstance(tensor, Tensor):
+        return tensor
+    decoder = DECODERS.get(tensor.encoding)
+    return decoder(tensor) if decoder else None

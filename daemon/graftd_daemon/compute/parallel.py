@@ -1,0 +1,47 @@
+"""Independent pieces of one task, spread over the cores."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from graftd_daemon.core import task
+
+Piece = TypeVar("Piece")
+Outcome = TypeVar("Outcome")
+
+# Each thread has its own buffers, and memory bandwidth runs out before more would help.
+_MOST_THREADS = 16
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> list[Outcome]:
+    """Like `map`. The first error stops the rest, and is raised once they have stopped."""
+    job, numbers = task.current(), iter(range(len(pieces)))
+    outcomes: dict[int, Outcome] = {}
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        with job.running():
+            try:
+                for number in numbers:
+                    if errors:
+                        return
+                    job.advance()
+                    outcomes[number] = work(pieces[number])
+            except BaseException as error:
+                errors.append(error)
+
+    threads = [threading.Thread(target=drain) for _ in range(min(thread_count(), len(pieces)) - 1)]
+    for thread in threads:
+        thread.start()
+    drain()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [outcomes[number] for number in range(len(pieces))]

@@ -1,0 +1,110 @@
+"""The files of a model folder that are not its weights: config, tokenizer, model card."""
+
+import json
+import os
+import re
+from typing import Any
+
+from graftd_daemon.core import keys, task
+from graftd_daemon.formats import signatures
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.hf.reading import CONFIG, CONFIG_FILE, Folder, read_index, read_json
+from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import Error
+from graftd_protocol.units import listed
+
+_WEIGHTS = re.compile(
+    r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|tf_model|flax_model|rust_model)"
+    r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
+)
+_NOT_THE_MODEL = (".git", ".cache", ".graftd-")
+
+
+def folder_of(source: Checkpoint) -> str | None:
+    """The model folder that a checkpoint is, or that it is the only weights file of."""
+    if isinstance(source.details, Folder):
+        return source.details.path
+    folder, name = os.path.split(source.path)
+    configs = (os.path.join(folder, config) for config in (CONFIG_FILE, "adapter_config.json"))
+    return (
+        folder if name in signatures.HF_ENTRY_FILES and any(map(os.path.isfile, configs)) else None
+    )
+
+
+def weight_files(folder: str, entry: str) -> list[str]:
+    """An entry file and the shards that it lists, as far as they are there."""
+    try:
+        shards = (
+            list(read_index(SourceFile(os.path.join(folder, entry)))[1])
+            if entry.endswith(".json")
+            else []
+        )
+    except Error:
+        shards = []
+    present = set(os.listdir(folder))
+    return [name for name in (entry, *shards) if name in present]
+
+
+def json_file(value: object) -> PlannedFile:
+    text = (json.dumps(value, indent=2) + "\n").encode()
+    return PlannedFile(0, lambda output: output.write(text))
+
+
+def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
+    """A copy, not a hard link: whatever later overwrote one file in place would change both."""
+    return PlannedFile(
+        file.size if file else os.path.getsize(path),
+        lambda output: output.copy((file or SourceFile(path)).extent(), path),
+    )
+
+
+def config_on_disk(folder: str | None) -> dict[str, Any] | None:
+    try:
+        config = read_json(SourceFile(os.path.join(folder, CONFIG_FILE))) if folder else None
+    except Error:
+        return None
+    return config if isinstance(config, dict) else None
+
+
+def config_of(job: Job) -> dict[str, Any] | None:
+    """The config to be saved, with the session's edits and the dtype of the weights."""
+    node = job.root.children.get(CONFIG)
+    if node is not None and node.slot.role == "annotation":
+        try:
+            config: Any = keys.to_python(node)
+            json.dumps(config)
+        except (keys.NotLiteralError, TypeError) as error:
+            raise Error(f"/{CONFIG} holds something that JSON cannot: {error}") from None
+    else:
+        config = None if job.origin else config_on_disk(folder_of(job.source))
+    if isinstance(config, dict) and job.dtype in ("float16", "bfloat16", "float32", "float64"):
+        sections = [config, *(part for part in config.values() if isinstance(part, dict))]
+        for section in sections:
+            section.update(
+                {name: job.dtype for name in ("dtype", "torch_dtype") if name in section}
+            )
+    return config if isinstance(config, dict) else None
+
+
+def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
+    """Everything else in the source's folder, except other copies of the weights."""
+    own = {source.path for source in job.source.sources if source.name != CONFIG_FILE}
+    files, stale = {}, []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith(_NOT_THE_MODEL) and os.path.join(parent, name) != job.destination
+        ]
+        for name in names:
+            path = os.path.join(parent, name)
+            if path in own or name.startswith(".graftd-") or not os.path.isfile(path):
+                continue
+            if parent == folder and _WEIGHTS.fullmatch(name):
+                stale.append(name)
+            else:
+                files[os.path.relpath(path, folder)] = copied(path)
+    if stale:
+        task.notice(f"other copies of the weights were left behind: {listed(sorted(stale))}")
+    return files

@@ -1,0 +1,169 @@
+"""Read a folder's shards into one tree."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from graftd_daemon.core import keys, tree
+from graftd_daemon.core.building import Entry, build, from_python, leaf, nested
+from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.values import Container, new_dict
+from graftd_daemon.formats import safetensors, signatures, torch_legacy, torch_zip
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint, inside
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import FormatError
+from graftd_protocol.units import counted, listed
+
+CONFIG = "__config__"
+CONFIG_FILE = "config.json"
+
+
+class Shard(NamedTuple):
+    name: str
+    file: SourceFile
+    tensors: dict[str, AnyTensor]
+    metadata: dict[str, str] | None  # of a safetensors file
+    original: Checkpoint | None  # of a torch file
+
+
+class Folder(NamedTuple):
+    path: str
+    entry: str  # the index, or the only file of weights
+    shard_index: dict[str, Any] | None
+    shards: list[Shard]
+
+
+def read_json(file: SourceFile) -> Any:
+    if file.size > MAX_HEADER_BYTES:
+        raise FormatError(f"{file.name} is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    try:
+        return json.loads(file.extent().read())  # which also takes a byte order mark, and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{file.name} is not valid JSON: {error}") from None
+
+
+def read_index(file: SourceFile) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The index, and the keys that it puts in each shard."""
+    index = read_json(file)
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict) or not all(
+        type(name) is str for name in weight_map.values()
+    ):
+        raise FormatError(f"{file.name} has no weight_map of tensor names to files")
+    listing: dict[str, list[str]] = {}
+    for key, name in weight_map.items():
+        listing.setdefault(name, []).append(key)
+    return index, dict(sorted(listing.items(), key=lambda item: tree.natural(item[0])))
+
+
+def read_shard(folder: str, name: str) -> Shard:
+    candidate = Candidate(inside(folder, name))
+    try:
+        if signatures.safetensors(candidate):
+            tensors, metadata, _ = safetensors.read_tensors(candidate.file)
+            return Shard(name, candidate.file, tensors, metadata, None)
+        if signatures.zip_archive(candidate):
+            original = torch_zip.read(candidate)
+        elif signatures.torch_legacy(candidate):
+            original = torch_legacy.read(candidate)
+        else:
+            raise FormatError(signatures.explain(candidate))
+        tensors = {}
+        for relative, node in tree.entries(original.root):
+            if isinstance(node.value, Tensor | Encoded):
+                tensors[keys.key_text(relative, node)] = node.value
+            elif not node.slot.hidden:
+                raise FormatError(
+                    f"{'.'.join(relative)} is not a tensor; open this file on its own"
+                )
+        if not original.root.is_directory:
+            raise FormatError("it is not a state dict; open this file on its own")
+        return Shard(name, candidate.file, tensors, None, original)
+    except FormatError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _read_shards(folder: str, listing: dict[str, list[str]]) -> tuple[list[Shard], list[str]]:
+    missing = [
+        f"{name} is missing, with {counted(len(names), 'tensor')}: {listed(names, 20)}"
+        for name, names in listing.items()
+        if not os.path.exists(inside(folder, name))
+    ]
+    if missing:
+        raise FormatError(
+            f"{'; '.join(missing)}. Fetch it again, or open the other shards one by one"
+        )
+    shards = [read_shard(folder, name) for name in listing]
+    homes: dict[str, str] = {}
+    problems: list[str] = []
+    for shard in shards:
+        for key in shard.tensors:
+            if homes.setdefault(key, shard.name) != shard.name:
+                raise FormatError(f"{key} is in both {homes[key]} and {shard.name}")
+        problems += shard.original.problems if shard.original else ()
+    for shard in shards:
+        absent = [key for key in listing[shard.name] if key not in homes]
+        if absent:
+            raise FormatError(f"the index puts {listed(absent)} in {shard.name}, which lacks them")
+        expected = set(listing[shard.name])
+        if extra := [key for key in shard.tensors if key not in expected]:
+            problems.append(
+                f"{shard.name} holds {listed(extra)}, which the index does not put there"
+            )
+    return shards, problems
+
+
+def _entry_file(candidate: Candidate) -> tuple[str, str]:
+    if not candidate.is_folder:
+        return os.path.split(candidate.path)
+    first, *others = signatures.hf_entries(candidate.path)
+    if others and first not in signatures.HF_ENTRY_FILES:
+        raise FormatError(
+            f"the folder holds several models; open one of {listed([first, *others])}"
+        )
+    return candidate.path, first
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    folder, entry = _entry_file(candidate)
+    sources, index, problems = [], None, list[str]()
+    if entry.endswith(".json"):
+        sources.append(SourceFile(os.path.join(folder, entry)))
+        index, listing = read_index(sources[0])
+        shards, problems = _read_shards(folder, listing)
+    else:
+        if not os.path.exists(os.path.join(folder, entry)):
+            raise FormatError(f"{entry} is a link to a file that is missing")
+        shards = [read_shard(folder, entry)]
+    sources += [shard.file for shard in shards]
+    entries: list[Entry] = [leaf(*item) for shard in shards for item in shard.tensors.items()]
+    container = new_dict()
+    original = shards[0].original if shards else None
+    if original is None:
+        entries.append(safetensors.metadata_entry(shards[0].metadata if shards else None))
+    elif isinstance(original.root.value, Container):
+        container = original.root.value
+        if table := module_metadata.table_of(original.root):
+            entries.append(nested(module_metadata.NAME, table, table.slot))
+    if os.path.isfile(os.path.join(folder, CONFIG_FILE)):
+        sources.append(SourceFile(os.path.join(folder, CONFIG_FILE)))
+        try:
+            entries.append(nested(CONFIG, _config_node(sources[-1]), ANNOTATION))
+        except FormatError as error:
+            problems.append(str(error))
+    details = Folder(folder, entry, index, shards)
+    root = build(container, entries)
+    return Checkpoint(root, "hf", candidate.path, tuple(sources), details, tuple(problems))
+
+
+def _config_node(file: SourceFile) -> Node:
+    config = read_json(file)
+    if not isinstance(config, dict):
+        raise FormatError(f"{file.name} is not a JSON object")
+    try:
+        return from_python(config, separator=None)
+    except RecursionError:
+        raise FormatError(f"{file.name} is nested too deeply") from None

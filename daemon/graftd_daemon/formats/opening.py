@@ -1,0 +1,75 @@
+"""From what a user points at to an open checkpoint."""
+
+import gc
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graftd_daemon.formats import signatures
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.format import Format
+from graftd_daemon.formats.table import FORMATS
+from graftd_daemon.storage import commit
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import FormatError, NotFoundError, UsageError, from_os_error
+
+_CACHE_BLOB = re.compile(r"/blobs/(?:[0-9a-f]{2}/)*[0-9a-f]{40,64}\Z")
+
+
+def canonical(path: str) -> str:
+    """One spelling for each checkpoint. It is also where a save writes.
+
+    Symbolic links are followed, except into the blobs that a Hugging Face cache shares.
+    """
+    if "\0" in path or not os.path.isabs(path := os.path.expanduser(path)):
+        raise UsageError(f"{path!r} is not an absolute path, and the daemon has no current folder")
+    while True:
+        folder, name = os.path.split(path.rstrip("/") or "/")
+        path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        for known in FORMATS:
+            if known.locate and (located := known.locate(path)):
+                return located
+        real = os.path.realpath(path)
+        if real == path or os.path.islink(real):  # the second is a loop of links
+            return path
+        target = os.path.join(os.path.dirname(path), os.readlink(path))
+        if _CACHE_BLOB.search(os.path.normpath(target)):
+            return path
+        path = target
+
+
+def detect(candidate: Candidate) -> Format:
+    for known in FORMATS:
+        if known.claims(candidate):
+            return known
+    if not candidate.is_folder and not os.path.exists(candidate.path):
+        raise NotFoundError(f"{candidate.path}: no such file or folder")
+    if not candidate.is_folder:
+        _ = candidate.file  # says so, if it is a pipe or a device
+    raise FormatError(signatures.explain(candidate))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A header makes millions of objects and no garbage; collecting would double the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def read(path: str, file: SourceFile | None = None) -> Checkpoint:
+    """Read the headers at a canonical path. Runs and imports nothing that they name."""
+    try:
+        candidate = Candidate(path, file)
+        commit.finish_interrupted(path if candidate.is_folder else os.path.dirname(path))
+        with _collector_paused():
+            return detect(candidate).read(candidate)
+    except FormatError as error:
+        if str(error).startswith(path):
+            raise
+        raise type(error)(f"{path}: {error}") from None
+    except OSError as error:
+        raise from_os_error(error, error.filename or path) from None

@@ -1,0 +1,60 @@
+"""Join the storages that a torch pickle names to the bytes that its file keeps for them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from graftd_daemon.core.data import Data, verify
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensors import Storage
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.pickles.opcodes import Call
+from graftd_daemon.formats.pickles.recognising import StorageId, storage_id
+from graftd_daemon.formats.pickles.tensor_dumping import PlannedStorage
+from graftd_daemon.formats.planning import Job
+
+
+class PickleDetails(NamedTuple):
+    """What the three pickle formats remember of a file, besides its tree."""
+
+    protocol: int
+    extras: object = None  # each format's own
+
+
+def resolver(
+    find: Callable[[StorageId], Data],
+) -> Callable[[Call], tuple[Storage, StorageId] | None]:
+    storages: dict[str, Storage] = {}
+
+    def resolve(call: Call) -> tuple[Storage, StorageId] | None:
+        described = storage_id(call.args[0]) if call.opcode == "persistent" else None
+        if described is None:
+            return None
+        if described.key not in storages:
+            storages[described.key] = Storage(fresh(), find(described), described.device)
+        return storages[described.key], described
+
+    return resolve
+
+
+def protocol_for(job: Job, format_name: str) -> int:
+    """A save keeps the source's protocol. Otherwise 2 is the one that `weights_only` takes."""
+    details = job.source.details
+    if (
+        isinstance(details, PickleDetails)
+        and not job.exporting
+        and job.source.format == format_name
+    ):
+        return details.protocol
+    return 4 if format_name == "pickle" else 2
+
+
+def extras_of(source: Checkpoint, format_name: str) -> object:
+    own = source.format == format_name
+    return source.details.extras if own and isinstance(source.details, PickleDetails) else None
+
+
+def verified(storage: PlannedStorage) -> Data:
+    """A storage's bytes. If they are not the original whole, its checksum is verified now."""
+    if storage.data is not storage.original:
+        verify(storage.original, storage.label)
+    return storage.data

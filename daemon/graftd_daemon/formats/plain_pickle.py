@@ -1,0 +1,78 @@
+"""What `pickle.dump` writes. A torch storage in it is a small non-zip torch file, as bytes."""
+
+import pickle as op
+
+from graftd_daemon.core.data import Data, verify
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensors import Storage
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Symbol
+from graftd_daemon.formats import torch_legacy
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.pickles import lifting, opcodes, storages
+from graftd_daemon.formats.pickles.dumping import Dumper
+from graftd_daemon.formats.pickles.emitting import Emitter
+from graftd_daemon.formats.pickles.opcodes import Call, Pickle
+from graftd_daemon.formats.pickles.recognising import StorageId, bytes_of, name_of, storage_id
+from graftd_daemon.formats.pickles.storages import PickleDetails
+from graftd_daemon.formats.pickles.tensor_dumping import PlannedStorage
+from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.storage.output import Output
+
+_LOAD = Symbol("torch.storage", "_load_from_bytes")
+
+
+def read_tree(data: Data, start: int = 0) -> tuple[Node, Pickle]:
+    known: dict[Call, tuple[Storage, StorageId] | None] = {}
+
+    def embedded(call: Call) -> tuple[Storage, StorageId] | None:
+        if call not in known:
+            named = name_of(call) == _LOAD.describe() and type(call.args) is tuple
+            blob = bytes_of(call.args[0]) if named and len(call.args) == 1 else None
+            known[call] = None
+            if blob is not None:
+                inner, extents = torch_legacy.read_parts(blob)
+                found = storage_id(inner.root.args[0]) if inner.root in inner.persistent else None
+                if found is not None:
+                    known[call] = Storage(fresh(), extents[found.key], found.device), found
+        return known[call]
+
+    pickle = opcodes.load(data, start)
+    return lifting.lift(pickle, embedded), pickle
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    root, pickle = read_tree(candidate.file.extent())
+    rest = candidate.file.extent(pickle.end)
+    problem = f"{rest.nbytes:,} bytes follow the pickle; they are not shown, and a save keeps them"
+    details = PickleDetails(pickle.protocol, rest)
+    problems = (problem,) if rest.nbytes else ()
+    return Checkpoint(root, "pickle", candidate.path, (candidate.file,), details, problems)
+
+
+def dump_tree(job: Job, protocol: int) -> Emitter:
+    written: dict[str, bytes] = {}
+
+    def embed(emitter: Emitter, storage: PlannedStorage) -> None:
+        if storage.key in written:
+            emitter.out += written[storage.key]
+            return
+        verify(storage.original, storage.label)
+        emitter.symbol(_LOAD)
+        emitter.binary(torch_legacy.lone_storage(storage))
+        emitter.out += op.TUPLE1 + op.REDUCE
+        written[storage.key] = emitter.remember()
+
+    return Dumper(job, protocol, embed).emitter
+
+
+def plan(job: Job) -> PlannedFile:
+    emitter = dump_tree(job, storages.protocol_for(job, "pickle"))
+    rest = None if job.exporting else storages.extras_of(job.source, "pickle")
+
+    def write(output: Output) -> None:
+        output.write_chunks(emitter.chunks())
+        if isinstance(rest, Data):
+            output.copy(rest, "the end of the file")
+
+    return PlannedFile(emitter.nbytes, write)

@@ -1,0 +1,48 @@
+"""What a format's `plan` is given, and what it returns. Planning writes nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graftd_daemon.core.tree import Node
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.storage.output import Output
+from graftd_protocol import paths
+from graftd_protocol.paths import Path
+
+
+@dataclass
+class Job:
+    root: Node
+    source: Checkpoint
+    destination: str
+    origin: Path = ()  # where `root` is in the session's tree
+    exporting: bool = False
+    shard_bytes: int | None = None
+    shard_format: str | None = None
+    dtype: str | None = None  # set if every floating-point tensor was converted to it
+    lost: list[str] = field(default_factory=list)
+
+    def spell(self, path: Path) -> str:
+        return paths.spell(self.origin + path)
+
+    def lose(self, path: Path, what: str) -> None:
+        """Note a value that the format cannot hold. The save stops, unless it is `--lossy`."""
+        self.lost.append(f"{self.spell(path)} ({what})")
+
+
+class PlannedFile(NamedTuple):
+    nbytes: int  # as counted by `stream`, for the progress bar
+    write: Callable[[Output], None]
+
+
+class FolderPlan(NamedTuple):
+    """A checkpoint of several files. The last of `files` is the one that loaders start from."""
+
+    folder: str
+    files: dict[str, PlannedFile]
+    superseded: list[str]
+    whole_folder: bool = True  # false if the checkpoint only lies in the folder, among other files
+
+
+Plan = PlannedFile | FolderPlan

@@ -1,0 +1,99 @@
+"""Tell formats apart by content, without importing their readers."""
+
+import os
+import re
+
+from graftd_daemon.formats.checkpoint import Candidate
+
+# In the order in which transformers looks for them.
+HF_ENTRY_FILES = [
+    f"{stem}{extension}{index}"
+    for stem, extension in (
+        ("model", ".safetensors"),
+        ("pytorch_model", ".bin"),
+        ("adapter_model", ".safetensors"),
+        ("adapter_model", ".bin"),
+        ("diffusion_pytorch_model", ".safetensors"),
+        ("diffusion_pytorch_model", ".bin"),
+    )
+    for index in ("", ".index.json")
+]
+
+TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_TEXT_PICKLE = re.compile(
+    rb"\([dl][p.(]|\([(cIFLSVN]|[}\]][q(.]|c[\w.]+\n[\w.]+\n|[IFL]-?[0-9]+[0-9.e+-]*L?\n|S['\"]"
+)
+
+
+def hf_entries(folder: str) -> list[str]:
+    """The files that a load of this folder could start from; the first is the one it would."""
+    try:
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return []
+    return (
+        [name for name in HF_ENTRY_FILES if name in names]
+        or [name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json"))]
+        or [name for name in names if name.endswith(".safetensors") and "-of-" not in name]
+    )
+
+
+def hf_folder(path: str) -> str | None:
+    folder, name = os.path.split(path)
+    return folder if name.endswith(".index.json") and hf_entries(folder)[:1] == [name] else None
+
+
+def hf(candidate: Candidate) -> bool:
+    if candidate.is_folder:
+        return bool(hf_entries(candidate.path))
+    head = candidate.head
+    return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and (
+        b'"weight_map"' in head or candidate.path.endswith(".index.json")
+    )
+
+
+def zip_archive(candidate: Candidate) -> bool:
+    return candidate.head.startswith(b"PK\x03\x04")
+
+
+def safetensors(candidate: Candidate) -> bool:
+    head = candidate.head
+    return head[4:8] == bytes(4) and head[8:].lstrip(b" \t\r\n").startswith(b"{")
+
+
+def torch_legacy(candidate: Candidate) -> bool:
+    start = candidate.head[:32]
+    return TORCH_MAGIC.to_bytes(10, "little") in start or str(TORCH_MAGIC).encode() in start
+
+
+def pickle(candidate: Candidate) -> bool:
+    head = candidate.head
+    return (head[:1] == b"\x80" and b"\2" <= head[1:2] <= b"\5") or bool(_TEXT_PICKLE.match(head))
+
+
+def explain(candidate: Candidate) -> str:
+    """What something is, given that no format claims it."""
+    if candidate.is_folder:
+        names = sorted(os.listdir(candidate.path))
+        if any("-of-" in name for name in names):
+            return "the folder has shards, but the index that lists them is missing"
+        return "the folder holds no model weights under a usual name; open one of its files"
+    head = candidate.head
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not head:
+        return "the file is empty; the download or save that wrote it may have failed"
+    if text.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the weights; run `git lfs pull` to fetch them"
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+        return "this is an HTML page, not a checkpoint; the download failed or needs a login"
+    if text.startswith(b"<?xml"):
+        return "this is an XML document, not a checkpoint; the download may have been refused"
+    if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+        return "the file is compressed; unpack it first"
+    if head[257:262] == b"ustar":
+        return "this is a tar archive; unpack it first"
+    if len(head) <= 8:
+        return f"the file is truncated, or is not a checkpoint: it has only {len(head)} bytes"
+    if not any(head):
+        return "the file starts with zeros; the download or save that wrote it did not finish"
+    return "this is not a checkpoint in a format that graftd reads"

@@ -1,0 +1,91 @@
+"""torch's non-zip format: five pickles, then each storage as an element count and its bytes."""
+
+from functools import partial
+
+from graftd_daemon.core.data import Data, inline, join
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.pickles import lifting, opcodes, storages
+from graftd_daemon.formats.pickles.dumping import Dumper
+from graftd_daemon.formats.pickles.emitting import Emitter, dumps
+from graftd_daemon.formats.pickles.opcodes import Pickle
+from graftd_daemon.formats.pickles.recognising import StorageId, storage_id, text
+from graftd_daemon.formats.pickles.storages import PickleDetails
+from graftd_daemon.formats.pickles.tensor_dumping import PlannedStorage, emit_persistent_id
+from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats.signatures import TORCH_MAGIC
+from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.sources import truncated
+from graftd_protocol.errors import FormatError
+
+_VERSION = 1001
+_SYSTEM = {
+    "protocol_version": _VERSION,
+    "little_endian": True,
+    "type_sizes": {"short": 2, "int": 4, "long": 4},
+}
+_emit_id = partial(emit_persistent_id, legacy=True)
+
+
+def read_parts(data: Data) -> tuple[Pickle, dict[str, Data]]:
+    """The main pickle, and the bytes of each storage that it names."""
+    position = 0
+    for _ in range(3):  # the magic number, the version, and notes on the writer's system
+        position = opcodes.load(data, position).end
+    pickle = opcodes.load(data, position)
+    order = opcodes.load(data, pickle.end)
+    described: dict[str, StorageId] = {}
+    for call in pickle.persistent:
+        if found := storage_id(call.args[0]):
+            described.setdefault(found.key, found)
+    keys = [text(key) or "" for key in order.root] if type(order.root) is list else [""]
+    if set(keys) != set(described):
+        raise FormatError("its list of storages does not match those that its pickle names")
+    extents, position = {}, order.end
+    for key in keys:
+        extents[key] = data.part(position + 8, described[key].nbytes)
+        position += 8 + described[key].nbytes
+    if position > data.nbytes:
+        raise truncated(position, data.nbytes)
+    if keys:  # a wrong size anywhere would shift the last storage's count
+        last = described[keys[-1]]
+        count = int.from_bytes(data.read(position - last.nbytes - 8, 8), "little")
+        if count * last.item_size != last.nbytes:
+            raise FormatError("its storages do not have the sizes that its pickle states")
+    return pickle, extents
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    pickle, extents = read_parts(candidate.file.extent())
+    root = lifting.lift(pickle, storages.resolver(lambda described: extents[described.key]))
+    found = filter(None, (lifting.class_source(call.args[0]) for call in pickle.persistent))
+    sources = {(kind.module, kind.name): (file, code) for kind, file, code in found}
+    details = PickleDetails(pickle.protocol, sources)
+    return Checkpoint(root, "torch-legacy", candidate.path, (candidate.file,), details)
+
+
+def _preamble(protocol: int) -> bytes:
+    return b"".join(dumps(value, protocol) for value in (TORCH_MAGIC, _VERSION, _SYSTEM))
+
+
+def lone_storage(storage: PlannedStorage) -> Data:
+    """A whole file that holds one storage, which is how a plain pickle embeds it."""
+    emitter = Emitter(2)
+    _emit_id(emitter, storage)
+    pickles = _preamble(2) + b"".join(emitter.chunks()) + dumps([storage.key], 2)
+    return join([inline(pickles + storage.elements.to_bytes(8, "little")), storage.data])
+
+
+def plan(job: Job) -> PlannedFile:
+    protocol = storages.protocol_for(job, "torch-legacy")
+    sources = storages.extras_of(job.source, "torch-legacy")
+    dumper = Dumper(job, protocol, _emit_id, sources if isinstance(sources, dict) else None)
+
+    def write(output: Output) -> None:
+        output.write(_preamble(protocol))
+        output.write_chunks(dumper.emitter.chunks())
+        output.write(dumps([storage.key for storage in dumper.storages], protocol))
+        for storage in dumper.storages:
+            output.write(storage.elements.to_bytes(8, "little"))
+            output.copy(storages.verified(storage), storage.label)
+
+    return PlannedFile(dumper.emitter.nbytes + sum(s.data.nbytes for s in dumper.storages), write)

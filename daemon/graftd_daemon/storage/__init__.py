@@ -1,0 +1,1 @@
+"""Files: reading those that users own, replacing them atomically, and the journal."""
