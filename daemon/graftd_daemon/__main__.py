@@ -1,0 +1,3 @@
+from graftd_daemon.rpc.startup import main
+
+raise SystemExit(main())

@@ -1,0 +1,16 @@
+"""Every command, declared once beside its handler.
+
+The protocol's methods, the command line, help, completion, the reference and the Python and
+TypeScript bindings all come from these declarations. Run `make generate` after changing one.
+"""
+
+import importlib
+import pkgutil
+
+from graftd_daemon.commands.declaring import COMMANDS, Command
+
+
+def table() -> dict[str, Command]:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return COMMANDS

@@ -1,0 +1,115 @@
+"""Commands that move, copy and remove nodes."""
+
+from typing import Annotated
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Arg, Flag, Force, edit
+from graftd_daemon.core import selection, tree
+from graftd_daemon.core.changes import Copy, Move, Pairs, Remove
+from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core.values import Container
+from graftd_protocol import paths
+from graftd_protocol.errors import ExistsError, UsageError
+from graftd_protocol.paths import Path
+
+Sources = Annotated[list[str], Arg("SRC", "path", "nodes or patterns")]
+Destination = Annotated[
+    str, Arg("DEST", "path", "a new name, or a directory; one that ends in / is made if missing")
+]
+Recursive = Annotated[bool, Flag("-r -R", "accepted from habit: directories are always included")]
+
+
+def select_all(root: Node, patterns: list[str]) -> list[Located]:
+    if not patterns:
+        raise UsageError("name at least one node")
+    return selection.outermost(
+        [match for text in patterns for match in selection.select(root, text)]
+    )
+
+
+def route(root: Node, sources: list[Path], destination: str) -> Pairs:
+    """Where each source goes: into a directory under its own name, or to a new name."""
+    target = selection.destination(root, destination)
+    existing = tree.find(root, target)
+    if not paths.split(destination)[-1] or (existing and not existing.is_leaf):
+        holder = existing and existing.value
+        if isinstance(holder, Container) and holder.is_sequence and existing:
+            end = len(tree.listing(existing))
+            return tuple((path, (*target, str(end + n))) for n, path in enumerate(sources))
+        pairs = tuple((path, target + path[-1:]) for path in sources)
+    elif len(sources) > 1:
+        raise UsageError(
+            f"{len(sources):,} nodes cannot all be called {paths.spell(target)}; "
+            "end the destination with / to make it a directory"
+        )
+    else:
+        pairs = ((sources[0], target),)
+    arrivals: dict[Path, Path] = {}
+    for source, new in pairs:
+        if arrivals.setdefault(new, source) != source:
+            both = f"{paths.spell(arrivals[new])} and {paths.spell(source)}"
+            raise ExistsError(f"{both} would both become {paths.spell(new)}")
+    return pairs
+
+
+def _wrapped(root: Node, source: Path, target: Path, into: Path) -> Pairs:
+    """`mv model model/model`. A container stays where it is, and its entries move down."""
+    node = tree.get(root, source)
+    if tree.find(root, into) is not None and into[: len(source)] == source:
+        raise UsageError(f"cannot move {paths.spell(source)} into itself")
+    if isinstance(node.value, Container) and node.value.separator:
+        return tuple(((*source, name), (*target, name)) for name in tree.listing(node))
+    return ((source, target),)
+
+
+@edit("mv", "Edit", "mv features backbone/", "mv 'module/*' /", "mv model model/model")
+def move(call: Call, sources: Sources, destination: Destination, force: Force = False) -> None:
+    """Move or rename nodes.
+
+    An existing directory receives each source under its own name, and a list receives it at its
+    end. Entries keep their place in the file's order, and a state dict's `_metadata` follows.
+    """
+    root, pairs = call.root, list[tuple[Path, Path]]()
+    selected = [path for path, _ in select_all(root, sources)]
+    into = selection.destination(root, destination)
+    if len(selected) > 1:  # `mv * backbone/` may match the destination too
+        selected = [path for path in selected if path != into]
+    if () in selected:
+        raise UsageError("the root cannot be moved; name its entries, as in `mv /* DEST/`")
+    for source, target in route(root, selected, destination):
+        if source == target:
+            raise UsageError(
+                f"{paths.spell(source)} is already there; to move its entries up, "
+                f"use `mv {paths.spell(source)}/* {paths.spell(source[:-1])}`"
+            )
+        is_below_itself = target[: len(source)] == source
+        pairs += _wrapped(root, source, target, into) if is_below_itself else [(source, target)]
+    call.edit.apply(Move(tuple(pairs), force))
+
+
+@edit("cp", "Edit", "cp model ema", "cp layers/3 layers/4")
+def copy(
+    call: Call,
+    sources: Sources,
+    destination: Destination,
+    force: Force = False,
+    recursive: Recursive = False,
+) -> None:
+    """Copy nodes.
+
+    It takes no time or memory, and the copy is independent of the original when saved.
+    """
+    selected = [path for path, _ in select_all(call.root, sources)]
+    if () in selected:
+        raise UsageError("the root cannot be copied; name its entries, as in `cp /* DEST/`")
+    call.edit.apply(Copy(route(call.root, selected, destination), force))
+
+
+@edit("rm", "Edit", "rm optimizer", "rm '**/num_batches_tracked'")
+def remove(
+    call: Call,
+    paths: Annotated[list[str], Arg("PATH", "path", "nodes or patterns")],
+    recursive: Recursive = False,
+) -> None:
+    """Remove nodes, with all that is below them."""
+    call.edit.apply(Remove(tuple(path for path, _ in select_all(call.root, paths))))

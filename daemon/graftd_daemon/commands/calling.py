@@ -1,0 +1,136 @@
+"""Run a command: check its parameters, take the turn if it changes anything, and commit."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from graftd_daemon.commands.declaring import Command, Edited, Result
+from graftd_daemon.commands.spelling import command_line
+from graftd_daemon.core import task
+from graftd_daemon.core.editing import Edit
+from graftd_daemon.core.history import History
+from graftd_daemon.core.tree import Node
+from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.registry import Registry
+from graftd_daemon.sessions.session import Session, moves_between
+from graftd_protocol.errors import ConflictError, UsageError
+
+_MOST_EFFECTS = 10_000
+
+
+class Call:
+    """What a handler is given. `history` and `root` stay as they were when it started."""
+
+    session: Session
+    history: History
+
+    def __init__(
+        self, registry: Registry, client: Client, command: Command, params: object
+    ) -> None:
+        self.registry = registry
+        self.client = client
+        self.command = command
+        try:
+            checked = msgspec.convert({} if params is None else params, command.schema)
+        except msgspec.ValidationError as error:
+            names = ", ".join(parameter.wire_name for parameter in command.parameters) or "none"
+            raise UsageError(
+                f"wrong parameters for {command.name}: {error}. It takes {names}"
+            ) from None
+        self._arguments: dict[str, Any] = msgspec.structs.asdict(checked)
+        self._session_id = self._arguments.pop("session") if command.kind != "service" else None
+        self._if_revision = self._arguments.pop("if_revision", None)
+        self.dry_run: bool = command.kind == "edit" and self._arguments.pop("dry_run")
+        only_reads = command.edits_with is not None and self._arguments[command.edits_with] is None
+        self.kind = "query" if only_reads else command.kind
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.command.ordered or self.kind in ("edit", "control")
+
+    @property
+    def root(self) -> Node:
+        return self.history.root
+
+    @cached_property
+    def edit(self) -> Edit:
+        return Edit(self.root)
+
+    @cached_property
+    def text(self) -> str:
+        """The command as the log shows it."""
+        return command_line(self.command, self._arguments)
+
+    def prepare(self) -> Callable[[], Result]:
+        """Quick, and done in arrival order: a query sees no edit that was sent after it."""
+        if self._session_id is not None:
+            self.session = self.registry.get(self._session_id)
+            self.history = self.session.view(self.client)
+        return self._run
+
+    def _run(self) -> Result:
+        job = task.current()
+        if self._session_id is None:
+            result = self._handle()
+        elif self.kind == "query":
+            self._catch_up()
+            result = self._handle()
+            if isinstance(result, Edited):
+                self.describe(result, self.history)
+        else:
+            with self.session.changing(self.client):
+                self._catch_up()
+                self.history = self.session.view(self.client)
+                if self._if_revision not in (None, self.history.revision):
+                    raise ConflictError(
+                        f"the session is at revision {self.history.revision}, "
+                        f"not {self._if_revision}; look again, then retry"
+                    )
+                result = self._edit() if self.kind == "edit" else self._handle()
+        result.notices = job.notices
+        return result
+
+    def _handle(self) -> Result:
+        return self.command.handler(self, **self._arguments) or Edited()
+
+    def _catch_up(self) -> None:
+        session = self.session
+        task.current().resident = session.residency
+        if not session.is_stale or session.turn.holder not in (None, self.client):
+            return
+        problem = session.refresh(self.client)
+        if not session.is_stale:
+            self.history = session.view(self.client)
+        elif self.command.name not in ("reload", "revert", "close", "save"):
+            advice = (
+                f"cannot be read now ({problem})" if problem else "`reload` moves your edits to it"
+            )
+            changed = (
+                f"this is the version that was opened; the file has changed on disk, and {advice}"
+            )
+            task.notice(session.conflict or changed)
+
+    def _edit(self) -> Result:
+        if self.session.conflict:
+            raise ConflictError(self.session.conflict)
+        result = self._handle()
+        assert isinstance(result, Edited)
+        history, edit = self.history, self.edit
+        if self.dry_run:
+            effects = [line for change in edit.shown for line in change.describe()]
+            rest = len(effects) - _MOST_EFFECTS
+            result.effects = effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0)
+            result.dry_run = True
+        elif edit.changes:
+            task.current().advance()
+            record = history.record("edit", self.client.author, self.text, *edit.changes)
+            history = history.edited(record, edit.root)
+            self.session.commit(self.client, history)
+        return self.describe(result, history)
+
+    def describe(self, result: Edited, history: History) -> Edited:
+        result.revision, result.unsaved = history.revision, history.state.unsaved_count
+        result.moves = moves_between(self.history, history)
+        return result

@@ -1,0 +1,130 @@
+"""Commands that look at, and move through, a session's history."""
+
+from typing import Annotated
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Edited, Flag, Record, Result, control, query
+from graftd_daemon.core import history as histories
+from graftd_daemon.core.history import History
+from graftd_protocol.errors import ConflictError, UsageError
+from graftd_protocol.units import listed
+
+Anyone = Annotated[bool, Flag("-f --force", "even if another author made it")]
+Preview = Annotated[bool, Flag("-n --dry-run", "show the effect without making it")]
+
+_MOST_EFFECTS = 50
+
+
+class Logged(Record, kw_only=True):
+    """`action` is edit, undo, redo, revert, save or reload. `time` is in Unix seconds."""
+
+    revision: int
+    action: str
+    author: str
+    command: str
+    time: float
+    effects: list[str]
+
+
+def _logged(record: histories.Record) -> Logged:
+    effects = [
+        line
+        for change in record.changes
+        if not change.is_bookkeeping()
+        for line in change.describe()
+    ]
+    rest = len(effects) - _MOST_EFFECTS
+    return Logged(
+        revision=record.revision,
+        action=record.action,
+        author=record.author,
+        command=record.command,
+        time=record.time,
+        effects=effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0),
+    )
+
+
+def _step(call: Call, history: History, effects: list[str], dry_run: bool) -> Edited:
+    batch = call.session.batch_of(call.client)
+    if batch and batch.one_step:
+        raise UsageError(f"{call.command.name} cannot be part of a batch that is one undo step")
+    if not dry_run:
+        call.session.commit(call.client, history)
+    return call.describe(
+        Edited(effects=effects, dry_run=dry_run), call.history if dry_run else history
+    )
+
+
+def _travel(call: Call, action: str, force: bool, dry_run: bool) -> Edited:
+    history = call.history.travelled(action, call.client.author, force)
+    return _step(call, history, [history.since(call.history)[0].command], dry_run)
+
+
+@control("undo", "History")
+def undo(call: Call, force: Anyone = False, dry_run: Preview = False) -> Edited:
+    """Take back the last edit.
+
+    It works past a save until the session closes, since the old file is still held open.
+    """
+    return _travel(call, "undo", force, dry_run)
+
+
+@control("redo", "History")
+def redo(call: Call, force: Anyone = False, dry_run: Preview = False) -> Edited:
+    """Make the last undone edit again."""
+    return _travel(call, "redo", force, dry_run)
+
+
+@control("revert", "History")
+def revert(
+    call: Call,
+    force: Annotated[bool, Flag("-f --force", "even if other authors made some")] = False,
+    dry_run: Preview = False,
+) -> Edited:
+    """Go back to the saved file. `undo` brings the edits back."""
+    unsaved = call.history.unsaved
+    others = sorted({record.author for record in unsaved} - {call.client.author})
+    if others and not force:
+        raise ConflictError(
+            f"this would take back edits by {listed(others)}; use `revert -f` to go ahead"
+        )
+    history = call.history.reverted(call.client.author) if unsaved else call.history
+    return _step(call, history, [f"undo: {record.command}" for record in unsaved[::-1]], dry_run)
+
+
+class Status(Result, kw_only=True):
+    """`stale` means that the file has changed on disk since it was read."""
+
+    file: str
+    revision: int
+    unsaved: int
+    changes: list[Logged]
+    stale: bool
+    can_undo: bool
+    can_redo: bool
+
+
+@query("status", "History")
+def status(call: Call) -> Status:
+    """List the unsaved changes."""
+    history = call.history
+    return Status(
+        file=call.session.path,
+        revision=history.revision,
+        unsaved=history.state.unsaved_count,
+        changes=[_logged(record) for record in history.unsaved],
+        stale=call.session.is_stale,
+        can_undo=history.done is not None,
+        can_redo=history.undone is not None,
+    )
+
+
+class Log(Result, kw_only=True):
+    entries: list[Logged]
+
+
+@query("log", "History")
+def log(call: Call) -> Log:
+    """List everything that has been done in this session, oldest first, with its author."""
+    records = list(histories.newest_first(call.history.log))[::-1]
+    return Log(entries=[_logged(record) for record in records])

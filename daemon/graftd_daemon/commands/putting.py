@@ -1,0 +1,145 @@
+"""Methods that take values and tensors from a program."""
+
+from math import prod
+from typing import Annotated
+
+from msgspec import Meta
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Param, Result, edit, service
+from graftd_daemon.core import dtypes, selection, tree
+from graftd_daemon.core.changes import Change, Put, Remove
+from graftd_daemon.core.data import Data
+from graftd_daemon.core.fingerprints import fingerprint
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensors import Encoded, Tensor, dense
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.uploads import Premises, Substitute
+from graftd_daemon.formats import archive, plain_pickle, torch_zip
+from graftd_daemon.sessions.transfers import Upload
+from graftd_protocol import paths as spelling
+from graftd_protocol.errors import ConflictError, SourceChangedError, UsageError
+from graftd_protocol.units import listed
+
+Size = Annotated[int, Meta(ge=0)]
+
+
+class Uploading(Result, kw_only=True):
+    upload: int
+
+
+@service("upload", None, ordered=True)
+def upload(
+    call: Call,
+    data: Annotated[bytes, Param("the next piece; base64 in JSON")],
+    upload: Annotated[int | None, Param("what the first piece returned")] = None,
+) -> Uploading:
+    """Send bytes that are too many for one `put`, a piece at a time."""
+    if upload is None:
+        upload = fresh() % 2**48
+        call.client.uploads[upload] = Upload()
+    if upload not in call.client.uploads:
+        raise UsageError(f"there is no upload {upload} on this connection")
+    call.client.uploads[upload].add(data)
+    return Uploading(upload=upload)
+
+
+def _received(call: Call, upload: int | None, data: bytes) -> Data:
+    if upload is not None and upload not in call.client.uploads:
+        raise UsageError(f"there is no upload {upload} on this connection")
+    received = Upload() if upload is None else call.client.uploads.pop(upload)
+    received.add(data)
+    return received.finish()
+
+
+def _unpickled(data: Data) -> list[Node]:
+    if data.read(0, 2) == b"PK":
+        root = torch_zip.read_pickle(torch_zip.records_of(archive.read_members(data))[1])[0]
+    else:
+        root = plain_pickle.read_tree(data)[0]
+    return [Node(node.value, node.children) for _, node in tree.entries(root)]
+
+
+def _premises(call: Call, sources: tuple[str, ...], unchanged: tuple[str, ...]) -> Premises:
+    """Fingerprints of values as this client last fetched them, which a later `reload` compares."""
+    reads, premises = call.client.reads.get(call.session, {}), []
+    for text in dict.fromkeys(sources + unchanged):
+        path = spelling.parse(text)
+        now = tree.find(call.root, path)
+        fetched = reads.get(path, now)
+        if fetched is None:
+            continue
+        same = now is not None and now.value is fetched.value and now.children is fetched.children
+        try:
+            digest = fingerprint(fetched, path)
+        except SourceChangedError:
+            if same:
+                raise
+            digest = "overwritten"
+        is_current = same or (now is not None and fingerprint(now, path) == digest)
+        if text in unchanged and not is_current:
+            raise ConflictError(f"{text} changed after it was read; try again")
+        premises += [(path, digest)] if now is not None else []
+    return Premises(tuple(premises))
+
+
+@edit("put", None)
+def put(
+    call: Call,
+    paths: Annotated[list[str], Param("where each value goes")],
+    data: Annotated[bytes, Param("the values, or their last piece; base64 in JSON")] = b"",
+    upload: Annotated[int | None, Param("earlier pieces, sent with `upload`")] = None,
+    dtype: Annotated[str | None, Param("if given, the bytes are one tensor's elements")] = None,
+    shape: Annotated[tuple[Size, ...], Param("that tensor's shape")] = (),
+    remove: Annotated[tuple[str, ...], Param("nodes to remove in the same step")] = (),
+    computed_from: Annotated[
+        tuple[str, ...], Param("fetched paths that the values depend on")
+    ] = (),
+    unchanged: Annotated[tuple[str, ...], Param("refuse if these changed since their fetch")] = (),
+    label: Annotated[str | None, Param("what the log shows for this edit")] = None,
+) -> None:
+    """Set nodes to values from a program.
+
+    Without `dtype`, the bytes are a list of values as `torch.save` or `pickle` writes it, and are
+    read as inertly as any file. A tensor that replaces another keeps its ties, its device tag and
+    its being a parameter.
+    """
+    received, root = _received(call, upload, data), call.root
+    if dtype is None:
+        nodes = _unpickled(received) if paths else []
+    elif received.nbytes != prod(shape) * dtypes.ITEM_SIZES[dtypes.parse(dtype)]:
+        raise UsageError(
+            f"{received.nbytes:,} bytes do not make a {dtype} tensor of shape {list(shape)}"
+        )
+    else:
+        nodes = [Node(dense(received, dtypes.parse(dtype), shape))]
+    if len(nodes) != len(paths):
+        raise UsageError(f"there are {len(paths)} paths and {len(nodes)} values")
+    for text in paths:
+        if selection.split_index(text)[1] is not None:
+            raise UsageError(
+                f"{text} is part of a tensor; fetch the whole, change it, and put it back"
+            )
+    targets = [selection.destination(root, text) for text in paths]
+    removed = [selection.select_one(root, text)[0] for text in remove]
+    tensors, others = {}, {}
+    for path, node in zip(targets, nodes, strict=True):
+        old = tree.find(root, path)
+        if (
+            old
+            and isinstance(old.value, Tensor | Encoded)
+            and isinstance(node.value, Tensor | Encoded)
+        ):
+            tensors[path] = node.value
+        else:
+            others[path] = node
+    changes: list[Change] = [_premises(call, computed_from, unchanged)]
+    changes += [Substitute(tuple(tensors), tuple(tensors.values()))] if tensors else []
+    replaced = tuple(path for path in others if tree.find(root, path))
+    changes += [Put(tuple(others.items()), replaced=replaced)] if others else []
+    changes += [Remove(tuple(removed))] if removed else []
+    for change in changes if targets or removed else ():
+        call.edit.apply(change)
+    call.text = spelling.printable(
+        label or f"put {listed(list(map(spelling.spell, targets + removed)))}"
+    )

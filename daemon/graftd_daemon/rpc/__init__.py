@@ -1,0 +1,1 @@
+"""The wire: sockets, connections and requests. The only layer that imports pygls."""

@@ -1,0 +1,167 @@
+"""One request, from its handler being found to its result: order, progress and cancelling."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pygls.exceptions import JsonRpcException
+
+import graftd_protocol
+from graftd_daemon import commands
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Command, Result
+from graftd_daemon.core.task import Task
+from graftd_protocol import locations, paths
+from graftd_protocol.errors import DeviceError, Error, InternalError, VersionError, from_os_error
+from graftd_protocol.table import Table
+from graftd_protocol.units import format_size
+
+if TYPE_CHECKING:
+    from graftd_daemon.rpc.connection import Connection
+
+_FIRST_REPORT_SECONDS = 0.3
+_REPORT_SECONDS = 0.1
+
+log = logging.getLogger("graftd")
+
+
+class Request:
+    """What pygls passes to a handler as its parameters, untouched by its own conversion."""
+
+    def __init__(self, connection: "Connection", params: Any) -> None:
+        self.connection = connection
+        self.params = params
+        self.task = Task()
+        self.token = params.pop("workDoneToken", None) if isinstance(params, dict) else None
+        self._timer: asyncio.TimerHandle | None = None
+        self._reported = False
+
+    def start_reporting(self, delay: float = _FIRST_REPORT_SECONDS) -> None:
+        if self.token is not None:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._report)
+
+    def _progress(self, value: dict[str, object]) -> None:
+        self.connection.send_event("$/progress", {"token": self.token, "value": value})
+
+    def _report(self) -> None:
+        job = self.task
+        title, done = job.title or "working", min(job.done, job.total)
+        value: dict[str, object] = {
+            "kind": "report",
+            "title": title,
+            "cancellable": True,
+            "message": title,
+        }
+        if job.total:
+            value["message"] = f"{title}: {format_size(done)} of {format_size(job.total)}"
+            value |= {"percentage": 100 * done // job.total, "done": done, "total": job.total}
+        self._progress(value if self._reported else value | {"kind": "begin"})
+        self._reported = True
+        self.start_reporting(_REPORT_SECONDS)
+
+    def stop_reporting(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._reported:
+            self._progress({"kind": "end"})
+
+
+def _explained(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, OSError):
+        return from_os_error(error)
+    if isinstance(error, MemoryError):
+        return DeviceError("the daemon ran out of memory; nothing was changed")
+    if isinstance(error, RecursionError):
+        return Error("it is nested too deeply to work on")
+    log.error("a request failed", exc_info=error)
+    return InternalError(
+        f"graftd has a bug ({type(error).__name__}: {error}); details are in {locations.log_path()}"
+    )
+
+
+def _refusal(error: Exception) -> JsonRpcException:
+    explained = _explained(error)
+    message = "\n".join(map(paths.printable, str(explained).split("\n")))
+    return JsonRpcException(message, explained.code, {"kind": type(explained).__name__})
+
+
+def _as_task(job: Task, work: Callable[[], Result]) -> Result | JsonRpcException:
+    """An error is returned, since its traceback would keep whole trees and their files alive."""
+    with job.running():
+        try:
+            job.advance()
+            return work()
+        except Exception as error:
+            return _refusal(error)
+
+
+async def _run_command(command: Command, request: Request) -> Result:
+    connection, loop = request.connection, asyncio.get_running_loop()
+    finished = None
+    try:
+        call = Call(connection.registry, connection.client, command, request.params)
+        # A request waits for the edits sent before it on its connection, and for nothing else.
+        earlier = connection.last_ordered
+        if call.is_ordered:
+            finished = connection.last_ordered = loop.create_future()
+        request.start_reporting()
+        if earlier is not None:
+            await earlier
+        outcome = await loop.run_in_executor(
+            connection.threads, _as_task, request.task, call.prepare()
+        )
+    except Exception as error:
+        outcome = _refusal(error)
+    finally:
+        request.stop_reporting()
+        if finished is not None:
+            finished.set_result(None)
+    if isinstance(outcome, JsonRpcException):
+        raise outcome
+    return outcome
+
+
+async def _initialize(request: Request) -> dict[str, object]:
+    given = request.params if isinstance(request.params, dict) else {}
+    client, version = request.connection.client, graftd_protocol.__version__
+    about = given["clientInfo"] if isinstance(given.get("clientInfo"), dict) else {}
+    client.program = paths.printable(str(about.get("name") or ""))
+    client.author = paths.printable(str(given.get("author") or client.program or client.author))
+    if given.get("version") not in (None, version):
+        raise _refusal(
+            VersionError(
+                f"this client is graftd {given['version']}, and the running daemon is {version}. "
+                "Save any edits, then `graftd daemon stop`; the next call starts a matching daemon"
+            )
+        )
+    return {
+        "serverInfo": {"name": "graftd", "version": version},
+        "protocolVersion": graftd_protocol.PROTOCOL_VERSION,
+        "capabilities": {},
+        "client": client.id,
+        "author": client.author,
+    }
+
+
+async def _discover(_: Request) -> object:
+    return Table.load().document
+
+
+async def _shutdown(request: Request) -> None:
+    if request.connection.last_ordered is not None:
+        await request.connection.last_ordered
+
+
+HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
+    "initialize": _initialize,
+    "shutdown": _shutdown,
+    "rpc.discover": _discover,
+    **{
+        f"graftd/{name}": partial(_run_command, command)
+        for name, command in commands.table().items()
+    },
+}

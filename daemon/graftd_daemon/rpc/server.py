@@ -1,0 +1,100 @@
+"""Accept connections until told to stop, or idle for long enough."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from graftd_daemon.compute.worker import WORKER
+from graftd_daemon.rpc import peers
+from graftd_daemon.rpc.connection import Connection
+from graftd_daemon.rpc.startup import Lock, listen
+from graftd_daemon.sessions.registry import Registry
+from graftd_daemon.sessions.watching import Watcher
+from graftd_protocol import locations
+
+_TICK_SECONDS = 0.25
+_IDLE_SECONDS = 1800
+# Threads are made on demand, and most only wait for their turn or for the disk.
+_MOST_THREADS = 1024
+
+log = logging.getLogger("graftd")
+
+
+class Server:
+    def __init__(self, lock: Lock, listener: socket.socket) -> None:
+        logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+        logging.getLogger("pygls").setLevel(logging.CRITICAL)  # it logs every refusal as a fault
+        self.registry = Registry()
+        self._watcher = Watcher(self.registry)
+        self._lock = lock
+        self._listener = listener
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "request")
+        self._connections: set[Connection] = set()
+        self._last_busy = time.monotonic()
+        self._idle_seconds = float(os.environ.get("GRAFTD_IDLE_SECONDS") or _IDLE_SECONDS)
+        self._memory = peers.serve_memory(self.registry.offers)
+
+    def run(self) -> None:
+        log.info("daemon %d is listening on %s", os.getpid(), locations.socket_path())
+        try:
+            asyncio.new_event_loop().run_until_complete(self._serve())
+        finally:
+            WORKER.stop()
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        user, pid = peers.identify(writer.get_extra_info("socket"))
+        if user != os.getuid():
+            writer.close()
+            return
+        connection = Connection(self.registry, self._threads, reader, writer, pid)
+        self._connections.add(connection)
+        try:
+            await connection.serve()
+        finally:
+            self._connections.discard(connection)
+            self._last_busy = time.monotonic()
+
+    async def _listen(self, listener: socket.socket) -> asyncio.Server:
+        return await asyncio.start_unix_server(
+            self._accept, sock=listener, backlog=1024, limit=1 << 20
+        )
+
+    async def _serve(self) -> None:
+        server, loop = await self._listen(self._listener), asyncio.get_running_loop()
+        threading.Thread(target=self._look_after, daemon=True).start()
+        stopping, path = self.registry.stopping, locations.socket_path()
+        while not await loop.run_in_executor(self._threads, stopping.wait, _TICK_SECONDS):
+            if self._connections or self._holds_something():
+                self._last_busy = time.monotonic()
+            elif time.monotonic() - self._last_busy > self._idle_seconds or not os.path.exists(
+                path
+            ):
+                self.registry.stop(self._watcher.caretaker, force=False)
+                break
+            if not os.path.exists(path) or not os.path.exists(locations.memory_socket_path()):
+                if not self._lock.hold():
+                    return
+                server.close()
+                self._memory.shutdown(socket.SHUT_RDWR)
+                server = await self._listen(listen(path))
+                self._memory = peers.serve_memory(self.registry.offers)
+        server.close()
+        for name in (path, locations.memory_socket_path()):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name)
+        await asyncio.gather(*(connection.finish() for connection in list(self._connections)))
+
+    def _holds_something(self) -> bool:
+        return any(s.unsaved_count or s.residency.blocks() for s in self.registry.sessions)
+
+    def _look_after(self) -> None:
+        while not self.registry.stopping.wait(_TICK_SECONDS):
+            try:
+                self._watcher.tick()
+            except Exception:
+                log.exception("looking after sessions failed")

@@ -1,0 +1,95 @@
+"""Become the one daemon. The socket is bound before the slow imports, so that clients can queue."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+
+from graftd_daemon.core import limits
+from graftd_protocol import locations
+from graftd_protocol.errors import Error
+
+ALREADY_RUNNING = 3
+
+
+def listen(path: str) -> socket.socket:
+    """Only the holder of the lock may call this: binding takes over a path, even a live one."""
+    listener = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    with locations.SocketAddress(path) as address:
+        listener.bind(address)
+    os.chmod(path, 0o600)
+    listener.listen(1024)
+    return listener
+
+
+class Lock:
+    """Held for the daemon's life. The kernel releases it however the daemon ends."""
+
+    def __init__(self) -> None:
+        self._path = os.path.join(locations.runtime_folder(), "lock")
+        self._descriptor: int | None = None
+
+    def hold(self) -> bool:
+        """Take the lock, again if its file was deleted. False if another daemon has it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._descriptor and os.path.samestat(
+                os.fstat(self._descriptor), os.stat(self._path)
+            ):
+                return True
+        locations.make_private(locations.runtime_folder())
+        locations.make_private(locations.state_folder())
+        descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        return True
+
+
+def _prepare_process() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # a model may have hundreds of shards
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
+    sys.setrecursionlimit(limits.RECURSION_LIMIT)
+    threading.stack_size(limits.STACK_BYTES)
+    sys.setswitchinterval(0.001)  # a small request must not wait long behind a busy thread
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy is used for bytes, not algebra
+    if os.environ.get("GRAFTD_HOME"):
+        os.environ["GRAFTD_HOME"] = locations.state_folder()
+    os.chdir("/")
+
+
+def main() -> int:
+    _prepare_process()
+    lock = Lock()
+    try:
+        if not lock.hold():
+            print("graftd: a daemon is already running", file=sys.stderr)
+            return ALREADY_RUNNING
+        listener = listen(locations.socket_path())
+        gc.disable()
+        from graftd_daemon.rpc.server import Server
+
+        server = Server(lock, listener)
+    except (Error, OSError) as error:
+        print(f"graftd: {error}", file=sys.stderr)
+        return 2
+    gc.freeze()
+    gc.enable()
+    for number in (signal.SIGTERM, signal.SIGINT):  # unsaved edits stay in their journals
+        signal.signal(number, lambda *_: server.registry.stopping.set())
+    # The event loop gets a thread of its own because only those have the larger stack.
+    thread = threading.Thread(target=server.run, name="event loop")
+    thread.start()
+    thread.join()
+    sys.stderr.flush()
+    os._exit(0)

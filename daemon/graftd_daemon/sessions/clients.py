@@ -1,0 +1,27 @@
+"""A connected program, as sessions see it."""
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graftd_daemon.core.tree import Node
+    from graftd_daemon.sessions.session import Session
+    from graftd_daemon.sessions.transfers import Upload
+    from graftd_protocol.paths import Path
+
+Notify = Callable[[str, dict[str, object]], None]
+
+_numbers = itertools.count(1)
+
+
+class Client:
+    def __init__(self, notify: Notify, pid: int | None = None) -> None:
+        self.id = next(_numbers)
+        self.author = f"client {self.id}"
+        self.program = ""
+        self.pid = pid
+        self.notify = notify  # safe to call from any thread, and never waits
+        self.uploads: dict[int, Upload] = {}
+        # Each node as it last fetched it, since a value that it puts may be computed from these.
+        self.reads: dict[Session, dict[Path, Node]] = {}

@@ -1,0 +1,198 @@
+"""All of the daemon's sessions and clients."""
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graftd_daemon.compute.residency import Budget, Residency
+from graftd_daemon.core import task, tree
+from graftd_daemon.formats import opening
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.sessions import journaling
+from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.session import Session
+from graftd_daemon.sessions.transfers import Offers
+from graftd_daemon.storage import output, system
+from graftd_protocol.errors import Error, NotFoundError, UnsavedError
+from graftd_protocol.units import counted, listed
+
+# Sessions with no client, edit or resident tensor are only a cache of headers and old undo steps.
+_MOST_IDLE_SESSIONS = 32
+_IDLE_SESSION_SECONDS = 3600
+
+
+def session_id(path: str) -> str:
+    """The same in every daemon, so that an id kept across a restart cannot name another file."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.budget = Budget()
+        self.offers = Offers()
+        self.clients: set[Client] = set()
+        self.subscribers: set[Client] = set()
+        self.stopping = threading.Event()
+        self.started = time.time()
+        self._sessions: dict[str, Session] = {}
+        self._opening: set[str] = set()
+        self._changed = threading.Condition()
+
+    @property
+    def sessions(self) -> list[Session]:
+        return list(self._sessions.values())
+
+    def get(self, identifier: str) -> Session:
+        session = self._sessions.get(identifier)
+        if session is None:
+            raise NotFoundError(f"there is no session {identifier!r}; open the file again")
+        session.last_used = time.monotonic()
+        return session
+
+    def at(self, path: str) -> Session | None:
+        """The shared session of a canonical path, recovered if a crash left it with edits."""
+        identifier = session_id(path)
+        if identifier not in self._sessions and os.path.isdir(journaling.folder_for(identifier)):
+            try:
+                return self.open(None, path)
+            except Error:
+                return None
+        return self._sessions.get(identifier)
+
+    @contextmanager
+    def _only_opener(self, identifier: str) -> Iterator[None]:
+        with self._changed:
+            while identifier in self._opening:
+                task.current().advance()
+                self._changed.wait(0.1)
+            self._opening.add(identifier)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._opening.discard(identifier)
+                self._changed.notify_all()
+
+    def open(
+        self,
+        client: Client | None,
+        file: str,
+        private: bool = False,
+        known: Checkpoint | None = None,
+    ) -> Session:
+        """`known` is the file's checkpoint, if a save has just read it."""
+        path = opening.canonical(file)
+        identifier = os.urandom(8).hex() if private else session_id(path)
+        with self._only_opener(identifier):
+            session = self._sessions.get(identifier)
+            if session is None:
+                task.current().begin(f"opening {os.path.basename(path)}")
+                checkpoint = known or opening.read(path)
+                session = Session(
+                    identifier, checkpoint, Residency(self.budget), self._announce, private
+                )
+                if not private:
+                    session.recover()
+                self._sessions[identifier] = session
+                if os.path.isdir(path):
+                    output.sweep(path)
+            elif client and known is None and (problem := session.refresh(client)):
+                raise problem
+            if client:
+                session.clients.add(client)
+                session.last_used = time.monotonic()
+        self.announce_sessions()
+        return session
+
+    def _announce(self, session: Session, method: str, event: dict[str, object]) -> None:
+        for client in session.clients | (set() if session.private else self.subscribers):
+            client.notify(method, {"session": session.id, **event})
+
+    def announce_stale(self, session: Session) -> None:
+        self._announce(session, "graftd/didChangeFile", {"file": session.path})
+
+    def announce_sessions(self) -> None:
+        for client in list(self.subscribers):
+            client.notify("graftd/didChangeSessions", {})
+
+    def leave(self, client: Client, session: Session) -> None:
+        session.end(client, keep=False)
+        client.reads.pop(session, None)
+        if client in session.clients:
+            session.clients.discard(client)
+            session.last_used = time.monotonic()
+            if session.private and not session.clients:
+                self._drop(session)
+            self.announce_sessions()
+
+    def disconnect(self, client: Client) -> None:
+        self.subscribers.discard(client)
+        for session in self.sessions:
+            self.leave(client, session)
+        self.offers.withdraw(client)
+        client.uploads.clear()
+        client.reads.clear()
+        self.clients.discard(client)
+
+    def _drop(self, session: Session) -> None:
+        session.close()
+        if self._sessions.get(session.id) is session:
+            del self._sessions[session.id]
+        tree.forget_listings()
+        self.announce_sessions()
+
+    def close(self, client: Client, session: Session, force: bool) -> None:
+        with session.changing(client), self._only_opener(session.id):
+            unsaved = session.view(client).state.unsaved_count
+            if unsaved and not force:
+                raise UnsavedError(
+                    f"{session.path} has {counted(unsaved, 'unsaved edit')}; "
+                    "`save` them, or `close -f` to drop them"
+                )
+            session.end(client, keep=False)
+            self._announce(
+                session, "graftd/didClose", {"author": client.author, "client": client.id}
+            )
+            self._drop(session)
+
+    def evict_idle(self, caretaker: Client) -> None:
+        def is_idle(session: Session) -> bool:
+            return not (session.clients or session.unsaved_count or session.residency.blocks())
+
+        idle = sorted(filter(is_idle, self.sessions), key=lambda session: -session.last_used)
+        oldest = time.monotonic() - _IDLE_SESSION_SECONDS
+        for position, session in enumerate(idle):
+            expired = position >= _MOST_IDLE_SESSIONS or session.last_used < oldest
+            if expired and session.turn.try_take(caretaker):
+                with self._only_opener(session.id):
+                    if is_idle(session):
+                        self._drop(session)
+                session.turn.release()
+                system.release_free_memory()
+
+    def stop(self, client: Client, force: bool) -> None:
+        """Close every session for good, and tell the daemon to exit."""
+        sessions = self.sessions
+        held = [session for session in sessions if session.turn.try_take(client)]
+        try:
+            unsaved = [
+                session.path
+                for session in sessions
+                if session.unsaved_count and not session.private
+            ]
+            busy = [session.path for session in sessions if session not in held]
+            if (unsaved or busy) and not force:
+                cause = "unsaved edits in" if unsaved else "a save or a batch running on"
+                raise UnsavedError(
+                    f"the daemon has {cause} {listed(unsaved or busy)}; "
+                    "save first, or use `graftd daemon stop -f` to drop the edits"
+                )
+            for session in sessions:
+                self._drop(session)
+            self.stopping.set()
+        finally:
+            for session in held:
+                session.turn.release()

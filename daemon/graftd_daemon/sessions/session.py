@@ -1,0 +1,280 @@
+"""One open checkpoint, shared by every client that opens it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from graftd_daemon.compute.residency import Residency
+from graftd_daemon.core import history as histories
+from graftd_daemon.core import task
+from graftd_daemon.core.history import History, Record
+from graftd_daemon.formats import opening
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.sessions import replaying
+from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.journaling import Journal
+from graftd_daemon.sessions.spool import twins
+from graftd_daemon.sessions.turns import Turn
+from graftd_daemon.storage.sources import Stamp
+from graftd_protocol import paths
+from graftd_protocol.errors import ConflictError, Error, SourceChangedError, UsageError
+from graftd_protocol.units import counted
+
+Moves = list[list[tuple[str, str]]]
+Announce = Callable[["Session", str, dict[str, object]], None]
+
+_MOST_PATHS = 1000
+_FILE = "the file on disk"
+
+
+class Batch:
+    """A history that only its client sees, until it commits."""
+
+    def __init__(self, client: Client, history: History, one_step: bool) -> None:
+        self.client = client
+        self.history = history
+        self.one_step = one_step
+
+
+def moves_between(before: History, after: History) -> Moves:
+    """Groups of simultaneous moves, in order, for clients' directories to follow."""
+    records = after.since(before)
+    groups = histories.moves(records)
+    if len(records) == 1 and records[0].action in ("undo", "redo"):
+        step = before.next_step(records[0].action)
+        groups = histories.moves([step.record] if step else [], records[0].action == "undo")
+    elif len(records) == 1 and records[0].action == "revert":
+        groups = histories.moves(before.unsaved, backwards=True)
+    return [
+        [(paths.spell(old), paths.spell(new)) for old, new in group[:_MOST_PATHS]]
+        for group in groups[:_MOST_PATHS]
+    ]
+
+
+def _paths_between(before: History, after: History) -> list[str]:
+    records = after.since(before)
+    if len(records) == 1 and records[0].action in ("undo", "redo"):
+        step = before.next_step(records[0].action)
+        records = [step.record] if step else records
+    touched = [path for record in records for change in record.changes for path in change.touched()]
+    if len(touched) > _MOST_PATHS or not all(record.changes for record in records):
+        return ["/"]
+    return [paths.spell(path) for path in dict.fromkeys(touched)]
+
+
+class Session:
+    def __init__(
+        self,
+        session_id: str,
+        checkpoint: Checkpoint,
+        residency: Residency,
+        announce: Announce,
+        private: bool,
+    ) -> None:
+        self.id = session_id
+        self.path = checkpoint.path
+        self.private = private
+        self.checkpoint = checkpoint
+        self.history = History.starting_at(checkpoint.root)
+        self.residency = residency
+        self.clients: set[Client] = set()
+        self.turn = Turn()
+        self.last_used = time.monotonic()
+        self.closed = False
+        # Set while recovered edits do not fit the file. The tree is then the file's own.
+        self.conflict: str | None = None
+        self._announce = announce
+        self._batch: Batch | None = None
+        self._journal = None if private else Journal(session_id, checkpoint, 0)
+
+    @property
+    def unsaved_count(self) -> int:
+        return self.history.state.unsaved_count
+
+    @property
+    def is_stale(self) -> bool:
+        return self.conflict is not None or not self.checkpoint.is_current
+
+    def batch_of(self, client: Client) -> Batch | None:
+        batch = self._batch
+        return batch if batch and batch.client is client else None
+
+    def view(self, client: Client) -> History:
+        batch = self.batch_of(client)
+        return batch.history if batch else self.history
+
+    @contextmanager
+    def changing(self, client: Client, patience: float = float("inf")) -> Iterator[None]:
+        self.turn.take(client, patience)
+        try:
+            if self.closed:
+                raise ConflictError(f"the session of {self.path} was closed; open it again")
+            yield
+        finally:
+            self.turn.release()
+
+    def commit(self, client: Client, history: History) -> None:
+        """Make `history`, which continues the client's view, the session's. Needs the turn."""
+        if batch := self.batch_of(client):
+            batch.history = history
+        else:
+            self._publish(client, history)
+
+    def _publish(self, client: Client, history: History) -> None:
+        records = history.since(self.history)
+        if records:
+            if self._journal:
+                self._journal.append(records)
+            self._become(history, records, client, moves_between(self.history, history))
+
+    def _become(
+        self, history: History, records: list[Record], client: Client | None, moves: Moves
+    ) -> None:
+        before, self.history = self.history, history
+        if batch := self._batch:
+            batch.history = history
+        is_new_file = records[-1].action in ("save", "reload")
+        event = {
+            "revision": history.revision,
+            "author": records[-1].author,
+            "paths": ["/"] if is_new_file else _paths_between(before, history),
+            "action": records[-1].action,
+            "command": "; ".join(record.command for record in records[-20:]),
+            "moves": moves,
+            "unsaved": self.unsaved_count,
+            "client": client and client.id,
+        }
+        self._announce(self, "graftd/didChange", event)
+
+    def begin(self, client: Client, one_step: bool) -> None:
+        if self.batch_of(client):
+            raise UsageError("a batch is already open")
+        with self.changing(client):
+            self.refresh(client)
+            self.turn.take(client)
+            self._batch = Batch(client, self.history, one_step)
+
+    def settled_view(self, client: Client) -> History:
+        """The client's view, with the edits of a one-step batch joined into one."""
+        history, batch = self.view(client), self.batch_of(client)
+        records = history.since(self.history)
+        if batch is None or not batch.one_step or len(records) < 2:
+            return history
+        command = "; ".join(record.command for record in records)
+        changes = (change for record in records for change in record.changes)
+        record = self.history.record("edit", records[0].author, command, *changes)
+        batch.history = self.history.edited(
+            replace(record, revision=history.revision), history.root
+        )
+        return batch.history
+
+    def end(self, client: Client, keep: bool) -> None:
+        if self.batch_of(client) is None:
+            return
+        try:
+            if keep:
+                self._publish(client, self.settled_view(client))
+        finally:
+            self._batch = None
+            self.turn.release()
+
+    def note_save(self, stamps: dict[str, Stamp]) -> None:
+        if self._journal:
+            self._journal.note_save(stamps)
+
+    def adopt_save(
+        self, client: Client, checkpoint: Checkpoint, source: "Session", command: str
+    ) -> None:
+        """The file now holds what `client` saw in `source`, which is this session or another."""
+        history = source.view(client)
+        history = replace(history, revision=max(history.revision, self.history.revision))
+        written, saved = history.root, history.saved_as(checkpoint.root, client.author, command)
+        if self._journal:
+            self._journal.restart(checkpoint, saved.revision, written, source._journal)
+        if source is not self:
+            self.residency.unload()
+        elif self.residency.blocks():
+            self.residency.carry_over(twins(written, checkpoint.root))
+        self.checkpoint, self.conflict = checkpoint, None
+        start = self.history if source is self else history
+        self._become(saved, saved.since(start), client, moves_between(start, saved))
+
+    def refresh(self, client: Client) -> Error | None:
+        """Follow a file that was rewritten, if no edit is at stake. Returns why that failed."""
+        if self.view(client).state.unsaved or not self.is_stale or not self.turn.try_take(client):
+            return None
+        try:
+            if not self.view(client).state.unsaved and self.is_stale and not self.closed:
+                self.reload(None, _FILE)
+        except Error as error:
+            return error
+        finally:
+            self.turn.release()
+        return None
+
+    def reload(self, client: Client | None, author: str, skip_conflicts: bool = False) -> None:
+        """Read the file again and replay the unsaved edits on it. Needs the turn."""
+        checkpoint = opening.read(self.path)
+        if not checkpoint.is_current:
+            raise SourceChangedError(f"{self.path} is still being written; try again in a moment")
+        self._rebase(client, checkpoint, author, skip_conflicts)
+
+    def _rebase(
+        self, client: Client | None, checkpoint: Checkpoint, author: str, skip: bool
+    ) -> None:
+        old = self.view(client) if client else self.history
+        start = replace(old, done=None, undone=None).saved_as(
+            checkpoint.root, author, "reload", "reload"
+        )
+        history = replaying.replayed(start, old.unsaved, skip)
+        if self._journal and history.state.unsaved:
+            self._journal.rebase(checkpoint, start.revision, history.since(start))
+        elif self._journal:
+            self._journal.restart(checkpoint, start.revision)
+        if self.residency.blocks():
+            self.residency.unload()
+            task.notice("tensors that were loaded came from the old file; `load` them again")
+        self.checkpoint, self.conflict = checkpoint, None
+        self._become(history, start.since(old), client, [])
+
+    def recover(self) -> None:
+        """Bring back what an earlier daemon had acknowledged and not saved."""
+        assert self._journal is not None
+        try:
+            found = self._journal.recover()
+        except ConflictError as error:
+            task.notice(str(error))
+            return
+        if found is None:
+            return
+        if found.warning:
+            task.notice(found.warning)
+        try:
+            root = self.checkpoint.root
+            self.history = replaying.recovered(
+                root, found.revision, found.records, found.same_files
+            )
+        except (Error, KeyError) as error:
+            task.notice(self._journal.set_aside(f"its edits no longer fit the file ({error})"))
+            return
+        if not self.unsaved_count:
+            self.history = History.starting_at(root, self.history.revision)
+            self._journal.restart(self.checkpoint, self.history.revision)
+            return
+        task.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
+        if not found.same_files:
+            try:
+                self._rebase(None, self.checkpoint, _FILE, skip=False)
+                task.notice(
+                    "the file has changed since they were made; they are now on the new one"
+                )
+            except ConflictError as error:
+                self.conflict = str(error)
+
+    def close(self) -> None:
+        self.closed = True
+        self.residency.unload()
+        if self._journal:
+            self._journal.discard()

@@ -1,0 +1,65 @@
+"""Tensors on their way in from a client, and out to one."""
+
+import os
+import tempfile
+import threading
+from typing import IO
+
+from graftd_daemon.compute.blocks import HostBlock
+from graftd_daemon.core.data import Data, inline
+from graftd_daemon.sessions.clients import Client
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol import locations
+
+_IN_MEMORY_BYTES = 256 << 10
+
+
+class Upload:
+    """Bytes that arrive in pieces. Large ones go to a file that has no name."""
+
+    def __init__(self) -> None:
+        self._small = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def add(self, piece: bytes) -> None:
+        if self._file is None and len(self._small) + len(piece) <= _IN_MEMORY_BYTES:
+            self._small += piece
+            return
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=locations.state_folder())  # noqa: SIM115
+            self._file.write(self._small)
+        self._file.write(piece)
+
+    def finish(self) -> Data:
+        if self._file is None:
+            return inline(bytes(self._small))
+        with self._file as file:
+            file.flush()
+            return SourceFile("an upload", file.fileno()).extent()
+
+
+class Offers:
+    """Shared memory that clients may collect over the second socket, each offer once."""
+
+    _MOST_PER_CLIENT = 16
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._offers: dict[str, tuple[Client, list[HostBlock]]] = {}
+
+    def make(self, client: Client, blocks: list[HostBlock]) -> str:
+        ticket = os.urandom(16).hex()
+        with self._lock:
+            waiting = [old for old, (owner, _) in self._offers.items() if owner is client]
+            for old in waiting[: -self._MOST_PER_CLIENT]:
+                del self._offers[old]
+            self._offers[ticket] = client, blocks
+        return ticket
+
+    def collect(self, ticket: str) -> list[HostBlock]:
+        with self._lock:
+            return self._offers.pop(ticket)[1] if ticket in self._offers else []
+
+    def withdraw(self, client: Client) -> None:
+        with self._lock:
+            self._offers = {t: offer for t, offer in self._offers.items() if offer[0] is not client}
