@@ -1,0 +1,3 @@
+from graftd.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The Python API. `methods` and `results` are generated from the command table."""

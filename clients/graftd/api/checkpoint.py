@@ -1,0 +1,188 @@
+"""A program's handle on a session."""
+
+import contextlib
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+
+from graftd.api import values
+from graftd.api.events import Change, Watch
+from graftd.api.methods import Methods
+from graftd.attachment import Attachment
+from graftd_protocol import paths
+from graftd_protocol.errors import CancelledError, NotFoundError
+from graftd_protocol.table import Table
+
+if TYPE_CHECKING:
+    import torch
+
+_table = cache(Table.load)
+
+
+class Checkpoint(Methods):
+    """Every command is a method, which returns the protocol's result as a dict.
+
+    Leaving a `with` block detaches. The session stays, with its unsaved edits.
+    """
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._fetched: set[str] = set()  # since the last assignment
+        self._ever_fetched: set[str] = set()
+        self._watches = watches = weakref.WeakSet[Watch]()
+        self._variables: Any = None
+
+        def relay(method: str, event: dict[str, Any]) -> None:
+            for watch in list(watches):
+                watch.events.put((method, event))
+
+        attachment.on_event = relay
+        attachment.open()
+        weakref.finalize(self, attachment.disconnect)
+
+    def __repr__(self) -> str:
+        return f"<graftd.Checkpoint {self.file}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.exit()
+
+    @property
+    def file(self) -> str:
+        return self._attachment.file
+
+    @property
+    def session(self) -> str:
+        return self._attachment.open()
+
+    @property
+    def revision(self) -> int:
+        return self.ls("/", itself=True)["revision"]
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """Ctrl-C cancels the daemon's work, and then reaches the program as usual."""
+        try:
+            yield
+        except CancelledError:
+            raise KeyboardInterrupt from None
+        connection = self._attachment.connection
+        if connection and connection.was_interrupted:
+            connection.was_interrupted = False
+            raise KeyboardInterrupt
+
+    def _call(self, name: str, params: dict[str, Any]) -> Any:
+        attachment = self._attachment
+        was_in_batch = attachment.in_batch
+        given = {key: value for key, value in params.items() if value is not None or key == "value"}
+        with self._interruptible():
+            result = attachment.run(_table().commands[name], given)
+        if name == "save" and was_in_batch and not attachment.in_batch:
+            attachment.begin(one_step=True)
+        return result
+
+    def py(self, code: str) -> None:
+        """Run Python with the current directory's entries as variables."""
+        from graftd import python_lines
+
+        self._variables = self._variables or python_lines.Variables()
+        python_lines.run(self._attachment, code, self._variables, lambda: None, capture=False)
+
+    def exit(self) -> None:
+        """Detach. A later call attaches again."""
+        for watch in list(self._watches):
+            watch.events.put(("graftd/didClose", {}))
+        self._attachment.disconnect()
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[Self]:
+        """Make the block's edits one undo step: all of them, or none if it raises.
+
+        Other clients see none of them until the end, and their own edits wait.
+        """
+        if self._attachment.in_batch:
+            yield self
+            return
+        self._attachment.begin(one_step=True)
+        try:
+            yield self
+        except BaseException:
+            self._attachment.end(keep=False)
+            raise
+        self._attachment.end(keep=True)
+
+    def watch(self, timeout: float | None = None) -> Iterator[Change]:
+        """Changes by any client from now on. It ends after `timeout` seconds without one."""
+        watch = Watch(timeout)
+        self._attachment.open()
+        self._watches.add(watch)
+        return watch
+
+    def _absolute(self, path: str) -> str:
+        return paths.join(self._attachment.directory, path)
+
+    def _fetch(self, path: str, **options: Any) -> Any:
+        with self._interruptible():
+            return values.fetch(
+                self._attachment, self._absolute(path), fetched_paths=self._fetched, **options
+            )
+
+    def __getitem__(self, path: str) -> Any:
+        """A tensor on the CPU, a plain value, or a directory as a dict: the caller's own copy."""
+        return self._fetch(path)
+
+    def __setitem__(self, path: str, value: object) -> None:
+        """The value is taken to depend on what was fetched since the last assignment.
+
+        If a trainer rewrites the file and those values differ there, `reload` names a conflict.
+        """
+        path = self._absolute(path)
+        self._ever_fetched |= self._fetched
+        sources = self._fetched | ({paths.spell(paths.parse(path))} & self._ever_fetched)
+        with self._interruptible():
+            values.put(self._attachment, {path: value}, computed_from=sorted(sources))
+        self._fetched = set()
+
+    def __delitem__(self, path: str) -> None:
+        self.rm(path)
+
+    def __contains__(self, path: str) -> bool:
+        try:
+            self.ls(path, itself=True, limit=1)
+        except NotFoundError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        """The paths of the entries in the current directory."""
+        return (entry["path"] for entry in self.ls()["entries"])
+
+    def state_dict(
+        self, path: str = ".", device: "str | int | torch.device | None" = None, alias: bool = False
+    ) -> "OrderedDict[str, Any]":
+        """The tensors below `path` under dotted keys, with their ties and `_metadata`.
+
+        Tensors that `load` made resident are not read from disk again: on the CPU they are mapped
+        without a copy, and on a GPU they are copied there. `alias=True` skips that copy too, but
+        then a write changes the resident tensor for every client.
+        """
+        result: OrderedDict[str, Any] = self._fetch(
+            path, state_dict=True, device=device, alias=alias
+        )
+        return result
+
+
+def open(
+    file: str | os.PathLike[str], *, private: bool = False, author: str | None = None
+) -> Checkpoint:
+    """Join the checkpoint's session, starting the daemon if need be.
+
+    `private` gives a throwaway session of the file as it is on disk. `author` is the name that
+    edits carry; by default it is the terminal's.
+    """
+    return Checkpoint(Attachment(os.fspath(file), "python", private, author, shared=True))

@@ -1,0 +1,372 @@
+"""The results of commands. Generated from the command table by `make generate`. Do not edit."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Attached(TypedDict):
+    id: int
+    author: str
+    program: str
+    pid: int | None
+    you: bool
+    editing: bool
+
+
+class Change(TypedDict):
+    """`graftd/didChange`. `client` is the id of the connection that made it, if one did."""
+
+    session: str
+    revision: int
+    author: str
+    paths: list[str]
+    action: str
+    command: str
+    moves: list[list[list[str]]]
+    unsaved: int
+    client: int | None
+
+
+class Chunk(TypedDict):
+    """`data` is base64 in JSON. `bytes` is the size of the whole tensor."""
+
+    notices: list[str]
+    dtype: str
+    shape: list[int]
+    bytes: int
+    data: builtins.bytes
+    revision: int
+
+
+class Company(TypedDict):
+    notices: list[str]
+    clients: list[Attached]
+
+
+class DaemonState(TypedDict):
+    """`worker` is the pid of the torch worker, if it is running."""
+
+    notices: list[str]
+    pid: int
+    version: str
+    socket: str
+    started: float
+    worker: int | None
+    sessions: list[SessionState]
+    budgets: list[DeviceBudget]
+
+
+class DeviceBudget(TypedDict):
+    device: str
+    used: int
+    limit: int
+
+
+class Devices(TypedDict):
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    tensors: list[Tagged]
+
+
+class Digest(TypedDict):
+    """`key` is the container keys from the root. A sparse or quantized tensor has `denseSha256`."""
+
+    path: str
+    key: list[Any]
+    dtype: str
+    shape: list[int]
+    sha256: str | None
+    denseSha256: str | None
+
+
+class Digests(TypedDict):
+    notices: list[str]
+    tensors: list[Digest]
+
+
+class Directory(TypedDict):
+    notices: list[str]
+    path: str
+
+
+class DiskUsage(TypedDict):
+    notices: list[str]
+    entries: list[Usage]
+    total: Usage
+
+
+class Edited(TypedDict):
+    """`effects` is filled by a dry run. `moves` are groups of simultaneous moves, in order."""
+
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+
+
+class Entry(TypedDict):
+    """A tensor may also be a directory, of the longer keys that start with its own."""
+
+    name: str
+    path: str
+    kind: Literal["directory", "tensor", "value"]
+    directory: bool
+    type: NotRequired[str]
+    children: NotRequired[int]
+    dtype: NotRequired[str]
+    shape: NotRequired[list[int]]
+    parameters: NotRequired[int]
+    bytes: NotRequired[int]
+    device: NotRequired[str]
+    resident: NotRequired[str]
+    preview: NotRequired[str]
+    note: NotRequired[str]
+    hidden: NotRequired[bool]
+    changed: NotRequired[bool]
+
+
+class Fetched(TypedDict):
+    """`value` is a wire value with three more tags.
+
+    `tensor` gives an index into `views`, `encoded` a sparse or quantized tensor as
+    [encoding, dtype, shape, settings, parts], and `opaque` an object's description."""
+
+    notices: list[str]
+    path: str
+    revision: int
+    value: Any
+    metadata: Any
+    views: list[View]
+    regions: list[Region]
+    blocks: list[Memory]
+    ticket: str | None
+
+
+class Held(TypedDict):
+    device: str
+    bytes: int
+
+
+class Help(TypedDict):
+    notices: list[str]
+    text: str
+
+
+class Listing(TypedDict):
+    """`directory` is the one whose children are listed, or null if the matches themselves are."""
+
+    notices: list[str]
+    entries: list[Entry]
+    total: int
+    directory: str | None
+    revision: int
+
+
+class Location(TypedDict):
+    notices: list[str]
+    file: str
+    format: str
+
+
+class Log(TypedDict):
+    notices: list[str]
+    entries: list[Logged]
+
+
+class Logged(TypedDict):
+    """`action` is edit, undo, redo, revert, save or reload. `time` is in Unix seconds."""
+
+    revision: int
+    action: str
+    author: str
+    command: str
+    time: float
+    effects: list[str]
+
+
+class Matches(TypedDict):
+    notices: list[str]
+    entries: list[Entry]
+    total: int
+
+
+class Memory(TypedDict):
+    """Host memory, whose descriptor the ticket collects; or a CUDA IPC handle."""
+
+    bytes: int
+    cuda: dict[str, Any] | None
+
+
+class Opened(TypedDict):
+    notices: list[str]
+    session: str
+    revision: int
+    file: str
+    format: str
+    unsaved: int
+
+
+class Outline(TypedDict):
+    notices: list[str]
+    rows: list[Row]
+
+
+class Parameters(TypedDict):
+    notices: list[str]
+    parameters: int
+    tensors: int
+
+
+class Printed(TypedDict):
+    notices: list[str]
+    nodes: list[Shown]
+
+
+Region = list[Any]
+
+
+class Residence(TypedDict):
+    """`tensors` and `bytes` are what was named; `resident` is all that the session now holds."""
+
+    notices: list[str]
+    tensors: int
+    bytes: int
+    resident: list[Held]
+
+
+class Result(TypedDict):
+    notices: list[str]
+
+
+class Row(TypedDict):
+    """`repeat` numbered siblings of one structure are shown once, under a label like {0..11}."""
+
+    depth: int
+    label: str
+    repeat: int
+    last: bool
+    entry: Entry
+
+
+class Saved(TypedDict):
+    """`session` is the one that the caller is in now."""
+
+    notices: list[str]
+    file: str
+    format: str
+    bytes: int
+    session: str
+    revision: int
+    unsaved: int
+
+
+class SessionState(TypedDict):
+    session: str
+    file: str
+    format: str
+    revision: int
+    unsaved: int
+    private: bool
+    clients: list[Attached]
+    resident: list[Held]
+
+
+class Shaped(TypedDict):
+    path: str
+    shape: list[int]
+
+
+class Shapes(TypedDict):
+    notices: list[str]
+    tensors: list[Shaped]
+
+
+class Share(TypedDict):
+    name: str
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+class Shown(TypedDict):
+    """`value` is the node as a wire value, if it is a literal or holds only literals."""
+
+    path: str
+    text: str
+    value: Any
+
+
+class Status(TypedDict):
+    """`stale` means that the file has changed on disk since it was read."""
+
+    notices: list[str]
+    file: str
+    revision: int
+    unsaved: int
+    changes: list[Logged]
+    stale: bool
+    canUndo: bool
+    canRedo: bool
+
+
+class Summary(TypedDict):
+    """`classes` are the classes and functions that a pickle names, apart from tensors' own."""
+
+    notices: list[str]
+    file: str
+    format: str
+    fileBytes: int
+    files: list[str]
+    path: str
+    tensors: int
+    parameters: int
+    bytes: int
+    unreachable: int
+    values: int
+    dtypes: list[Share]
+    devices: list[Share]
+    ties: list[list[str]]
+    classes: list[str]
+    metadata: list[list[str]]
+    hidden: list[str]
+    problems: list[str]
+    unsaved: int
+
+
+class Tagged(TypedDict):
+    path: str
+    device: str
+
+
+class Uploading(TypedDict):
+    notices: list[str]
+    upload: int
+
+
+class Usage(TypedDict):
+    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them."""
+
+    path: str
+    bytes: int
+    unreachable: int
+    tensors: int
+
+
+View = list[Any]
+
+
+class Written(TypedDict):
+    """`bytes` counts what was written, which leaves out shards that no edit touched."""
+
+    notices: list[str]
+    file: str
+    format: str
+    bytes: int

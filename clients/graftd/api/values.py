@@ -1,0 +1,157 @@
+"""Python values to and from a session. torch is imported only if a tensor is among them."""
+
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graftd.attachment import Attachment
+from graftd_protocol import wire
+from graftd_protocol.errors import Error, UsageError
+
+_PIECE_BYTES = 8 << 20
+
+
+class HandleError(Exception):
+    """This process cannot open a CUDA IPC handle."""
+
+
+class Opaque:
+    """An object of a class that the checkpoint names. It is described, and never built."""
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+
+    def __repr__(self) -> str:
+        return self.description
+
+    def __reduce__(self) -> Any:
+        raise UsageError(f"{self.description} stands for an object, and cannot be stored; use `cp`")
+
+
+def _decode(value: Any, tensor: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind, body = value["$type"], value["value"]
+    if kind in ("tensor", "encoded"):
+        return tensor(value)
+    if kind == "dict":
+        return {_decode(key, tensor): _decode(item, tensor) for key, item in body}
+    if kind == "tuple":
+        return tuple(_decode(item, tensor) for item in body)
+    if kind == "opaque":
+        if (
+            body.startswith("torch.") and "torch" in sys.modules
+        ):  # a quantized module needs its dtype
+            torch = sys.modules["torch"]
+            if isinstance(known := vars(torch).get(body[6:]), torch.dtype | torch.qscheme):
+                return known
+        return Opaque(body)
+    return wire.decode(value)
+
+
+def fetch(
+    attachment: Attachment,
+    path: str,
+    state_dict: bool = False,
+    device: Any = None,
+    alias: bool = False,
+    fetched_paths: set[str] | None = None,
+) -> Any:
+    wants_gpu = device is not None and (isinstance(device, int) or str(device).startswith("cuda"))
+    params = {"path": path, "stateDict": state_dict}
+    fetched = attachment.ask("fetch", params | {"cuda": wants_gpu})
+    if fetched_paths is not None:
+        fetched_paths.add(fetched["path"])
+    receivers: list[Any] = []
+
+    def receive() -> None:
+        from graftd.api.tensors import Receiver
+
+        receivers.append(Receiver(fetched, device, alias))
+
+    def tensor(described: Any) -> Any:
+        if not receivers:
+            receive()
+        return receivers[0].build(described)
+
+    if fetched["views"]:
+        try:
+            receive()
+        except HandleError:  # CUDA IPC does not work here, so go through host memory
+            fetched = attachment.ask("fetch", params)
+            receive()
+    value = _decode(fetched["value"], tensor)
+    if state_dict:
+        value = OrderedDict(value)
+        if fetched["metadata"]:
+            vars(value)["_metadata"] = OrderedDict(_decode(fetched["metadata"], tensor))
+    return value
+
+
+def digest(value: Any) -> object:
+    """Equal for equal values, NaN included, whatever was done to them in place."""
+    if isinstance(value, list | tuple):
+        return type(value), [digest(item) for item in value]
+    if isinstance(value, dict):
+        return [(repr(key), digest(item)) for key, item in value.items()]
+    if type(value).__module__.partition(".")[0] in ("torch", "numpy") and hasattr(value, "shape"):
+        from graftd.api.tensors import tensor_digest
+
+        return tensor_digest(value)
+    return type(value), repr(value)
+
+
+class _Uploader(io.RawIOBase):
+    def __init__(self, attachment: Attachment) -> None:
+        self.pending = bytearray()
+        self.upload: int | None = None
+        self._attachment = attachment
+
+    def write(self, piece: Any) -> int:
+        view = memoryview(piece).cast("B") if memoryview(piece).nbytes else memoryview(b"")
+        for start in range(0, len(view), _PIECE_BYTES):
+            self.pending += view[start : start + _PIECE_BYTES]
+            if len(self.pending) >= _PIECE_BYTES:
+                params = {"data": bytes(self.pending), "upload": self.upload}
+                self.upload = self._attachment.call("graftd/upload", params)["upload"]
+                self.pending.clear()
+        return len(view)
+
+
+def put(
+    attachment: Attachment,
+    values: dict[str, Any],
+    remove: Sequence[str] = (),
+    computed_from: Sequence[str] = (),
+    unchanged: Sequence[str] = (),
+    label: str | None = None,
+) -> None:
+    attachment.open()
+    uploader = _Uploader(attachment)
+    try:
+        if "torch" in sys.modules:
+            from graftd.api.tensors import save
+
+            save(list(values.values()), uploader)
+        else:
+            pickle.dump(list(values.values()), uploader, protocol=4)
+    except Error:
+        raise
+    except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
+        raise UsageError(f"that value cannot be stored in a checkpoint: {error}") from None
+    params = {
+        "paths": list(values),
+        "data": bytes(uploader.pending),
+        "upload": uploader.upload,
+        "remove": list(remove),
+        "computedFrom": list(computed_from),
+        "unchanged": list(unchanged),
+        "label": label,
+    }
+    attachment.ask("put", params)
+    attachment.find_footing()

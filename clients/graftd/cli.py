@@ -1,0 +1,116 @@
+"""The `graftd` command. A one-shot call must stay fast, so everything is imported at first need."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+
+import graftd_protocol
+from graftd import grammar
+from graftd.attachment import Attachment
+from graftd.interpreter import Interpreter
+from graftd.render.console import Console
+from graftd_protocol.errors import Error, UsageError, from_os_error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+USAGE = """\
+usage: graftd FILE                                   the shell; with piped input, a script
+       graftd [--json] [--private] FILE COMMAND ARG...
+       graftd [--json] [--private] FILE -c 'COMMAND; COMMAND'
+       graftd demo                                   write a small checkpoint and open it
+       graftd daemon start|stop [-f]|status|run|stdio
+       graftd help [COMMAND]
+
+  --json      print each result as one line of JSON
+  --private   work on a throwaway session of the file as it is on disk
+
+Exit status: 0 fine, 1 a finding, 2 an error."""
+
+_SWITCHES = ("--json", "--private")
+
+
+def _piped_lines() -> Iterator[str]:
+    """As people save them: UTF-8 or UTF-16, perhaps a byte order mark, any line ending."""
+    source = sys.stdin.buffer
+    assert isinstance(source, io.BufferedReader)
+    is_wide = source.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+    yield from io.TextIOWrapper(source, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
+
+
+def _work_on(file: str, words: list[str], switches: set[str]) -> int:
+    is_shell = not words and sys.stdin.isatty()
+    program = "shell" if is_shell else "command line"
+    attachment = Attachment(file, program, "--private" in switches, shared=is_shell)
+    interpreter = Interpreter(attachment, "--json" in switches)
+    try:
+        if is_shell:
+            from graftd.shell.loop import Shell
+
+            Shell(interpreter).run()
+            return 0
+        if not words:
+            interpreter.run_script(_piped_lines())
+            if attachment.connection is None:  # an empty script still says if the file is bad
+                attachment.open()
+        elif words[0] == "-c":
+            if len(words) != 2:
+                raise UsageError("-c takes one argument: graftd FILE -c 'COMMAND; COMMAND'")
+            interpreter.run_script(io.StringIO(words[1], newline=None))
+        else:
+            interpreter.execute(grammar.from_arguments(words, interpreter.table.commands))
+    except Error as error:
+        interpreter.console.error(str(error))
+        return 2
+    finally:
+        interpreter.mention_unsaved()
+    return int(interpreter.found_something)
+
+
+def _run(words: list[str]) -> int:
+    switches: set[str] = set()
+    for position in (0, 1):  # before FILE, or just after it
+        while words[position : position + 1] and words[position] in _SWITCHES:
+            switches.add(words.pop(position))
+    if not words or words[0] in ("-h", "--help", "help"):
+        from graftd_protocol.table import Table
+
+        table = Table.load()
+        print(table.help(words[1]) if words[1:] else f"{USAGE}\n\n{table.help()}")
+        return 0 if words else 2
+    first, *rest = words
+    if first in ("-V", "--version"):
+        print(f"graftd {graftd_protocol.__version__}")
+        return 0
+    if first == "daemon":
+        from graftd import daemon_control
+
+        return daemon_control.run(rest, "--json" in switches)
+    if first == "demo":
+        from graftd import demo
+
+        first = demo.write()
+    elif first.startswith("-"):
+        raise UsageError(f"unknown option {first}; the checkpoint comes first. See `graftd --help`")
+    return _work_on(first, rest, switches)
+
+
+def main() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except (Error, OSError) as error:
+        Console().error(str(from_os_error(error) if isinstance(error, OSError) else error))
+    except KeyboardInterrupt:
+        Console().error("interrupted")
+    return 2

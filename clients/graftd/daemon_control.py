@@ -1,0 +1,97 @@
+"""`graftd daemon ...`. Status and stop work on a daemon of any version."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from graftd import launching
+from graftd.connection import Connection
+from graftd.render.console import Console
+from graftd_protocol import locations
+from graftd_protocol.errors import UsageError
+from graftd_protocol.units import counted, format_size
+
+_STOP_SECONDS = 15
+
+
+def _bridge() -> None:
+    """Copy bytes both ways until the daemon ends the connection."""
+    peer = launching.connect()
+
+    def forward() -> None:
+        with contextlib.suppress(OSError):
+            while chunk := os.read(0, 1 << 16):
+                peer.sendall(chunk)
+            peer.shutdown(socket.SHUT_WR)
+
+    threading.Thread(target=forward, daemon=True).start()
+    with contextlib.suppress(ConnectionError), open(1, "wb", closefd=False) as out:
+        while chunk := peer.recv(1 << 16):
+            out.write(chunk)
+            out.flush()
+
+
+def _wait_until_gone() -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    with (
+        contextlib.suppress(FileNotFoundError),
+        open(os.path.join(locations.runtime_folder(), "lock")) as lock,
+    ):
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.01)
+
+
+def _show(console: Console, state: dict[str, Any]) -> None:
+    if state["pid"] is None:
+        console.write("the daemon is not running")
+        return
+    worker = f", torch worker {state['worker']}" if state["worker"] else ""
+    console.write(f"graftd {state['version']}: pid {state['pid']}{worker}, on {state['socket']}")
+    for session in state["sessions"]:
+        facts = ["private"] * session["private"] + [counted(len(session["clients"]), "client")]
+        facts += [counted(session["unsaved"], "unsaved edit")] * (session["unsaved"] > 0)
+        facts += [
+            f"{format_size(held['bytes'])} on {held['device']}" for held in session["resident"]
+        ]
+        console.write(
+            f"  {console.disk_path(session['file'])}  {console.paint(', '.join(facts), 'dim')}"
+        )
+    for budget in state["budgets"]:
+        used, limit = format_size(budget["used"]), format_size(budget["limit"])
+        console.write(f"resident on {budget['device']}: {used} of a budget of {limit}")
+
+
+def run(words: list[str], as_json: bool) -> int:
+    as_json = as_json or "--json" in words
+    action, *flags = [word for word in words if word != "--json"] or [""]
+    allowed = ("-f", "--force") if action == "stop" else ()
+    if action not in ("start", "stop", "status", "run", "stdio") or set(flags) - set(allowed):
+        raise UsageError("usage: graftd daemon start|stop [-f]|status|run|stdio")
+    if action == "run":
+        os.execv(launching.DAEMON_COMMAND[0], launching.DAEMON_COMMAND)
+    if action == "stdio":
+        _bridge()
+        return 0
+    peer = launching.connect() if action == "start" else launching.try_connect()
+    state: dict[str, Any] = {"pid": None, "sessions": []}
+    if peer and action == "stop":
+        Connection(peer).call("graftd/daemonStop", {"force": bool(flags)})
+        _wait_until_gone()
+    elif peer:
+        state = Connection(peer).call("graftd/daemonStatus")
+    if as_json:
+        print(json.dumps(state))
+    elif action == "stop" and peer:
+        print("the daemon has stopped")
+    else:
+        _show(Console(), state)
+    return 0

@@ -1,0 +1,153 @@
+"""Run statements, the same way for the shell, for scripts and for one-shot calls."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+from graftd import arguments, grammar, render
+from graftd.attachment import Attachment
+from graftd.render.console import Console
+from graftd_protocol.errors import Error, ExistsError
+from graftd_protocol.table import Table
+from graftd_protocol.units import counted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+
+    from graftd.connection import Json
+    from graftd.grammar import Statement
+    from graftd.python_lines import Variables
+    from graftd_protocol.table import Command
+
+_ANSWERS = ("y", "Y", "yes", "n", "N", "no")
+
+
+def ask_terminal(question: str) -> bool:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+class Interpreter:
+    def __init__(self, attachment: Attachment, as_json: bool = False) -> None:
+        self.attachment = attachment
+        self.table = Table.load()
+        self.console = Console()
+        self.as_json = as_json
+        self.found_something = False
+        self.has_exited = False
+        self._variables: Variables | None = None
+        self._confirm: Callable[[str], bool] = ask_terminal
+        self._is_script = False
+        attachment.on_notice = self.console.note
+        attachment.progress = self.console.progress if sys.stderr.isatty() else None
+
+    def _before_change(self) -> None:
+        """A script's batch starts at its first edit, so one that only reads blocks nobody."""
+        if self._is_script and not self.attachment.in_batch:
+            self.attachment.begin(one_step=False)
+
+    def execute(self, statement: Statement) -> None:
+        try:
+            if isinstance(statement, tuple):
+                self._python(*statement)
+            else:
+                self._command(self.table.commands[statement[0]], statement[1:])
+        finally:
+            self.console.end_progress()
+
+    def _python(self, code: str, is_explicit: bool) -> None:
+        from graftd import python_lines
+
+        self._variables = self._variables or python_lines.Variables()
+        if not is_explicit and (
+            word := python_lines.mistyped_command(self.attachment, code, self._variables)
+        ):
+            raise self.table.unknown(word)
+        outcome = python_lines.run(
+            self.attachment, code, self._variables, self._before_change, self.as_json
+        )
+        if self.as_json:
+            self.console.write(json.dumps(outcome))
+
+    def _command(self, command: Command, words: list[str]) -> None:
+        options = words[: words.index("--")] if "--" in words else words
+        if "--help" in options or "-h" in options:
+            command, words, options = self.table.commands["help"], [command.name], []
+        as_json = self.as_json or "--json" in options
+        words = [word for word in options if word != "--json"] + words[len(options) :]
+        params = arguments.parse(command, words)
+        if command.name == "exit":
+            self.has_exited = True
+            return
+        result: Json
+        if command.name == "help":
+            result = {"text": self.table.help(next(map(str, params.values()), None)), "notices": []}
+        else:
+            result = self._call(command, params)
+        self.console.end_progress()
+        self.found_something |= result.get("ok") is False
+        self.has_exited |= command.name == "close"
+        if as_json:
+            self.console.write(json.dumps(result, separators=(",", ":")))
+        else:
+            render.show(self.console, command, params, result)
+
+    def _call(self, command: Command, params: Json) -> Json:
+        only_reads = command.edits_with is not None and command.edits_with not in params
+        if command.kind in ("edit", "control") and not only_reads:
+            self._before_change()
+        try:
+            result: Json = self.attachment.run(command, params)
+        except ExistsError as error:
+            self.console.end_progress()
+            writes_file = any(parameter.word == "file" for parameter in command.parameters)
+            what, offered, _ = str(error).partition("; add -f to overwrite")
+            if not (writes_file and offered and self._confirm(f"{what}. Overwrite?")):
+                raise
+            result = self.attachment.run(command, params | {"force": True})
+        return result
+
+    def run_script(self, lines: Iterable[str]) -> None:
+        """One batch: an error stops it and takes back its edits since its last save.
+
+        graftr's scripts answer its questions with lone `y` lines, which still mean what they did.
+        """
+        numbered = self._statements(lines)
+        ahead: list[tuple[int, Statement]] = []
+
+        def next_is_yes(_question: str = "") -> bool:
+            ahead[:] = ahead or [*filter(None, [next(numbered, None)])]
+            return bool(ahead) and ahead[0][1] in [(answer, False) for answer in _ANSWERS[:3]]
+
+        self._confirm, self._is_script, keep = next_is_yes, True, False
+        try:
+            while not self.has_exited and (item := ahead.pop() if ahead else next(numbered, None)):
+                number, statement = item
+                if isinstance(statement, tuple) and not statement[1] and statement[0] in _ANSWERS:
+                    continue
+                try:
+                    self.execute(statement)
+                except Error as error:
+                    raise type(error)(
+                        f"line {number}: {error}" if number > 1 else str(error)
+                    ) from None
+            keep = not (self.has_exited and self.attachment.in_batch and next_is_yes())
+        finally:
+            self.attachment.end(keep)
+
+    def _statements(self, lines: Iterable[str]) -> Iterator[tuple[int, Statement]]:
+        for number, line in enumerate(lines, 1):
+            for statement in grammar.statements(line.rstrip("\r\n"), self.table.commands):
+                yield number, statement
+
+    def mention_unsaved(self) -> None:
+        attachment = self.attachment
+        edits = counted(attachment.unsaved, "unsaved edit")
+        if attachment.unsaved and attachment.private:
+            self.console.note(f"{edits} ended with the private session")
+        elif attachment.unsaved:
+            self.console.note(f"the session keeps {edits}; `save` writes them, `revert` drops them")

@@ -1,0 +1,190 @@
+"""`py CODE`: Python over a directory's entries, run here in the client."""
+
+import ast
+import builtins
+import contextlib
+import io
+import keyword
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from graftd.api import values
+from graftd.attachment import Attachment
+from graftd_protocol import paths
+from graftd_protocol.errors import Error, NotFoundError, UsageError
+
+_MODULES = {"torch": "torch", "np": "numpy"}
+_REMOVED = object()
+
+
+class Variables:
+    """Names that lines have assigned and that are not entries. They last until the client exits."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, set[str]] = {}
+
+
+class Line:
+    """What one line has fetched, and what it has assigned."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self.attachment = attachment
+        self.fetched: dict[str, tuple[Any, object]] = {}  # with a digest, to see changes in place
+        self.assigned: dict[str, Any] = {}
+
+    def entry(self, path: str) -> dict[str, Any] | None:
+        try:
+            found: dict[str, Any] = self.attachment.peek("ls", {"path": path, "itself": True})[
+                "entries"
+            ][0]
+        except NotFoundError:
+            return None
+        return found
+
+    def value(self, entry: dict[str, Any]) -> Any:
+        path = entry["path"]
+        if path in self.assigned and self.assigned[path] is not _REMOVED:
+            return self.assigned[path]
+        if entry["kind"] == "directory" and "preview" not in entry:
+            return Directory(self, path)
+        if path not in self.fetched:
+            value = values.fetch(self.attachment, path)
+            self.fetched[path] = value, values.digest(value)
+        return self.fetched[path][0]
+
+    def changes(self) -> tuple[dict[str, Any], list[str]]:
+        final = {path: value for path, (value, _) in self.fetched.items()} | self.assigned
+        changed = {}
+        for path, value in final.items():
+            if isinstance(value, Directory):
+                if value.__dict__["_path"] != path:
+                    changed[path] = values.fetch(self.attachment, value.__dict__["_path"])
+            elif value is not _REMOVED and (
+                path not in self.fetched or values.digest(value) != self.fetched[path][1]
+            ):
+                changed[path] = value
+        return changed, [path for path, value in final.items() if value is _REMOVED]
+
+
+class Directory:
+    """Its entries are attributes and items, fetched when they are used."""
+
+    def __init__(self, line: Line, path: str) -> None:
+        self.__dict__.update(_line=line, _path=path)
+
+    def _child(self, name: object) -> str:
+        if isinstance(name, int) and name < 0:
+            name += len(self)
+        return paths.child(self.__dict__["_path"], str(name))
+
+    def __getitem__(self, name: object) -> Any:
+        line: Line = self.__dict__["_line"]
+        if entry := line.entry(self._child(name)):
+            return line.value(entry)
+        if line.assigned.get(self._child(name), _REMOVED) is not _REMOVED:
+            return line.assigned[self._child(name)]
+        raise KeyError(f"{self._child(name)} does not exist")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __setitem__(self, name: object, value: object) -> None:
+        line: Line = self.__dict__["_line"]
+        entry = line.entry(self._child(name))
+        line.assigned[entry["path"] if entry else self._child(name)] = value
+
+    def __delitem__(self, name: object) -> None:
+        self[name] = _REMOVED
+
+    __setattr__ = __setitem__
+    __delattr__ = __delitem__
+
+    def __iter__(self) -> Iterator[str]:
+        listing = self.__dict__["_line"].attachment.peek("ls", {"path": self.__dict__["_path"]})
+        return (paths.parse(entry["path"])[-1] for entry in listing["entries"])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        shown = self.__dict__["_line"].attachment.peek("cat", {"path": self.__dict__["_path"]})
+        return str(shown["nodes"][0]["text"])
+
+
+def mistyped_command(attachment: Attachment, code: str, variables: Variables) -> str | None:
+    """The first word, if the line looks like a command and that word means nothing in Python."""
+    found = re.match(r"([^\W\d][\w-]*)(?:$|;|\s+(?![\s,]|[-+*/@%&|:]*=))", code)
+    if found is None or keyword.iskeyword(word := found[1]):
+        return None
+    if word in variables.values or word in _MODULES:
+        return None
+    attachment.open()
+    is_known = Line(attachment).entry(paths.child(attachment.directory, word)) is not None
+    return None if is_known else word
+
+
+def _execute(tree: ast.Module, scope: dict[str, Any]) -> None:
+    """As at Python's own prompt, a final expression is printed."""
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr):
+        exec(compile(tree, "<py>", "exec"), scope)
+        return
+    exec(compile(ast.Module(tree.body[:-1], []), "<py>", "exec"), scope)
+    result = eval(compile(ast.Expression(last.value), "<py>", "eval"), scope)
+    if result is not None:
+        print(repr(result))
+
+
+def run(
+    attachment: Attachment,
+    code: str,
+    variables: Variables,
+    before_change: Callable[[], None],
+    capture: bool,
+) -> dict[str, Any]:
+    try:
+        tree = ast.parse(code, "<py>")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(
+            f"this is neither a command nor Python ({error}); `help` lists the commands"
+        ) from None
+    attachment.open()
+    line, scope = Line(attachment), dict(variables.values)
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    entries = {node.id: line.entry(paths.child(attachment.directory, node.id)) for node in names}
+    # A name that is only assigned is not fetched.
+    augmented = {node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+    read = {node.id for node in names if isinstance(node.ctx, ast.Load) or node in augmented}
+    untouched = object()
+    for name, entry in entries.items():
+        if entry is not None:
+            scope[name] = line.value(entry) if name in read else untouched
+        elif name in _MODULES and name not in scope:
+            scope[name] = builtins.__import__(_MODULES[name])
+    before, output = dict(scope), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():
+            _execute(tree, scope)
+    except (Error, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise Error(f"{type(error).__name__}: {error}") from None
+    for name, entry in entries.items():
+        if entry is not None and (value := scope.pop(name, _REMOVED)) is not before[name]:
+            line.assigned[entry["path"]] = value
+    changed, removed = line.changes()
+    # A variable remembers what it was computed from, for the edit that later uses it.
+    inherited = {path for name in read for path in variables.origins.get(name, ())}
+    variables.values = {name: v for name, v in scope.items() if not isinstance(v, Directory)}
+    for name in entries.keys() & variables.values.keys() - _MODULES.keys():
+        variables.origins[name] = inherited | set(line.fetched)
+    if changed or removed:
+        before_change()
+        sources, label = [*inherited, *line.fetched], f"py {code}"
+        values.put(attachment, changed, removed, sources, list(line.fetched), label)
+    return {"output": output.getvalue(), "changed": [*changed, *removed]}

@@ -1,0 +1,104 @@
+"""Listings and values. Without flags, these print what graftr prints."""
+
+from __future__ import annotations
+
+from graftd_protocol import paths
+from graftd_protocol.units import counted, format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from graftd.connection import Json
+    from graftd.render.console import Cell, Console
+
+
+def _name(entry: Json, whole_path: bool, label: str = "") -> tuple[str, str]:
+    text = label or (entry["path"] if whole_path else paths.split(entry["path"])[-1])
+    if entry["directory"]:
+        return text if text == "/" else text + "/", "dim" if entry.get("hidden") else "blue"
+    return text, "dim" if entry.get("hidden") else ""
+
+
+def details(entry: Json) -> list[Cell]:
+    """Type, shape, size and remarks; or type and value."""
+    remarks = [entry.get("type", "")] if entry["kind"] == "tensor" else []
+    remarks += [entry["device"]] if entry.get("device", "cpu") != "cpu" else []
+    remarks += [f"resident on {entry['resident']}"] if "resident" in entry else []
+    remarks += [entry.get("note", "")]
+    remark = ", ".join(filter(None, remarks)), "magenta"
+    if entry["kind"] == "tensor":
+        return [
+            (entry["dtype"], "cyan"),
+            str(entry["shape"]),
+            (format_size(entry["bytes"]), "dim"),
+            remark,
+        ]
+    kind = entry.get("type", "").rpartition(".")[2], "dim"
+    if "preview" in entry:
+        return [kind, (entry["preview"], "green")]
+    size = format_size(entry["bytes"]) if entry.get("bytes") else ""
+    return [kind, (counted(entry.get("children", 0), "entry"), "dim"), (size, "dim"), remark]
+
+
+def _entries(console: Console, entries: list[Json], whole_paths: bool, long: bool) -> None:
+    if not long:
+        console.lines(console.paint(*_name(entry, whole_paths)) for entry in entries)
+        return
+    rows = [
+        [("*" * entry.get("changed", False), "yellow"), _name(entry, whole_paths), *details(entry)]
+        for entry in entries
+    ]
+    console.table(rows, right=[4])
+
+
+def show_ls(console: Console, params: Json, result: Json) -> None:
+    _entries(console, result["entries"], result["directory"] is None, params.get("long", False))
+
+
+def show_find(console: Console, params: Json, result: Json) -> None:
+    _entries(console, result["entries"], True, params.get("long", False))
+
+
+def show_tree(console: Console, params: Json, result: Json) -> None:
+    tee, corner, bar, times = (
+        ("├─ ", "└─ ", "│  ", "\u00d7") if console.unicode else ("|- ", "`- ", "|  ", "x")
+    )
+    rows: list[list[Cell]] = []
+    margins: list[str] = []
+    for row in result["rows"]:
+        entry, depth = row["entry"], row["depth"]
+        del margins[max(depth - 1, 0) :]
+        branch = "".join(margins) + (corner if row["last"] else tee) * (depth > 0)
+        margins += ["   " if row["last"] else bar] * (depth > 0)
+        name, style = _name(entry, False, row["label"])
+        name += f" {times}{row['repeat']}" * (row["repeat"] > 1)
+        facts = details(entry)
+        if entry["kind"] == "directory" and "preview" not in entry:
+            each = " each" * (row["repeat"] > 1)
+            facts = (
+                [(counted(entry["parameters"], "parameter") + each, "dim")]
+                if entry.get("parameters")
+                else []
+            )
+        rows.append([(branch + name, style), *facts] if facts else [(branch + name, style), ""])
+    console.table(rows, right=[3])
+
+
+def show_pwd(console: Console, params: Json, result: Json) -> None:
+    console.write(result["path"])
+
+
+def show_cat(console: Console, params: Json, result: Json) -> None:
+    nodes = result["nodes"]
+    for node in nodes:
+        console.write(
+            console.paint(node["path"] + ":", "bold") + "\n" + node["text"]
+            if nodes[1:]
+            else node["text"]
+        )
+
+
+def show_shape(console: Console, params: Json, result: Json) -> None:
+    tensors = result["tensors"]
+    console.lines(
+        f"{t['path']} : {t['shape']}" if tensors[1:] else str(t["shape"]) for t in tensors
+    )

@@ -1,0 +1,43 @@
+"""Clients, residency and help."""
+
+from __future__ import annotations
+
+from graftd_protocol.units import counted, format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from graftd.connection import Json
+    from graftd.render.console import Console
+
+
+def show_help(console: Console, params: Json, result: Json) -> None:
+    console.write(result["text"])
+
+
+def show_who(console: Console, params: Json, result: Json) -> None:
+    console.table(
+        [
+            [
+                (client["author"], "cyan"),
+                client["program"],
+                (f"pid {client['pid']}" if client["pid"] else "", "dim"),
+                "you" if client["you"] else "editing" * client["editing"],
+            ]
+            for client in result["clients"]
+        ]
+    )
+
+
+def show_reload(console: Console, params: Json, result: Json) -> None:
+    console.write(
+        "reloaded"
+        + f", with {counted(result['unsaved'], 'edit')} replayed" * bool(result["unsaved"])
+    )
+
+
+def show_load(console: Console, params: Json, result: Json) -> None:
+    held = [f"{format_size(each['bytes'])} on {each['device']}" for each in result["resident"]]
+    console.write(f"resident: {', '.join(held) or 'nothing'}")
+
+
+show_unload = show_load
