@@ -1,0 +1,1 @@
+"""graftd beside its peers: `make bench`. Each `rows_*` module adds rows to the table."""

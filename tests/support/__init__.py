@@ -1,0 +1,1 @@
+"""What tests share: real daemons, raw connections, terminals, the corpus and comparisons."""

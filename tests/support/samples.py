@@ -1,0 +1,37 @@
+"""Small checkpoints, written by torch itself."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    features = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
+    return nn.Sequential(OrderedDict(features=features, classifier=nn.Linear(16, 5)))
+
+
+def training_state(seed=0):
+    model = network(seed)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    model(torch.randn(6, 3, 4, 4)).square().mean().backward()
+    optimizer.step()
+    return {"epoch": 3, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def saved(value, path, **options):
+    torch.save(value, path, **options)
+    return path
+
+
+def pretrained(name):
+    """The folder of a public model, from the local cache or the hub. Skips if neither has it."""
+    import pytest
+    from huggingface_hub import snapshot_download
+
+    wanted = ["model.safetensors", "*.json", "*.txt"]
+    try:
+        return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
+    except Exception as error:
+        pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
