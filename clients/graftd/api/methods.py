@@ -173,9 +173,73 @@ class Methods:
         """
         return cast("results.Digests", self._call("hash", {"path": path}))
 
+    def heatmap(
+        self,
+        path: str,
+        *,
+        rows: int | None = None,
+        columns: int | None = None,
+        pool: Literal["absmax", "max", "mean", "min", "rms"] | None = None,
+        min: float | None = None,
+        max: float | None = None,
+        output: DiskPath | None = None,
+        force: bool = False,
+        room: int | Sequence[int] | None = None,
+    ) -> results.Heatmap:
+        """Draw a tensor of any rank and size as a picture.
+
+        Where it is larger than the picture, a cell shows the root mean square of its elements.
+        A cell with even one NaN or Inf is marked.
+        """
+        return cast(
+            "results.Heatmap",
+            self._call(
+                "heatmap",
+                {
+                    "path": path,
+                    "rows": rows,
+                    "columns": columns,
+                    "pool": pool,
+                    "min": min,
+                    "max": max,
+                    "output": _text(output),
+                    "force": force,
+                    "room": _many(room),
+                },
+            ),
+        )
+
     def help(self, command: str | None = None) -> results.Help:
         """List the commands, or explain one."""
         return cast("results.Help", self._call("help", {"command": command}))
+
+    def hist(
+        self,
+        path: str | None = None,
+        *,
+        bins: int | None = None,
+        min: float | None = None,
+        max: float | None = None,
+        log: bool = False,
+        output: DiskPath | None = None,
+        force: bool = False,
+    ) -> results.Histogram:
+        """Draw the distribution of a tensor's values, or of all those in a directory."""
+        return cast(
+            "results.Histogram",
+            self._call(
+                "hist",
+                {
+                    "path": path,
+                    "bins": bins,
+                    "min": min,
+                    "max": max,
+                    "log": log,
+                    "output": _text(output),
+                    "force": force,
+                },
+            ),
+        )
 
     def info(self, path: str | None = None) -> results.Summary:
         """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
@@ -376,6 +440,14 @@ class Methods:
     def shape(self, path: str) -> results.Shapes:
         """Print a tensor's shape."""
         return cast("results.Shapes", self._call("shape", {"path": path}))
+
+    def stats(self, path: str | None = None) -> results.Measured:
+        """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
+
+        Every element is read. The results are kept until the file changes, so asking again is
+        free.
+        """
+        return cast("results.Measured", self._call("stats", {"path": path}))
 
     def status(self) -> results.Status:
         """List the unsaved changes."""

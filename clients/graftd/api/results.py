@@ -150,6 +150,49 @@ class Fetched(TypedDict):
     ticket: str | None
 
 
+class Grid(TypedDict):
+    """A page of the last two axes, as rows of wire values. A vector is one row.
+
+    `row` and `column` are where the page starts, and `indices` select along the other axes."""
+
+    notices: list[str]
+    path: str
+    dtype: str
+    shape: list[int]
+    indices: list[int]
+    row: int
+    column: int
+    totalRows: int
+    totalColumns: int
+    values: list[list[Any]]
+    revision: int
+
+
+class Heatmap(TypedDict):
+    """The tensor as a matrix, whose rows are its first `rowAxes` axes, shrunk to cells.
+
+    Cell (i, j) covers rows `rowEdges[i]` up to `rowEdges[i + 1]`, and columns likewise. Its value
+    is the `pool` of its finite elements, or null if it has none. `flagged` lists the cells that
+    hold NaN or Inf, as [i, j, NaN count, Inf count]. `low` and `high` are the ends of the colour
+    scale. If the picture was saved to `file`, `values` and `flagged` are empty."""
+
+    notices: list[str]
+    path: str
+    dtype: str
+    shape: list[int]
+    rowAxes: int
+    rowEdges: list[int]
+    columnEdges: list[int]
+    pool: str
+    values: list[list[float | None]]
+    flagged: list[list[int]]
+    low: float
+    high: float
+    nan: int
+    inf: int
+    file: str | None
+
+
 class Held(TypedDict):
     device: str
     bytes: int
@@ -158,6 +201,26 @@ class Held(TypedDict):
 class Help(TypedDict):
     notices: list[str]
     text: str
+
+
+class Histogram(TypedDict):
+    """Bin i holds `edges[i] <= x < edges[i + 1]`, and the last also its upper edge.
+
+    `below` and `above` count finite values outside the edges. With no finite value there are no
+    bins. `discrete` says that each bin holds one integer."""
+
+    notices: list[str]
+    path: str
+    tensors: int
+    edges: list[float]
+    counts: list[int]
+    discrete: bool
+    below: int
+    above: int
+    nan: int
+    inf: int
+    statistics: Statistics
+    file: str | None
 
 
 class Listing(TypedDict):
@@ -196,6 +259,14 @@ class Matches(TypedDict):
     notices: list[str]
     entries: list[Entry]
     total: int
+
+
+class Measured(TypedDict):
+    """`total` takes all the values together, those of tied tensors once."""
+
+    notices: list[str]
+    tensors: list[Statistics]
+    total: Statistics
 
 
 class Memory(TypedDict):
@@ -302,6 +373,24 @@ class Shown(TypedDict):
     path: str
     text: str
     value: Any
+
+
+class Statistics(TypedDict):
+    """`min`, `max`, `mean` and `std` are of the finite values, and null if there are none.
+
+    `std` is that of the population. Complex numbers count by their magnitude."""
+
+    path: str
+    dtype: str | None
+    shape: list[int] | None
+    count: int
+    min: int | float | None
+    max: int | float | None
+    mean: float | None
+    std: float | None
+    zeros: int
+    nan: int
+    inf: int
 
 
 class Status(TypedDict):

@@ -112,18 +112,31 @@ class Resident(Data, frozen=True):
         self.block.read_into(self.start + offset, out)
 
 
+def _located(data: Data, offset: int) -> tuple[Data, int]:
+    """The whole that `data` is part of, or its resident copy, and the offset into that."""
+    while isinstance(data, Part):
+        offset += data.start
+        data = data.whole
+    return task.current().resident.get(data, data), offset
+
+
+def place_on_device(data: Data, offset: int, nbytes: int) -> list[Any] | None:
+    """Where a kernel finds a range of data, if it is resident in the worker."""
+    data, offset = _located(data, offset)
+    if isinstance(data, Resident) and isinstance(data.block, WorkerBlock):
+        return [data.block.number, data.start + offset, nbytes]
+    return None
+
+
 def stage(channel: Channel, data: Data, offset: int, nbytes: int, at: int = 0) -> list[Any]:
     """Make a range of data available to a kernel, and return its place.
 
     If it is resident on a device it stays there, and the kernel runs there. Otherwise it is read
     into the channel's buffer at `at`.
     """
-    while isinstance(data, Part):
-        offset += data.start
-        data = data.whole
-    data = task.current().resident.get(data, data)
-    if isinstance(data, Resident) and isinstance(data.block, WorkerBlock):
-        return [data.block.number, data.start + offset, nbytes]
+    if place := place_on_device(data, offset, nbytes):
+        return place
+    data, offset = _located(data, offset)
     data.read_into(offset, channel.buffer[at : at + nbytes])
     return [None, at, nbytes]
 

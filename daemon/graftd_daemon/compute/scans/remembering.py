@@ -1,0 +1,48 @@
+"""Results that last as long as the file that they were computed from is open and unchanged."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from graftd_daemon.compute.scans.lineage import UntraceableError, recipe
+from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.storage.sources import SourceFile
+
+_WORTH_KEEPING_BYTES = 1024  # below this, computing again is as quick as looking up
+_MOST_RESULTS = 200_000  # for each file
+
+Table = dict[Hashable, Any]
+
+_tables: "weakref.WeakKeyDictionary[SourceFile, Table]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+class Memory:
+    """The results as one request sees them. It asks each file once whether it has changed."""
+
+    def __init__(self) -> None:
+        self._intact: dict[SourceFile, bool] = {}
+
+    def _is_intact(self, file: SourceFile) -> bool:
+        if file not in self._intact:
+            self._intact[file] = file.is_intact
+        return self._intact[file]
+
+    def slot(self, tensor: Tensor) -> tuple[Table, Hashable] | None:
+        """The table and the key for this view's result, if it can be kept."""
+        if tensor.nbytes < _WORTH_KEEPING_BYTES:
+            return None
+        files: list[SourceFile] = []
+        try:
+            made = recipe(tensor.storage.data, files)
+        except UntraceableError:
+            return None
+        if not files or not all(map(self._is_intact, files)):
+            return None
+        with _lock:
+            table = _tables.setdefault(files[0], {})
+        if len(table) > _MOST_RESULTS:
+            table.clear()
+        view = tensor.dtype, tensor.shape, tensor.strides, tensor.offset, tensor.traits.negative
+        return table, (made, view, *map(weakref.ref, files[1:]))

@@ -1,0 +1,85 @@
+"""Exact statistics and histograms."""
+
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from math import frexp, fsum, inf, ldexp, nextafter, sqrt
+from typing import NamedTuple
+
+from graftd_daemon.compute.scans.arithmetic import Row
+from graftd_daemon.compute.scans.remembering import Memory
+from graftd_daemon.compute.scans.scanning import scan, scan_pieces
+from graftd_daemon.compute.scans.widening import in_storage_order
+from graftd_daemon.core.tensors import Tensor
+
+
+class Moments(NamedTuple):
+    """`low`, `high`, `mean` and `std` are of the finite values, and mean nothing without any."""
+
+    finite: int
+    low: float
+    high: float
+    mean: float
+    std: float
+    zeros: int
+    nan: int
+    inf: int
+
+
+def merged(rows: Sequence[Row]) -> Moments:
+    """The moments of all the values together."""
+    counts = (sum(row[field] for row in rows) for field in (5, 6, 7))
+    rows = [row for row in rows if row[0]]
+    if not rows:
+        return Moments(0, inf, -inf, 0.0, 0.0, *counts)
+    sizes, lows, highs, means, stds, *_ = zip(*rows, strict=True)
+    finite, low, high = sum(sizes), min(lows), max(highs)
+    if low == high:
+        return Moments(finite, low, high, float(low), 0.0, *counts)
+    scale = ldexp(0.5, frexp(max(-low, high))[1])
+    mean = fsum(n * (m / scale) for n, m in zip(sizes, means, strict=True)) / finite
+    squares = fsum(
+        n * ((s / scale) ** 2 + (m / scale - mean) ** 2)
+        for n, m, s in zip(sizes, means, stds, strict=True)
+    )
+    return Moments(finite, low, high, mean * scale, sqrt(squares / finite) * scale, *counts)
+
+
+def computed(tensors: Sequence[Tensor], title: str) -> list[Moments]:
+    """From the bytes themselves, whatever is remembered."""
+    jobs = [(in_storage_order(tensor),) for tensor in tensors]
+    return [Moments(*row) for row in scan("moments", jobs, merged, title)]
+
+
+def moments_of(tensors: Sequence[Tensor]) -> list[Moments]:
+    memory, found = Memory(), dict[object, Moments]()
+    slots = [memory.slot(tensor) for tensor in tensors]
+    names: list[object] = [(id(slot[0]), slot[1]) if slot else n for n, slot in enumerate(slots)]
+    missing: dict[object, int] = {}
+    for number, (name, slot) in enumerate(zip(names, slots, strict=True)):
+        if slot and (known := slot[0].get(slot[1])):
+            found[name] = known
+        else:
+            missing[name] = number
+    results = computed([tensors[number] for number in missing.values()], "measuring")
+    for (name, number), result in zip(missing.items(), results, strict=True):
+        found[name] = result
+        if slot := slots[number]:
+            slot[0][slot[1]] = result
+    return [found[name] for name in names]
+
+
+def _added(rows: list[Row]) -> Row:
+    return tuple(map(sum, zip(*rows, strict=True)))
+
+
+def histogram(tensors: Sequence[Tensor], edges: list[float]) -> list[int]:
+    """Counts of finite values: below the first edge, in each bin, and above the last edge.
+
+    A bin holds its lower edge, and the last one its upper edge too.
+    """
+    bounds = [-sys.float_info.max, *edges[:-1], nextafter(edges[-1], inf), inf]
+    jobs = [(in_storage_order(tensor),) for tensor in tensors]
+    pieces = scan_pieces("ranks", jobs, _added, "counting", edges=bounds)
+    below = _added([(0,) * len(bounds), *(rows[0] for _, rows in pieces)])
+    return [high - low for low, high in pairwise(below)]

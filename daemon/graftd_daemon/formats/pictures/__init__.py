@@ -1,0 +1,1 @@
+"""Histograms and heatmaps as PNG files."""
