@@ -54,9 +54,10 @@ class Methods:
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
-        """Copy nodes.
+        """Copy nodes, from this checkpoint or from another.
 
-        It takes no time or memory, and the copy is independent of the original when saved.
+        It takes no time or memory, and the copy is independent of the original when saved. A
+        source written FILE::PATH is grafted from that file, whatever its format.
         """
         return cast(
             "results.Edited",
@@ -450,7 +451,7 @@ class Methods:
         return cast("results.Measured", self._call("stats", {"path": path}))
 
     def status(self) -> results.Status:
-        """List the unsaved changes."""
+        """List the unsaved changes, and the other files that they still need."""
         return cast("results.Status", self._call("status", {}))
 
     def tree(self, path: str | None = None, *, depth: int | None = None) -> results.Outline:

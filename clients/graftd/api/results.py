@@ -58,6 +58,15 @@ class DaemonState(TypedDict):
     budgets: list[DeviceBudget]
 
 
+class Dependency(TypedDict):
+    """Another checkpoint that unsaved edits still read from. `reason` is why it has no copy."""
+
+    file: str
+    bytes: int
+    state: Literal["copied", "copying", "held", "lost"]
+    reason: str
+
+
 class DeviceBudget(TypedDict):
     device: str
     used: int
@@ -401,6 +410,7 @@ class Status(TypedDict):
     revision: int
     unsaved: int
     changes: list[Logged]
+    dependencies: list[Dependency]
     stale: bool
     canUndo: bool
     canRedo: bool

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from graftd_protocol.units import counted
+from graftd_protocol.paths import printable
+from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
     from graftd.render.console import Console
 
 _MOST_EFFECTS = 5
+_DEPENDENCIES = {
+    "copying": "it is being copied",
+    "held": "keep it as it is until you save",
+    "lost": "it has changed or gone, so `undo` the edit that took them",
+}
 
 
 def show_undo(console: Console, params: Json, result: Json) -> None:
@@ -29,6 +35,10 @@ def show_status(console: Console, params: Json, result: Json) -> None:
         effects = change["effects"] if len(change["effects"]) > 1 else []
         shown = effects[:_MOST_EFFECTS] + ["..."] * (len(effects) > _MOST_EFFECTS)
         lines += [console.paint(f"    {effect}", "dim") for effect in shown]
+    for needed in result["dependencies"]:
+        what = f"needs {format_size(needed['bytes'])} of {console.disk_path(needed['file'])}"
+        advice = filter(None, [_DEPENDENCIES[needed["state"]], printable(needed["reason"])])
+        lines.append(console.paint(f"{what}: {'; '.join(advice)}", "yellow"))
     console.lines(lines)
 
 

@@ -1,13 +1,16 @@
 """Commands that move, copy and remove nodes."""
 
+from itertools import islice
 from typing import Annotated
 
+from graftd_daemon.commands import grafting, others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Force, edit
 from graftd_daemon.core import selection, tree
 from graftd_daemon.core.changes import Copy, Move, Pairs, Remove
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container
+from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, UsageError
 from graftd_protocol.paths import Path
@@ -27,11 +30,16 @@ def select_all(root: Node, patterns: list[str]) -> list[Located]:
     )
 
 
+def _is_directory(root: Node, destination: str) -> bool:
+    existing = tree.find(root, selection.destination(root, destination))
+    return not paths.split(destination)[-1] or bool(existing and not existing.is_leaf)
+
+
 def route(root: Node, sources: list[Path], destination: str) -> Pairs:
     """Where each source goes: into a directory under its own name, or to a new name."""
     target = selection.destination(root, destination)
     existing = tree.find(root, target)
-    if not paths.split(destination)[-1] or (existing and not existing.is_leaf):
+    if _is_directory(root, destination):
         holder = existing and existing.value
         if isinstance(holder, Container) and holder.is_sequence and existing:
             end = len(tree.listing(existing))
@@ -87,7 +95,33 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
     call.edit.apply(Move(tuple(pairs), force))
 
 
-@edit("cp", "Edit", "cp model ema", "cp layers/3 layers/4")
+def _graft(call: Call, sources: list[str], destination: str, force: bool) -> None:
+    known: dict[str, Checkpoint] = {}
+    found = [others.resolve(call, text, known) for text in sources]
+    target = selection.destination(call.root, destination)
+    is_directory = _is_directory(call.root, destination)
+    chosen = []
+    for checkpoint in known.values():
+        matches = [m for other in found if other.checkpoint is checkpoint for m in other.matches]
+        nodes = dict(selection.outermost(matches))
+        if () in nodes and is_directory:  # a root has no name to go under
+            root = nodes[()]
+            if not root.is_directory:
+                raise UsageError(
+                    f"{checkpoint.path} is one value without a name; "
+                    f"give it one, as in {paths.spell((*target, 'NAME'))}"
+                )
+            if tree.find(call.root, target) is None:
+                destination = paths.spell(target)
+            else:
+                nodes = {(n,): child for n, child in root.children.items() if not child.slot.hidden}
+        chosen.append((checkpoint, nodes))
+    pairs = iter(route(call.root, [path for _, nodes in chosen for path in nodes], destination))
+    for checkpoint, nodes in chosen:
+        grafting.graft(call, checkpoint, nodes, tuple(islice(pairs, len(nodes))), force)
+
+
+@edit("cp", "Edit", "cp model ema", "cp layers/3 layers/4", "cp other.pt::/encoder /backbone")
 def copy(
     call: Call,
     sources: Sources,
@@ -95,10 +129,16 @@ def copy(
     force: Force = False,
     recursive: Recursive = False,
 ) -> None:
-    """Copy nodes.
+    """Copy nodes, from this checkpoint or from another.
 
-    It takes no time or memory, and the copy is independent of the original when saved.
+    It takes no time or memory, and the copy is independent of the original when saved. A source
+    written FILE::PATH is grafted from that file, whatever its format.
     """
+    if foreign := [text for text in sources if others.is_other(text)]:
+        if len(foreign) < len(sources):
+            raise UsageError("copy from this checkpoint and from others in separate commands")
+        _graft(call, sources, destination, force)
+        return
     selected = [path for path, _ in select_all(call.root, sources)]
     if () in selected:
         raise UsageError("the root cannot be copied; name its entries, as in `cp /* DEST/`")

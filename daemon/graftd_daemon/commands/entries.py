@@ -74,6 +74,8 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
         is_flat = isinstance(value, Container) and value.is_sequence and len(node.children) <= 16
         if node.is_leaf or (is_flat and all(child.is_leaf for child in node.children.values())):
             entry.preview = paths.printable(brief(node, _PREVIEW))
+    if note := getattr(value, "note", None):
+        entry.note = paths.printable(note() or "") or None
     if node.is_directory:
         few = len(node.children) <= 64  # counting the visible ones of a huge directory is not free
         entry.children = (

@@ -6,6 +6,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Edited, Flag, Record, Result, control, query
 from graftd_daemon.core import history as histories
 from graftd_daemon.core.history import History
+from graftd_daemon.sessions.loans import Borrowing, LoanState
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.units import listed
 
@@ -92,6 +93,24 @@ def revert(
     return _step(call, history, [f"undo: {record.command}" for record in unsaved[::-1]], dry_run)
 
 
+class Dependency(Record, kw_only=True):
+    """Another checkpoint that unsaved edits still read from. `reason` is why it has no copy."""
+
+    file: str
+    bytes: int
+    state: LoanState
+    reason: str
+
+
+def _dependencies(history: History) -> list[Dependency]:
+    changes = (change for record in history.unsaved for change in record.changes)
+    return [
+        Dependency(file=loan.file, bytes=loan.nbytes, state=loan.state, reason=loan.reason)
+        for loan in (change.loan for change in changes if isinstance(change, Borrowing))
+        if loan.state != "copied"
+    ]
+
+
 class Status(Result, kw_only=True):
     """`stale` means that the file has changed on disk since it was read."""
 
@@ -99,6 +118,7 @@ class Status(Result, kw_only=True):
     revision: int
     unsaved: int
     changes: list[Logged]
+    dependencies: list[Dependency]
     stale: bool
     can_undo: bool
     can_redo: bool
@@ -106,13 +126,14 @@ class Status(Result, kw_only=True):
 
 @query("status", "History")
 def status(call: Call) -> Status:
-    """List the unsaved changes."""
+    """List the unsaved changes, and the other files that they still need."""
     history = call.history
     return Status(
         file=call.session.path,
         revision=history.revision,
         unsaved=history.state.unsaved_count,
         changes=[_logged(record) for record in history.unsaved],
+        dependencies=_dependencies(history),
         stale=call.session.is_stale,
         can_undo=history.done is not None,
         can_redo=history.undone is not None,

@@ -3,6 +3,20 @@
 from graftd_daemon.core.changes import Change
 from graftd_daemon.core.follow import RULES
 from graftd_daemon.core.tree import Node
+from graftd_protocol.paths import Path
+
+
+class Remark(Change, frozen=True):
+    """Changes nothing. It keeps a fact about its edit in the history and the journal."""
+
+    def apply(self, root: Node) -> Node:
+        return root
+
+    def touched(self) -> list[Path]:
+        return []
+
+    def describe(self) -> list[str]:
+        return []
 
 
 class Edit:
@@ -18,6 +32,9 @@ class Edit:
         for rule in RULES:
             for follower in list(rule(before, self.root, change)):
                 self._add(follower)
+
+    def remark(self, remark: Remark) -> None:
+        self.changes.append(remark)
 
     def _add(self, change: Change) -> None:
         self.root = change.apply(self.root)

@@ -14,6 +14,7 @@ from graftd_daemon.core.history import Record
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.table import FORMATS
+from graftd_daemon.sessions.loans import Copies
 from graftd_daemon.sessions.spool import Spool
 from graftd_daemon.storage import codec, journal, system
 from graftd_daemon.storage.sources import Stamp
@@ -45,6 +46,7 @@ class Journal:
         self._path = os.path.join(self._folder, "journal")
         self._lock: int | None = None
         self._saves: list[tuple[Node, Node]] = []
+        self._copies = Copies(self._folder)
         self._base_on(checkpoint, revision)
 
     def _base_on(self, checkpoint: Checkpoint, revision: int) -> None:
@@ -55,7 +57,7 @@ class Journal:
             "sources": _versions(stamps),
             "revision": revision,
         }
-        self._spool = Spool(self._folder, checkpoint.root, self._saves)
+        self._spool = Spool(self._folder, checkpoint.root, self._saves, self._copies)
         self._begun = False
 
     def _claim(self) -> None:
@@ -88,6 +90,8 @@ class Journal:
             else:
                 journal.create(self._path, self._header, frame)
                 self._begun = True
+            for loan in self._spool.loans:
+                self._copies.start(loan)
         except OSError as error:
             raise DiskError(
                 f"the edit was not made, since the journal in {self._folder} cannot be written: "
@@ -125,6 +129,7 @@ class Journal:
             raise
 
     def discard(self) -> None:
+        self._copies.stop()
         if self._lock is not None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path)

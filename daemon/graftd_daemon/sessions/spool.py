@@ -11,6 +11,7 @@ from graftd_daemon.core.data import Data
 from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensors import Tensor
 from graftd_daemon.core.tree import Node
+from graftd_daemon.sessions.loans import Copies, Loan
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.paths import Path
@@ -34,7 +35,11 @@ def twins(written: Node, read_back: Node) -> dict[Data, Data]:
 class Spool:
     """`saves` are the trees before and after each save, which lead old data to the current file."""
 
-    def __init__(self, folder: str, saved_root: Node, saves: list[tuple[Node, Node]]) -> None:
+    def __init__(
+        self, folder: str, saved_root: Node, saves: list[tuple[Node, Node]], copies: Copies
+    ) -> None:
+        self._copies = copies
+        self.loans: list[Loan] = []  # those that the frame being written refers to
         self._folder = folder
         self._saved_root = saved_root
         self._saves = saves
@@ -64,9 +69,12 @@ class Spool:
             return all(
                 map(self._is_reproducible, value.values() if isinstance(value, Mapping) else value)
             )
-        return value is None or isinstance(value, int | float | complex | str | bytes | list)
+        return value is None or isinstance(value, int | float | complex | str | bytes | list | Loan)
 
     def locate(self, value: object) -> list[Any] | None:
+        if isinstance(value, Loan):
+            self.loans.append(value)
+            return ["loan", value.name, value.file, value.versions, tuple(value.places)]
         if not isinstance(value, Data):
             return None
         place = self._known.get(value) or self._pending.get(value)
@@ -92,9 +100,11 @@ class Spool:
     def reset(self) -> None:
         if self._output is not None:
             self._output[1].close()
-        self._output, self._pending = None, {}
+        self._output, self._pending, self.loans = None, {}, []
 
     def fetch(self, location: list[Any]) -> object:
+        if location[0] == "loan":
+            return self._copies.recovered(*location[1:])
         if location[0] == "saved":
             path: Path = location[1]
             return tensor_at(self._saved_root, path).parts[location[2]].storage.data

@@ -3,13 +3,15 @@
 Modules read their version from it while loading: a quantized Linear fails without its entry.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from graftd_daemon.core import keys, task, tree
 from graftd_daemon.core.building import build, nested
-from graftd_daemon.core.changes import Change, Copy, Move, Remove
+from graftd_daemon.core.changes import Change, Copy, Move, Put, Remove
+from graftd_daemon.core.grafts import Graft
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container
@@ -52,15 +54,18 @@ def rebased(container: Node, prefix: Path) -> Node | None:
 
 def _with_emptied_parents(before: Node, pairs: dict[Path, Path]) -> dict[Path, Path]:
     """`mv module/* /` moves the module itself, with its children that have no weights."""
-    pairs = dict(pairs)
-    arrivals: dict[tuple[Path, Path], int] = {}
-    for source, target in pairs.items():
-        if source[-1:] == target[-1:]:
-            route = source[:-1], target[:-1]
-            arrivals[route] = arrivals.get(route, 0) + 1
-    for (parent, new_parent), count in arrivals.items():
-        if count == len(tree.listing(tree.get(before, parent))):
-            pairs[parent] = new_parent
+    pairs, latest = dict(pairs), pairs
+    arrivals: Counter[tuple[Path, Path]] = Counter()
+    while latest:
+        routes = [(s[:-1], t[:-1]) for s, t in latest.items() if s and s[-1:] == t[-1:]]
+        arrivals.update(routes)
+        latest = {
+            parent: new_parent
+            for parent, new_parent in dict.fromkeys(routes)
+            if parent not in pairs
+            and arrivals[parent, new_parent] == len(tree.listing(tree.get(before, parent)))
+        }
+        pairs |= latest
     return pairs
 
 
@@ -68,7 +73,31 @@ def _holder(root: Node, directory: Path) -> tuple[Path, Node]:
     return tree.owner(root, (*directory, ""))
 
 
+def carried(other: Node, pairs: list[tuple[Path, Path]]) -> tuple[tuple[Path, Node], ...]:
+    """Another checkpoint's entries for the modules that are copied, by each one's new path."""
+    routes, found = dict(pairs), []
+    for home, holder in dict(_holder(other, source) for source in routes).items():
+        for module, name in _modules(holder).items():
+            path = home + module
+            for depth in (depth for depth in range(len(path) + 1) if path[:depth] in routes):
+                entry = holder.children[NAME].children[name]
+                found.append((routes[path[:depth]] + path[depth:], entry))
+    return tuple(found)
+
+
+def _grafted(after: Node, versions: tuple[tuple[Path, Node], ...]) -> Iterator[Change]:
+    values = []
+    for path, entry in versions:
+        home, holder = _holder(after, path)
+        if table_of(holder) and path != home:
+            values.append(((*home, NAME, ".".join(path[len(home) :])), entry))
+    if values:
+        yield Put(tuple(values), "its module's version")
+
+
 def follow(before: Node, after: Node, change: Change) -> Iterator[Change]:
+    if isinstance(change, Graft):
+        yield from _grafted(after, change.versions)
     if not isinstance(change, Move | Copy | Remove):
         return
     sources = change.targets if isinstance(change, Remove) else [pair[0] for pair in change.pairs]
@@ -77,6 +106,11 @@ def follow(before: Node, after: Node, change: Change) -> Iterator[Change]:
     if not holders:
         return
     routes = {} if isinstance(change, Remove) else _with_emptied_parents(before, dict(change.pairs))
+    if len(routes) <= len(sources) and all(
+        not tree.get(before, source).children and tree.find(after, source[:-1])
+        for source in sources
+    ):
+        return  # only tensors moved, and every module is where it was
     removed = set(sources) if isinstance(change, Remove) else set()
     moves: list[tuple[Path, Path]] = []
     copies: list[tuple[Path, Path]] = []

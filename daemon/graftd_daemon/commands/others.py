@@ -1,0 +1,39 @@
+"""Another checkpoint, as a command's `FILE::PATH` names it."""
+
+from typing import NamedTuple
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.core import selection, task
+from graftd_daemon.core.tree import Located
+from graftd_daemon.formats import opening
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError
+
+
+class Other(NamedTuple):
+    checkpoint: Checkpoint
+    matches: list[Located]
+
+
+def is_other(text: str) -> bool:
+    return paths.split_file(text)[0] is not None
+
+
+def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -> Other:
+    """What `FILE` or `FILE::PATH` names in the file on disk, which stays open while it is in use.
+
+    `known` lets several words that name one file share one reading of it.
+    """
+    file, path = paths.split_file(text)
+    file, path = (text, "/") if file is None else (paths.unescape(file), path)
+    file = opening.canonical(file) if file else call.session.path
+    known = {} if known is None else known
+    if file not in known:
+        known[file] = opening.read(file)
+    if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
+        task.notice(f"{file} is read as it is on disk, without its unsaved edits")
+    try:
+        return Other(known[file], selection.select_parts(known[file].root, path))
+    except NotFoundError as error:
+        raise NotFoundError(f"in {file}, {error}") from None
