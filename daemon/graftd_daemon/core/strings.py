@@ -13,9 +13,12 @@ from graftd_daemon.core.tensors import Encoded, Shape, dense
 from graftd_protocol.errors import FormatError
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 STRING = "string"
+RECORDS = "records"  # elements of one length; the first setting is their NumPy description
+_MOST_PRINTED = 16 << 20
 
 
 def varint(number: int) -> bytes:
@@ -71,3 +74,24 @@ def to_array(tensor: Encoded) -> "NDArray[Any]":
     import numpy as np
 
     return np.fromiter(unpack(tensor), object, tensor.count).reshape(tensor.shape)
+
+
+def record_type(tensor: Encoded) -> "np.dtype[Any]":
+    from ast import literal_eval
+
+    from numpy.lib.format import descr_to_dtype
+
+    dtype: np.dtype[Any] = descr_to_dtype(literal_eval(str(tensor.settings[0])))
+    return dtype
+
+
+def small_array(tensor: Encoded) -> "NDArray[Any] | None":
+    """The strings or records of a tensor, if it has those and they are few enough to print."""
+    import numpy as np
+
+    if tensor.encoding not in (STRING, RECORDS) or tensor.nbytes > _MOST_PRINTED:
+        return None
+    if tensor.encoding == STRING:
+        return to_array(tensor)
+    raw = readable(tensor.parts[0]).read()
+    return np.frombuffer(raw, record_type(tensor)).reshape(tensor.shape)
