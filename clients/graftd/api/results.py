@@ -89,7 +89,7 @@ class Digest(TypedDict):
     path: str
     key: list[Any]
     dtype: str
-    shape: list[int] | None
+    shape: list[int]
     sha256: str | None
     denseSha256: str | None
 
