@@ -68,7 +68,8 @@ def _start() -> socket.socket:
     import fcntl
 
     folder = locations.make_private(locations.runtime_folder())
-    with open(os.path.join(folder, "start-lock"), "wb") as lock:
+    descriptor = os.open(os.path.join(folder, "start-lock"), os.O_CREAT | os.O_WRONLY, 0o600)
+    with open(descriptor, "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         deadline, pid = time.monotonic() + _START_SECONDS, None
         while (peer := try_connect()) is None:

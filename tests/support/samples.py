@@ -35,3 +35,12 @@ def pretrained(name):
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
     except Exception as error:
         pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
+
+
+def sparse_safetensors(path, nbytes):
+    """A file of one huge tensor of zeros, which takes no disk and long to read."""
+    header = f'{{"w":{{"dtype":"U8","shape":[{nbytes}],"data_offsets":[0,{nbytes}]}}}}'.encode()
+    with open(path, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + nbytes)
+    return path

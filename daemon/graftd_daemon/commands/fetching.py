@@ -16,6 +16,7 @@ from graftd_daemon.core.contents import readable
 from graftd_daemon.core.data import Data, verify
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
@@ -74,7 +75,8 @@ class Fetched(Result, kw_only=True):
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, top: Path) -> None:
+        self.top = len(top)
         self.tensors: list[Tensor] = []
         self.labels: dict[int, str] = {}
 
@@ -102,6 +104,8 @@ class _Encoder:
         if isinstance(value, Tensor | Encoded):
             return self.tensor(value, path)
         if value is None or (isinstance(value, Container) and value.is_directory):
+            if len(path) - self.top > MAX_LITERAL_DEPTH:
+                raise UsageError("the value is nested too deeply to hand over; fetch a part of it")
             if flat or not (value and value.is_sequence):
                 return {"$type": "dict", "value": self._items(node, path, "" if flat else None)}
             items = [self.node(c, path + at) for at, c in tree.entries(node) if not c.slot.hidden]
@@ -216,7 +220,7 @@ def fetch(
         raise UsageError(f"{paths.spell(at)} is not a directory, so it has no state dict")
     home, holder = tree.owner(call.root, (*at, ""))
     table = module_metadata.rebased(holder, at[len(home) :]) if state_dict else None
-    encoder = _Encoder()
+    encoder = _Encoder(at)
     shown = Node(None, node.children) if state_dict and node.is_leaf else node
     result = Fetched(
         path=paths.spell(at),

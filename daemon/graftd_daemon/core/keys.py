@@ -1,6 +1,7 @@
 """From paths back to keys and values, as the framework spells them."""
 
 from graftd_daemon.core import tree
+from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, NumpyScalar, Python2String, Scalar
 from graftd_protocol.paths import Path
@@ -51,7 +52,7 @@ def dotted(root: Node, path: Path) -> str:
     return ".".join(map(str, keys_along(root, path)))
 
 
-def to_python(node: Node) -> object:
+def to_python(node: Node, levels: int = MAX_LITERAL_DEPTH) -> object:
     """The literal that a node holds. Classes of containers are not kept."""
     value = node.value
     if isinstance(value, Scalar):
@@ -62,12 +63,16 @@ def to_python(node: Node) -> object:
         return value.item()
     if value is not None and not (isinstance(value, Container) and value.is_directory):
         raise NotLiteralError(value.type_label())
+    if not levels:
+        raise NotLiteralError("a value that is nested too deeply")
     items = [entry for entry in tree.entries(node) if not entry[1].slot.hidden]
     if value is not None and value.is_sequence:
-        elements = [to_python(child) for _, child in items]
+        elements = [to_python(child, levels - 1) for _, child in items]
         return elements if value.kind == "list" else tuple(elements)
     try:
-        return {key_of(relative, child, node): to_python(child) for relative, child in items}
+        return {
+            key_of(relative, child, node): to_python(child, levels - 1) for relative, child in items
+        }
     except TypeError:
         raise NotLiteralError("unhashable key") from None
 

@@ -96,5 +96,6 @@ class Server:
         while not self.registry.stopping.wait(_TICK_SECONDS):
             try:
                 self._watcher.tick()
+                self._watcher.collect_garbage()
             except Exception:
                 log.exception("looking after sessions failed")

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graftd_daemon.compute.residency import Budget, Residency
-from graftd_daemon.core import task, tree
+from graftd_daemon.core import task
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import journaling
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.sessions.transfers import Offers
-from graftd_daemon.storage import output, system
+from graftd_daemon.storage import output
 from graftd_protocol.errors import Error, NotFoundError, UnsavedError
 from graftd_protocol.units import counted, listed
 
@@ -37,6 +37,7 @@ class Registry:
         self.subscribers: set[Client] = set()
         self.stopping = threading.Event()
         self.started = time.time()
+        self.has_garbage = False
         self._sessions: dict[str, Session] = {}
         self._opening: set[str] = set()
         self._changed = threading.Condition()
@@ -133,6 +134,7 @@ class Registry:
         for session in self.sessions:
             self.leave(client, session)
         self.offers.withdraw(client)
+        self.has_garbage |= bool(client.reads or client.uploads)
         client.uploads.clear()
         client.reads.clear()
         self.clients.discard(client)
@@ -141,7 +143,7 @@ class Registry:
         session.close()
         if self._sessions.get(session.id) is session:
             del self._sessions[session.id]
-        tree.forget_listings()
+        self.has_garbage = True
         self.announce_sessions()
 
     def close(self, client: Client, session: Session, force: bool) -> None:
@@ -171,7 +173,6 @@ class Registry:
                     if is_idle(session):
                         self._drop(session)
                 session.turn.release()
-                system.release_free_memory()
 
     def stop(self, client: Client, force: bool) -> None:
         """Close every session for good, and tell the daemon to exit."""

@@ -1,7 +1,11 @@
 """Look after sessions between requests: follow files that trainers rewrite, and drop idle ones."""
 
+import gc
+
+from graftd_daemon.core import tree
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
+from graftd_daemon.storage import system
 from graftd_daemon.storage.sources import Stamp, stamp_at
 
 
@@ -32,3 +36,11 @@ class Watcher:
             seen[session.id] = stamps, stamps == before
         self._seen = seen
         registry.evict_idle(self.caretaker)
+
+    def collect_garbage(self) -> None:
+        """A closed session's files stay open for as long as a cache or a cycle holds its tree."""
+        if self._registry.has_garbage:
+            self._registry.has_garbage = False
+            tree.forget_listings()
+            gc.collect()
+            system.release_free_memory()

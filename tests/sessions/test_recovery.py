@@ -1,0 +1,171 @@
+"""kill -9, and every acknowledged edit is back."""
+
+import json
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import graftd
+from support.comparing import assert_same
+from support.samples import saved, training_state
+
+KILLS = int(os.environ.get("GRAFTD_KILLS", "5"))
+
+
+def journal_of(daemon):
+    [journal] = Path(daemon.home).glob("sessions/*/journal")
+    return journal
+
+
+def test_every_kind_of_edit_comes_back_with_its_history(new_daemon):
+    daemon = new_daemon()
+    checkpoint = graftd.open(saved(training_state(), "a.pt"), author="ada")
+    checkpoint.mv("model/features", "model/backbone")
+    checkpoint.cp("model", "ema")
+    checkpoint.device("ema", "cuda:0")
+    checkpoint.set("model/classifier/bias", 0.5)
+    checkpoint["large"], checkpoint["small"] = torch.randn(300_000), {"x": torch.ones(2), 1: 2**80}
+    with checkpoint.batch():
+        checkpoint.rm("optimizer")
+        checkpoint.set("epoch", 9)
+    checkpoint.rm("ema")
+    checkpoint.undo()
+    checkpoint.export("/", "before.pt")
+    log = checkpoint.log()["entries"]
+    daemon.kill()
+    assert "recovered 7 unsaved edits" in daemon.run("a.pt", "export", "/", "after.pt").stderr
+    assert_same(torch.load("after.pt", "cpu"), torch.load("before.pt", "cpu"))
+    assert checkpoint.log()["entries"] == log
+    checkpoint.redo()
+    assert "ema" not in checkpoint
+
+
+def test_an_undo_past_a_save_comes_back_with_only_the_missing_bytes_copied(new_daemon):
+    daemon = new_daemon()
+    state = training_state() | {"kept": torch.randn(1_000_000), "removed": torch.randn(1000)}
+    daemon.run(saved(state, "a.pt"), "-c", "rm removed; save; mv kept moved; save; undo; undo")
+    assert sum(file.stat().st_size for file in journal_of(daemon).parent.iterdir()) < 100_000
+    daemon.kill()
+    daemon.run("a.pt", "save")
+    assert_same(torch.load("a.pt"), state)
+
+
+@pytest.mark.parametrize("tail", ["cut", "garbage"])
+def test_a_torn_tail_loses_only_itself(new_daemon, tail):
+    daemon = new_daemon()
+    saved({"a": 1, "b": 2, "c": 3}, "a.pt")
+    daemon.run("a.pt", "rm", "a")
+    whole = journal_of(daemon).read_bytes()
+    daemon.run("a.pt", "rm", "b")
+    daemon.kill()
+    journal = journal_of(daemon)
+    journal.write_bytes(journal.read_bytes()[:-5] if tail == "cut" else whole + bytes(40))
+    daemon.run("a.pt", "rm", "c")
+    daemon.kill()
+    assert daemon.out("a.pt", "ls") == "b\n"
+
+
+def test_a_damaged_or_newer_journal_is_kept(new_daemon):
+    daemon = new_daemon()
+    daemon.run(saved({"a": 1}, "a.pt"), "rm", "a")
+    daemon.kill()
+    journal = journal_of(daemon)
+    content = journal.read_bytes()
+    journal.write_bytes(content.replace(b"journal\0\1", b"journal\0\2"))
+    for _ in range(2):
+        assert "newer graftd" in daemon.error("a.pt", "ls")
+    journal.write_bytes(content[:30])
+    assert "could not be recovered" in daemon.run("a.pt", "ls").stderr
+    assert list(Path(daemon.home).glob("sessions/*.unreadable/journal"))
+
+
+def test_the_file_changed_while_the_daemon_was_dead(new_daemon):
+    daemon = new_daemon()
+    daemon.run(saved({"a": 1, "b": 2}, "a.pt"), "mv", "a", "x")
+    daemon.kill()
+    saved({"a": 10, "b": 20}, "a.pt")
+    assert daemon.out("a.pt", "cat", "x") == "10\n"
+    daemon.kill()
+    saved({"b": 200}, "a.pt")
+    assert "`mv /a /x` by tester conflicts" in daemon.error("a.pt", "save")
+    daemon.kill()
+    assert daemon.json("a.pt", "status")["unsaved"] == 1
+    assert daemon.out("a.pt", "-c", "revert; cat b").endswith("200\n")
+
+
+def test_edits_left_by_a_crash_still_protect_their_file(new_daemon):
+    daemon = new_daemon()
+    daemon.run(saved({"a": 1}, "a.pt"), "rm", "a")
+    daemon.kill()
+    assert "unsaved edit" in daemon.error(saved({"b": 1}, "b.pt"), "save", "-f", "a.pt")
+
+
+class SingleFile:
+    path = "a.pt"
+
+    def create(self, tensors):
+        saved(tensors, self.path)
+
+    def load(self):
+        return torch.load(self.path)
+
+
+class ShardedFolder:
+    path = "model"
+
+    def create(self, tensors):
+        os.mkdir("model")
+        names = {key: f"model-0000{n + 1}-of-00003.safetensors" for n, key in enumerate(tensors)}
+        for key, name in names.items():
+            save_file({key: tensors[key]}, f"model/{name}")
+        Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+
+    def load(self):
+        names = json.loads(Path("model/model.safetensors.index.json").read_text())["weight_map"]
+        return {key: load_file(f"model/{name}")[key] for key, name in names.items()}
+
+
+def generation(tensors):
+    """Every edit renames and refills all three tensors, so a mix of two states shows."""
+    [(name, number)] = {(key.partition(".")[0], int(t[-1])) for key, t in tensors.items()}
+    assert (name, len(tensors)) == (f"g{number}", 3)
+    return number
+
+
+@pytest.mark.parametrize("layout", [SingleFile(), ShardedFolder()], ids=["file", "folder"])
+def test_kills_at_random_moments(new_daemon, layout):
+    daemon, rng = new_daemon(), random.Random(0)
+    layout.create({f"g0.{name}": torch.zeros(20_000) for name in "abc"})
+    acknowledged = 0
+    for _ in range(KILLS):
+        checkpoint, pid = graftd.open(layout.path), daemon.pid
+        recovered = generation(checkpoint.state_dict())
+        assert recovered - acknowledged in (0, 1)
+        acknowledged = recovered
+        checkpoint.set("*/a", acknowledged)  # the first one imports NumPy, which takes a while
+        killer = threading.Timer(rng.uniform(0.02, 0.4), os.kill, (pid, signal.SIGKILL))
+        killer.start()
+        connection = checkpoint._attachment.connection
+        with pytest.raises(graftd.DaemonError):
+            while True:
+                with checkpoint.batch():
+                    checkpoint.mv(f"g{acknowledged}", f"g{acknowledged + 1}")
+                    checkpoint.set("*/{a,b}", acknowledged + 1)
+                    checkpoint[f"g{acknowledged + 1}/c"] = torch.full((80_000,), acknowledged + 1.0)
+                acknowledged += 1
+                if rng.random() < 0.5:
+                    checkpoint.save()
+                if not connection.is_open:
+                    raise graftd.DaemonError("killed between two calls")
+        killer.join()
+        checkpoint.exit()
+        assert generation(layout.load()) <= acknowledged + 1
+    daemon.run(layout.path, "save")
+    assert generation(layout.load()) - acknowledged in (0, 1)
+    assert os.listdir() == [layout.path]
