@@ -87,6 +87,8 @@ class Interpreter:
         if command.name == "help":
             result = {"text": self.table.help(next(map(str, params.values()), None)), "notices": []}
         else:
+            if not as_json:
+                render.prepare(self.console, command, params)
             result = self._call(command, params)
         self.console.end_progress()
         self.found_something |= result.get("ok") is False

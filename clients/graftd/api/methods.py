@@ -38,6 +38,15 @@ class Methods:
         """
         return cast("results.Directory", self._call("cd", {"path": path}))
 
+    def check(self, path: str | None = None, *, strict: bool = False) -> results.Health:
+        """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
+
+        It also compares a model with its config, warns of weights that are all zero, and lists
+        what an unsafe load of a pickle would import. It works on a file that will not open, and
+        exits with 1 only for damage.
+        """
+        return cast("results.Health", self._call("check", {"path": path, "strict": strict}))
+
     def close(self, *, force: bool = False, if_revision: int | None = None) -> results.Result:
         """End the session for every client, and free its memory and files."""
         return cast(
@@ -91,6 +100,28 @@ class Methods:
             self._call(
                 "device",
                 {"path": path, "device": device, "dryRun": dry_run, "ifRevision": if_revision},
+            ),
+        )
+
+    def diff(
+        self,
+        other: DiskPath | None = None,
+        path: str | None = None,
+        *,
+        atol: float = 0.0,
+        rtol: float = 0.0,
+        all: bool = False,
+    ) -> results.Differences:
+        """Show what changed from another checkpoint to this one, or else the unsaved changes.
+
+        Renames are found by content. NaNs in the same place are equal. It exits with 1 if
+        anything differs.
+        """
+        return cast(
+            "results.Differences",
+            self._call(
+                "diff",
+                {"other": _text(other), "path": path, "atol": atol, "rtol": rtol, "all": all},
             ),
         )
 
@@ -373,6 +404,32 @@ class Methods:
                     "recursive": recursive,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def salvage(
+        self,
+        destination: DiskPath,
+        *,
+        force: bool = False,
+        format: str | None = None,
+        lossy: bool = False,
+    ) -> results.Salvaged:
+        """Write the whole tensors of a truncated or damaged file to a new one, and list the lost.
+
+        It works on a torch zip or safetensors file that will not open, and on any checkpoint
+        that does. The damaged file is never changed.
+        """
+        return cast(
+            "results.Salvaged",
+            self._call(
+                "salvage",
+                {
+                    "destination": _text(destination),
+                    "force": force,
+                    "format": format,
+                    "lossy": lossy,
                 },
             ),
         )

@@ -83,6 +83,40 @@ class Devices(TypedDict):
     tensors: list[Tagged]
 
 
+class Difference(TypedDict):
+    """`before` and `after` describe the two sides. `old` is a renamed tensor's earlier path.
+
+    A changed tensor of one shape has `changed` of its `count` elements outside the tolerance.
+    `maxAbs`, `relativeNorm` (|after - before| / |before|) and `cosine` are over the positions that
+    are finite on both sides, and are left out where they are undefined."""
+
+    path: str
+    kind: Literal["added", "changed", "removed", "renamed"]
+    tensor: bool
+    old: NotRequired[str]
+    before: NotRequired[str]
+    after: NotRequired[str]
+    aspects: NotRequired[list[Literal["device", "dtype", "shape", "value", "values"]]]
+    count: NotRequired[int]
+    changed: NotRequired[int]
+    newNan: NotRequired[int]
+    newInf: NotRequired[int]
+    maxAbs: NotRequired[float]
+    relativeNorm: NotRequired[float]
+    cosine: NotRequired[float]
+
+
+class Differences(TypedDict):
+    """From `before` to `after`, which is this session. `ok` means that nothing differs."""
+
+    notices: list[str]
+    ok: bool
+    before: str
+    after: str
+    differences: list[Difference]
+    unchanged: int
+
+
 class Digest(TypedDict):
     """`key` is the container keys from the root. A sparse or quantized tensor has `denseSha256`."""
 
@@ -159,6 +193,17 @@ class Fetched(TypedDict):
     ticket: str | None
 
 
+class Finding(TypedDict):
+    """For NaN and Inf, `count` is how many there are and `index` is where the first one is."""
+
+    severity: Literal["damage", "warning"]
+    kind: Literal["checksum", "config", "file", "index", "inf", "layers", "nan", "pickle", "zeros"]
+    message: str
+    path: str | None
+    count: int | None
+    index: list[int] | None
+
+
 class Grid(TypedDict):
     """A page of the last two axes, as rows of wire values. A vector is one row.
 
@@ -175,6 +220,25 @@ class Grid(TypedDict):
     totalColumns: int
     values: list[list[Any]]
     revision: int
+
+
+class Health(TypedDict):
+    """`ok` means no damage, and with `strict` no warning either. `format` is null if it won't open.
+
+    `checksums` counts those that held. `imports` are all the names that an unsafe load of its
+    pickles would import or call, and `unusualImports` those that plain tensors do not need."""
+
+    notices: list[str]
+    ok: bool
+    file: str
+    format: str | None
+    tensors: int
+    bytes: int
+    checksums: int
+    findings: list[Finding]
+    imports: list[str]
+    unusualImports: list[str]
+    salvageable: bool
 
 
 class Heatmap(TypedDict):
@@ -264,6 +328,11 @@ class Logged(TypedDict):
     effects: list[str]
 
 
+class Loss(TypedDict):
+    path: str
+    reason: str
+
+
 class Matches(TypedDict):
     notices: list[str]
     entries: list[Entry]
@@ -334,6 +403,18 @@ class Row(TypedDict):
     repeat: int
     last: bool
     entry: Entry
+
+
+class Salvaged(TypedDict):
+    """`unverified` of the `rescued` tensors had no checksum to vouch for their bytes."""
+
+    notices: list[str]
+    file: str
+    format: str
+    bytes: int
+    rescued: int
+    unverified: int
+    lost: list[Loss]
 
 
 class Saved(TypedDict):

@@ -15,14 +15,23 @@ if TYPE_CHECKING:
     from graftd_protocol.table import Command
 
 
+def _call(verb: str, command: Command, *arguments: object) -> None:
+    module = f"graftd.render.{str(command.group).lower()}"
+    __import__(module)
+    function = getattr(sys.modules[module], f"{verb}_{command.name.replace('-', '_')}", None)
+    if function is not None:
+        function(*arguments)
+
+
+def prepare(console: Console, command: Command, params: Json) -> None:
+    """Let a view add what depends on the terminal, by `prepare_NAME(console, params)`."""
+    _call("prepare", command, console, params)
+
+
 def show(console: Console, command: Command, params: Json, result: Json) -> None:
     if result.get("dryRun"):
         console.lines(
             [f"would {effect}" for effect in result["effects"]] or ["would change nothing"]
         )
         return
-    module = f"graftd.render.{str(command.group).lower()}"
-    __import__(module)
-    renderer = getattr(sys.modules[module], "show_" + command.name.replace("-", "_"), None)
-    if renderer is not None:
-        renderer(console, params, result)
+    _call("show", command, console, params, result)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from graftd.render import charts
 from graftd.render.charts import number
 from graftd.render.console import width_of
-from graftd_protocol.units import counted
+from graftd.render.folding import fold
+from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -97,3 +98,112 @@ def show_heatmap(console: Console, params: Json, result: Json) -> None:
         return
     console.write(f"{console.paint(result['path'], 'bold')}  {_kind(console, result)}")
     charts.heatmap(console, result)
+
+
+_MARKS = {
+    "removed": ("-", "red"),
+    "added": ("+", "green"),
+    "renamed": (">", "cyan"),
+    "changed": ("~", "yellow"),
+}
+
+
+def _aligned(console: Console, rows: list[list[Cell]]) -> None:
+    """A mark, a path and a remark. Where that is too wide, the remark goes below."""
+    if not rows or _fits(console, rows):
+        console.table(rows)
+        return
+    import textwrap
+
+    for mark, path, remark in rows:
+        console.table([[mark, path]] if _text(path) else [[mark]])
+        lines = textwrap.wrap(_text(remark), max(console.width - 5, 20), break_on_hyphens=False)
+        console.lines("     " + line for line in lines)
+
+
+def _label(text: str, group: list[Json]) -> str:
+    return text.replace("\n", " -> ") + f" ({len(group):,})" * (len(group) > 1)
+
+
+def _likeness(difference: Json) -> tuple[object, ...]:
+    """A layer with a new NaN must not be folded in among the others."""
+    described = (difference.get(key) for key in ("kind", "before", "after"))
+    alarms = (bool(difference.get(key)) for key in ("newNan", "newInf"))
+    return *described, *alarms, *difference.get("aspects", ())
+
+
+def _remark(group: list[Json]) -> Cell:
+    """The figures of folded layers are the worst of each."""
+    first, alarms = group[0], []
+    if first["kind"] != "changed":
+        return first.get("before") or first.get("after") or "", "dim"
+    parts = [f"{first['before']} -> {first['after']}"] * (first["aspects"] != ["values"])
+    if "values" in first["aspects"] and "count" not in first:
+        parts.append("its contents differ")
+    elif "values" in first["aspects"]:
+        changed, count = (sum(item[key] for item in group) for key in ("changed", "count"))
+        for key, name in (("newNan", "NaN"), ("newInf", "Inf")):
+            alarms += [f"{sum(item[key] for item in group):,} new {name}"] * bool(first[key])
+        parts += [*alarms, f"{changed:,} of {count:,} differ" if changed < count else "all differ"]
+        for key, name, worst, digits in (
+            ("maxAbs", "max", max, 3),
+            ("relativeNorm", "rel", max, 3),
+            ("cosine", "cos", min, 6),
+        ):
+            if (known := [item[key] for item in group if key in item]) and any(
+                item.get("maxAbs", 1) for item in group
+            ):
+                parts.append(f"{name} {number(worst(known), digits)}")
+    return ", ".join(parts), "magenta" if alarms else ""
+
+
+def show_diff(console: Console, params: Json, result: Json) -> None:
+    found, rows = result["differences"], list[list["Cell"]]()
+    before, after = (console.disk_path(result[side]) for side in ("before", "after"))
+    same = counted(result["unchanged"], "tensor")
+    if not found:
+        console.write(f"no differences from {before} ({same})")
+        return
+    console.write(console.paint(f"from {before} to {after}", "dim"))
+    tally = []
+    for kind, mark in _MARKS.items():
+        if alike := [difference for difference in found if difference["kind"] == kind]:
+            groups = fold(alike, None if params.get("all") else _likeness)
+            rows += [[mark, _label(text, group), _remark(group)] for text, group in groups]
+            tally.append(f"{len(alike):,} {kind}")
+    _aligned(console, rows)
+    console.write(console.paint(f"{', '.join(tally)}; {same} unchanged", "bold"))
+
+
+def show_check(console: Console, params: Json, result: Json) -> None:
+    findings = result["findings"]
+    rows: list[list[Cell]] = []
+    for text, group in fold(findings, lambda finding: (finding["severity"], finding["message"])):
+        severity = group[0]["severity"]
+        mark = severity, "red" if severity == "damage" else "yellow"
+        rows.append([mark, _label(text, group), group[0]["message"]])
+    _aligned(console, rows)
+    if names := result["unusualImports"]:
+        console.write(f"an unsafe load would import {counted(len(names), 'other name')}:")
+        console.lines(f"  {name}" for name in names)
+    damaged = sum(finding["severity"] == "damage" for finding in findings)
+    warnings = counted(len(findings) - damaged, "warning")
+    verdict = f"damaged: {counted(damaged, 'problem')}" if damaged else "no damage"
+    verdict += f", {warnings}" * (len(findings) > damaged)
+    read = f" in {counted(result['tensors'], 'tensor')} ({format_size(result['bytes'])})"
+    held = f"; {counted(result['checksums'], 'checksum')} verified" * bool(result["checksums"])
+    verdict = console.paint(verdict, "green" if result["ok"] else "red")
+    console.write(verdict + (read + held if result["format"] else "; the file does not open"))
+    if result["salvageable"]:
+        console.write("`salvage DEST` writes the tensors that are whole to a new file")
+
+
+def show_salvage(console: Console, params: Json, result: Json) -> None:
+    groups = fold(result["lost"], lambda loss: loss["reason"])
+    _aligned(console, [[("lost", "red"), _label(*g), (g[1][0]["reason"], "dim")] for g in groups])
+    console.write(
+        f"rescued {counted(result['rescued'], 'tensor')} to {console.disk_path(result['file'])} "
+        f"({result['format']}, {format_size(result['bytes'])}); {len(result['lost']):,} lost"
+    )
+    if result["unverified"]:
+        console.write(f"{result['unverified']:,} of the rescued had no checksum to vouch for them")

@@ -12,6 +12,7 @@ Outcome = TypeVar("Outcome")
 
 # Each thread has its own buffers, and memory bandwidth runs out before more would help.
 _MOST_THREADS = 16
+_TINY_BYTES = 16 << 10
 
 
 def thread_count() -> int:
@@ -45,3 +46,22 @@ def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> li
     if errors:
         raise errors[0]
     return [outcomes[number] for number in range(len(pieces))]
+
+
+def by_size(
+    work: Callable[[Piece], Outcome], pieces: Sequence[Piece], size: Callable[[Piece], int]
+) -> list[Outcome]:
+    """Like `in_parallel`, for pieces of very different sizes in bytes.
+
+    The largest go first, so that no core is left with one at the end. Tiny ones are all
+    interpreter time, and stay on this thread, since more would only fight over the GIL.
+    """
+    sizes, job = list(map(size, pieces)), task.current()
+    large = [number for number, nbytes in enumerate(sizes) if nbytes >= _TINY_BYTES]
+    large.sort(key=lambda number: -sizes[number])
+    done = dict(zip(large, in_parallel(work, [pieces[number] for number in large]), strict=True))
+    outcomes = []
+    for number, piece in enumerate(pieces):
+        job.advance()
+        outcomes.append(done[number] if number in done else work(piece))
+    return outcomes

@@ -19,6 +19,7 @@ class Task:
         self.done = 0
         self.total = 0
         self.notices: list[str] = []
+        self.imports: set[str] = set()  # what the pickles that it has read name
         self.verify_checksums = True
         self.verified: set[Data] = set()
         self.resident: Mapping[Data, Data] = {}

@@ -36,6 +36,7 @@ class Checkpoint(NamedTuple):
     sources: tuple[SourceFile, ...]  # every file that it was read from
     details: object = None  # what its format wants to remember for a save
     problems: tuple[str, ...] = ()  # oddities that did not stop it from opening
+    imports: frozenset[str] = frozenset()  # the names that an unsafe load would import
 
     @property
     def is_current(self) -> bool:

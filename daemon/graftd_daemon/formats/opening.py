@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from graftd_daemon.core import task
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
@@ -65,8 +66,11 @@ def read(path: str, file: SourceFile | None = None) -> Checkpoint:
     try:
         candidate = Candidate(path, file)
         commit.finish_interrupted(path if candidate.is_folder else os.path.dirname(path))
-        with _collector_paused():
-            return detect(candidate).read(candidate)
+        job = task.current()
+        job.imports = set()
+        with job.running(), _collector_paused():
+            checkpoint = detect(candidate).read(candidate)
+        return checkpoint._replace(imports=frozenset(job.imports))
     except FormatError as error:
         if str(error).startswith(path):
             raise

@@ -217,7 +217,10 @@ class _Machine:
     def symbol(self, module: Any, name: Any) -> Symbol:
         if type(module) is not str or type(name) is not str:
             raise TypeError("a class is not named by strings")
-        return self.symbols.setdefault((module, name), Symbol(module, name))
+        if (module, name) not in self.symbols:
+            self.symbols[module, name] = Symbol(module, name)
+            task.current().imports.add(f"{module}.{name}")
+        return self.symbols[module, name]
 
     def rare(self, code: bytes, window: bytes, at: int) -> int:
         push = self.stack.append

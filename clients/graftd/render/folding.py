@@ -1,0 +1,57 @@
+"""Lines that differ only in a layer's number, shown as one: `layers/{0..11}/weight`."""
+
+from __future__ import annotations
+
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable, Sequence
+
+    from graftd.connection import Json
+
+    Group = tuple[str, list[Json]]
+
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?=/|$)")
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [f"{{{a}..{b}}}" if b > a + 1 else f"{a},{b}" if b > a else str(a) for a, b in runs]
+    return texts[0] if len(texts) == 1 and ".." in texts[0] else "{" + ",".join(texts) + "}"
+
+
+def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: int) -> list[Group]:
+    """Join those that differ only in the number that is `back` from the end of each path."""
+    joined: dict[tuple[str, Hashable], list[tuple[int, Group]]] = {}
+    for group in groups:
+        pieces = [_NUMBER.split(path) for path in group[0].split("\n")]
+        numbers = {parts[-2 * back] if len(parts) > 2 * back else "" for parts in pieces}
+        number = numbers.pop() if len(numbers) == 1 else ""
+        for parts in pieces if number else ():
+            parts[-2 * back] = "\0"
+        template = "\n".join(map("".join, pieces))
+        joined.setdefault((template, likeness(group[1][0])), []).append((int(number or 0), group))
+    folded = []
+    for (template, _), members in joined.items():
+        if len(members) < 3 or "\0" not in template:
+            folded += [group for _, group in members]
+        else:
+            label = template.replace("\0", _ranges([number for number, _ in members]))
+            folded.append((label, [item for _, group in members for item in group[1]]))
+    return folded
+
+
+def fold(items: Sequence[Json], likeness: Callable[[Json], Hashable] | None) -> list[Group]:
+    """Each label with the items that it stands for. A rename's label is two lines."""
+    groups = [("\n".join(filter(None, (i.get("old"), i.get("path")))), [i]) for i in items]
+    if likeness is not None:
+        depth = max((len(_NUMBER.findall(item.get("path", ""))) for item in items), default=0)
+        for back in range(min(depth, 4), 0, -1):
+            groups = _fold_once(groups, likeness, back)
+    return groups

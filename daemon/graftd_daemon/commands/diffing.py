@@ -1,0 +1,268 @@
+"""What differs between two checkpoints, two subtrees, or a session and its file."""
+
+import os
+from math import inf, isfinite
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+from msgspec import Meta
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Arg, Flag, Here, Record, Result, query
+from graftd_daemon.core import selection, task, tree
+from graftd_daemon.core.display import brief, tensor_summary
+from graftd_daemon.core.equality import is_same_value
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Container
+from graftd_daemon.formats import opening
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import counted
+
+if TYPE_CHECKING:
+    from graftd_daemon.compute.scans.comparing import Distance
+
+Tolerance = Annotated[float, Meta(ge=0)]
+Aspect = Literal["shape", "dtype", "device", "values", "value"]
+
+_PREVIEW = 100
+
+
+class Difference(Record, kw_only=True, omit_defaults=True):
+    """`before` and `after` describe the two sides. `old` is a renamed tensor's earlier path.
+
+    A changed tensor of one shape has `changed` of its `count` elements outside the tolerance.
+    `maxAbs`, `relativeNorm` (|after - before| / |before|) and `cosine` are over the positions that
+    are finite on both sides, and are left out where they are undefined.
+    """
+
+    path: str
+    kind: Literal["added", "removed", "renamed", "changed"]
+    tensor: bool
+    old: str | None = None
+    before: str | None = None
+    after: str | None = None
+    aspects: tuple[Aspect, ...] = ()
+    count: int | None = None
+    changed: int | None = None
+    new_nan: int | None = None
+    new_inf: int | None = None
+    max_abs: float | None = None
+    relative_norm: float | None = None
+    cosine: float | None = None
+
+
+class Differences(Result, kw_only=True):
+    """From `before` to `after`, which is this session. `ok` means that nothing differs."""
+
+    ok: bool
+    before: str
+    after: str
+    differences: list[Difference]
+    unchanged: int
+
+
+class _Base(NamedTuple):
+    label: str
+    path: Path
+    node: Node
+    format: str
+
+
+def _on_disk(call: Call, file: str) -> Checkpoint:
+    path = opening.canonical(file)
+    session = call.registry.at(path)
+    if session is not None and session is not call.session and session.unsaved_count:
+        edits = counted(session.unsaved_count, "unsaved edit")
+        task.notice(f"{path} is compared as it is on disk, without its {edits}")
+    if session is not None and session.checkpoint.is_current:
+        return session.checkpoint
+    try:
+        return opening.read(path)
+    except NotFoundError as error:
+        name = os.path.basename(path)
+        hint = f"; for this checkpoint's {name}, write ::{name}" * (name in call.root.children)
+        raise NotFoundError(f"{error}{hint}") from None
+
+
+def _one(root: Node, text: str) -> tree.Located:
+    return selection.only(selection.select_parts(root, text), text)
+
+
+def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
+    own = call.session.checkpoint
+    if other is None:
+        saved = call.history.saved.root
+        found = _one(saved, path)[1] if tree.find(saved, at) else Node(None)
+        return _Base("the saved file", at, found, own.format)
+    file, inside = paths.split_file(other)
+    if file is None and other != "/" and os.path.isfile(other):
+        file, inside = other, "/"
+    if not file:
+        there, node = _one(call.root, inside)
+        return _Base(paths.spell(there), there, node, own.format)
+    checkpoint = _on_disk(call, paths.unescape(file))
+    is_mirrored = inside == "/" and tree.find(checkpoint.root, at) is not None
+    there, node = _one(checkpoint.root, path if is_mirrored else inside)
+    label = paths.printable(checkpoint.path) + f"::{paths.spell(there)}" * bool(there)
+    return _Base(label, there, node, checkpoint.format)
+
+
+def _describe(node: Node) -> str:
+    value = node.value
+    if isinstance(value, Tensor | Encoded):
+        return paths.printable(tensor_summary(value)[1:-1])
+    if isinstance(value, Container) and value.is_directory and node.children:
+        return paths.printable(value.type_label())
+    return paths.printable(brief(node, _PREVIEW))
+
+
+def _figures(difference: Difference, distance: "Distance") -> None:
+    def finite(number: float) -> float | None:
+        return number if isfinite(number) else None
+
+    difference.changed, difference.new_nan, difference.new_inf = distance[:3]
+    difference.max_abs = finite(distance.largest)
+    unscaled = inf if distance.norm else 0.0
+    difference.relative_norm = finite(
+        distance.norm / distance.old_norm if distance.old_norm else unscaled
+    )
+    if 0 < distance.old_norm < inf and 0 < distance.new_norm < inf:
+        difference.cosine = max(-1.0, min(distance.cosine, 1.0))
+
+
+def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
+    return Difference(
+        path=path,
+        kind="changed",
+        tensor=isinstance(new.value, Tensor | Encoded),
+        before=_describe(old),
+        after=_describe(new),
+        aspects=aspects,
+    )
+
+
+def _tensor_changes(
+    at: Path, pairs: list[tuple[Path, AnyTensor, AnyTensor]], atol: float, rtol: float, tags: bool
+) -> list[Difference]:
+    from graftd_daemon.compute.scans import comparing
+    from graftd_daemon.compute.scans.widening import numeric
+
+    unequal = comparing.unequal([pair[1:] for pair in pairs])
+    measurable: dict[int, tuple[Tensor, Tensor]] = {}
+    for number in sorted(unequal):
+        before, after = map(numeric, pairs[number][1:])
+        if before and after and before.shape == after.shape:
+            measurable[number] = before, after
+    measured = comparing.distances(list(measurable.values()), atol, rtol)
+    distances, found = dict(zip(measurable, measured, strict=True)), []
+    for number, (path, old, new) in enumerate(pairs):
+        is_moved = tags and old.device != new.device
+        if number not in unequal and not is_moved:
+            continue
+        distance = distances.get(number)
+        is_opaque = number in unequal and old.shape == new.shape and not distance
+        aspects: dict[Aspect, bool] = {
+            "shape": old.shape != new.shape,
+            "dtype": old.dtype != new.dtype,
+            "device": is_moved,
+            "values": is_opaque or bool(distance and distance.changed),
+        }
+        if any(aspects.values()):
+            named = (aspect for aspect, differs in aspects.items() if differs)
+            found.append(change := _changed(paths.spell(at + path), Node(old), Node(new), *named))
+            if is_moved:
+                change.before = f"{change.before} on {paths.printable(old.device)}"
+                change.after = f"{change.after} on {paths.printable(new.device)}"
+            if distance:
+                change.count = measurable[number][0].count
+                _figures(change, distance)
+    return found
+
+
+@query(
+    "diff",
+    "Inspect",
+    "diff",
+    "diff base.safetensors --atol 1e-6",
+    "diff last.pt::state_dict model",
+    "diff ::ema model",
+)
+def diff(
+    call: Call,
+    other: Annotated[
+        str | None,
+        Arg("OTHER", "checkpoint", "FILE, FILE::PATH, or ::PATH here; the saved file by default"),
+    ] = None,
+    path: Here = "/",
+    atol: Annotated[Tolerance, Flag("--atol", "the absolute tolerance", "X")] = 0.0,
+    rtol: Annotated[
+        Tolerance, Flag("--rtol", "the tolerance relative to OTHER's value", "X")
+    ] = 0.0,
+    all: Annotated[bool, Flag("-a --all", "list every layer, instead of folding repeats")] = False,
+) -> Differences:
+    """Show what changed from another checkpoint to this one, or else the unsaved changes.
+
+    Renames are found by content. NaNs in the same place are equal. It exits with 1 if anything
+    differs.
+    """
+    from graftd_daemon.compute.scans import matching
+
+    task.current().verify_checksums = False  # to see what damage did, one compares with a backup
+    at, node = _one(call.root, path)
+    base = _base(call, other, path, at)
+    is_alike = base.format == call.session.checkpoint.format and (
+        other is None or not (at or base.path)
+    )
+    old, new = matching.side_of(base.node, is_alike), matching.side_of(node, is_alike)
+    for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled
+        for shared in side.leaves.keys() & opposite.inner.keys():
+            if opposite.inner[shared].children and isinstance(side.leaves[shared].value, Container):
+                side.inner[shared] = side.leaves.pop(shared)
+    pairs = matching.take_pairs(old.leaves, new.leaves, lambda path, _: path)
+    pairs += matching.take_pairs(old.leaves, new.leaves, lambda path, _: ".".join(path))
+    pairs += matching.take_pairs(old.inner, new.inner, lambda path, _: path)
+    tensors, found = [], []
+    for _, before, relative, after in pairs:
+        was, now = before.value, after.value
+        if isinstance(was, Tensor | Encoded) and isinstance(now, Tensor | Encoded):
+            tensors.append((relative, was, now))
+        elif not is_same_value(before, after, atol, rtol) or (
+            other is None
+            and isinstance(was, Container)
+            and now
+            and was.type_label() != now.type_label()
+        ):
+            found.append(_changed(paths.spell(at + relative), before, after, "value"))
+    changes = _tensor_changes(at, tensors, atol, rtol, tags=other is None)
+    found += changes
+    for source, target in matching.take_renames(old.leaves, new.leaves):
+        was_at = paths.spell(base.path + source)
+        found.append(
+            Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
+        )
+    for relative, leaf in old.leaves.items():
+        is_tensor, spelled = (
+            isinstance(leaf.value, Tensor | Encoded),
+            paths.spell(base.path + relative),
+        )
+        found.append(
+            Difference(path=spelled, kind="removed", tensor=is_tensor, before=_describe(leaf))
+        )
+    for relative, leaf in new.leaves.items():
+        is_tensor, spelled = isinstance(leaf.value, Tensor | Encoded), paths.spell(at + relative)
+        found.append(
+            Difference(path=spelled, kind="added", tensor=is_tensor, after=_describe(leaf))
+        )
+    if other is None and not found and not at and call.history.state.unsaved:
+        task.notice("the unsaved edits leave names and values as they were; `status` lists them")
+    found.sort(key=lambda difference: tree.natural(difference.path))
+    return Differences(
+        ok=not found,
+        before=base.label,
+        after=paths.printable(call.session.path) + f"::{paths.spell(at)}" * bool(at),
+        differences=found,
+        unchanged=len(tensors) - len(changes),
+    )

@@ -1,0 +1,104 @@
+"""Pair the leaves of two trees: by name, and then tensors by content."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from graftd_daemon.compute.parallel import by_size
+from graftd_daemon.compute.scans.comparing import is_untouched, layout
+from graftd_daemon.core import task, tree
+from graftd_daemon.core.fingerprints import sha256
+from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Container
+from graftd_protocol.paths import Path
+
+Leaves = dict[Path, Node]
+Key = Callable[[Path, Node], Hashable]
+
+
+class Side(NamedTuple):
+    """`inner` are compared only if both sides have them: directories, and objects' hidden parts."""
+
+    leaves: Leaves
+    inner: Leaves
+
+
+def side_of(top: Node, with_hidden: bool) -> Side:
+    side, job = Side({}, {}), task.current()
+
+    def visit(path: Path, node: Node, into: Leaves) -> None:
+        is_directory = node.value is None or (
+            isinstance(node.value, Container) and node.is_directory
+        )
+        if not is_directory:
+            into[path] = node
+            if isinstance(node.value, Container) or (path and node.value is not None):
+                return
+        elif node.value is not None:
+            is_empty = path and not node.children and not node.slot.hidden
+            (into if is_empty else side.inner)[path] = node
+        job.advance()
+        for relative, child in tree.entries(node):
+            if not child.slot.hidden:
+                visit(path + relative, child, into)
+            elif with_hidden and relative[-1] != module_metadata.NAME:
+                visit(
+                    path + relative, child, into if child.slot.role == "annotation" else side.inner
+                )
+
+    visit((), top, side.leaves)
+    return side
+
+
+def take_pairs(old: Leaves, new: Leaves, key: Key) -> list[tuple[Path, Node, Path, Node]]:
+    """Remove from both sides those with equal keys, pairing repeats in order. None is no key."""
+    waiting: dict[Hashable, list[Path]] = {}
+    for path in reversed(old):
+        waiting.setdefault(key(path, old[path]), []).append(path)
+    waiting.pop(None, None)
+    pairs = []
+    for path, node in list(new.items()) if waiting else ():
+        if candidates := waiting.get(key(path, node)):
+            partner = candidates.pop()
+            pairs.append((partner, old.pop(partner), path, new.pop(path)))
+    return pairs
+
+
+def _tensors(leaves: Leaves) -> dict[Node, AnyTensor]:
+    return {n: n.value for n in leaves.values() if isinstance(n.value, Tensor | Encoded)}
+
+
+def _by_likeness(
+    old: Leaves, new: Leaves, content: dict[Node, Hashable]
+) -> list[tuple[Path, Path]]:
+    """Equal tensors are common, such as norms of all ones: the longest shared ending decides."""
+    renames: list[tuple[Path, Path]] = []
+    depth = max((len(path) for path, node in old.items() if node in content), default=-1)
+    for length in range(depth, -1, -1):
+
+        def key(path: Path, node: Node, length: int = length) -> Hashable:
+            return (content[node], path[::-1][:length]) if node in content else None
+
+        renames += [(before, after) for before, _, after, _ in take_pairs(old, new, key)]
+    return renames
+
+
+def take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
+    """Remove the tensors that both sides hold, bit for bit, under different names."""
+    before, after = _tensors(old), _tensors(new)
+    by_tie = {tensor.tie: tensor for tensor in before.values()}
+    moved = {t.tie for t in after.values() if t.tie in by_tie and is_untouched(by_tie[t.tie], t)}
+    ties = {node: tensor.tie for node, tensor in (before | after).items() if tensor.tie in moved}
+    renames = _by_likeness(old, new, ties)
+    before, after = _tensors(old), _tensors(new)
+    shared = set(map(layout, before.values())) & set(map(layout, after.values()))
+    work = [(node, t) for node, t in (before | after).items() if t.parts and layout(t) in shared]
+    task.current().begin("looking for renames", sum(tensor.nbytes for _, tensor in work))
+
+    def digest(item: tuple[Node, AnyTensor]) -> tuple[Node, Hashable]:
+        node, tensor = item
+        return node, (layout(tensor), *(sha256(part, "a tensor") for part in tensor.parts))
+
+    digests = dict(by_size(digest, work, lambda item: item[1].nbytes))
+    return renames + _by_likeness(old, new, digests)

@@ -1,0 +1,1 @@
+"""What is wrong with a checkpoint, and what can be rescued from it."""

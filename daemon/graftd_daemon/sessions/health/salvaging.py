@@ -1,0 +1,75 @@
+"""Tell the whole tensors of a damaged checkpoint from the lost ones, and leave those out."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from graftd_daemon.compute.scans import lineage
+from graftd_daemon.core import task, tree
+from graftd_daemon.core.changes import Put
+from graftd_daemon.core.contents import stream_tensor
+from graftd_daemon.core.tensors import Encoded, Tensor
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Container, Scalar
+from graftd_daemon.sessions.health.values import conditions_of, stored_data
+from graftd_protocol.errors import FormatError
+from graftd_protocol.paths import Path
+
+
+class Triage(NamedTuple):
+    lost: dict[Path, str]
+    kept: int
+    unverified: int  # kept without a checksum to vouch for them
+
+
+def _survives(tensor: object) -> bool:
+    """A view of the start of a flat buffer outlives the loss of its end."""
+    if not isinstance(tensor, Tensor) or any(lineage.checksummed(tensor.storage.data)):
+        return False
+    try:
+        for _ in stream_tensor(tensor, "it"):
+            pass
+    except FormatError:
+        return False
+    return True
+
+
+def triage(root: Node) -> Triage:
+    nodes = list(tree.walk(root, hidden=True))
+    conditions, lost = conditions_of(nodes), {}
+    kept = unverified = 0
+    for path, node in nodes:
+        own = [conditions[data] for data in stored_data(node)]
+        damage = next((condition.damage for condition in own if condition.damage), None)
+        if damage and not _survives(node.value):
+            lost[path] = damage
+        elif isinstance(node.value, Tensor | Encoded):
+            kept += 1
+            unverified += bool(node.value.nbytes) and not all(c.checksums for c in own)
+    return Triage(lost, kept, unverified)
+
+
+def without(root: Node, lost: list[Path]) -> Node:
+    """Dicts drop what was lost. Anywhere else None holds its place, so that nothing shifts."""
+
+    def is_in_dict(path: Path) -> bool:
+        holder = tree.owner(root, path)[1].value
+        return isinstance(holder, Container) and holder.kind == "dict"
+
+    gone = {path for path in lost if is_in_dict(path)}
+    if blanks := tuple((path, Node(Scalar(None))) for path in lost if path not in gone):
+        task.notice("in lists and objects, None stands in the place of what was lost")
+        root = Put(blanks).apply(root)
+    return (
+        _pruned(root, (), gone, {path[:n] for path in gone for n in range(len(path) + 1)}) or root
+    )
+
+
+def _pruned(node: Node, path: Path, gone: set[Path], affected: set[Path]) -> Node | None:
+    """Unlike a removal, this keeps the longer keys below a lost tensor."""
+    if path not in affected:
+        return node
+    pruned = ((n, _pruned(child, (*path, n), gone, affected)) for n, child in node.children.items())
+    children = {name: child for name, child in pruned if child is not None}
+    value = None if path in gone else node.value
+    return replace(node, value=value, children=children) if value or children else None

@@ -1,0 +1,132 @@
+"""Findings that take reading the data: checksums, NaN, Inf and weights of only zeros."""
+
+import re
+from math import isnan
+from typing import NamedTuple
+
+from graftd_daemon.compute.scans import statistics, surveying
+from graftd_daemon.compute.scans.surveying import Condition
+from graftd_daemon.compute.scans.widening import kind_of, numeric
+from graftd_daemon.core import keys
+from graftd_daemon.core.data import Data
+from graftd_daemon.core.geometry import fills_storage
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core.values import Blob, NumpyScalar, Scalar
+from graftd_daemon.sessions.health.findings import Finding
+from graftd_protocol import paths
+from graftd_protocol.errors import FormatError
+from graftd_protocol.paths import Path
+
+# Attention masks, quantization observers and best-so-far scores hold infinities on purpose.
+_MEANT_TO_BE_INFINITE = re.compile(r"mask|(min|max)_val|best|kth_value|attn_bias|logit_bias", re.I)
+_WEIGHT_NAMES = ("weight", "weights", "kernel", "kernel:0", "embeddings", "embedding")
+
+
+class Survey(NamedTuple):
+    findings: list[Finding]
+    checksums: int
+
+
+def stored_data(node: Node) -> list[Data]:
+    if isinstance(node.value, Tensor | Encoded):
+        return [part.storage.data for part in node.value.parts]
+    return [node.value.data] if isinstance(node.value, Blob) else []
+
+
+def conditions_of(nodes: list[Located]) -> dict[Data, Condition]:
+    stored: dict[Data, str | None] = {}
+    for _, node in nodes:
+        dtype = node.value.dtype if isinstance(node.value, Tensor) else None
+        for data in stored_data(node):
+            stored[data] = dtype if stored.get(data, dtype) == dtype else None
+    return surveying.survey(stored)
+
+
+def _is_weight(path: Path, tensor: AnyTensor) -> bool:
+    names = [name for name in path if name not in (".ATTRIBUTES", "VARIABLE_VALUE")]
+    is_matrix = len(tensor.shape) > 1 and tensor.count > 1
+    return is_matrix and bool(names) and names[-1].rpartition(".")[2] in _WEIGHT_NAMES
+
+
+def _zeros(path: Path) -> Finding:
+    return Finding("warning", "zeros", "every value of this weight is zero", paths.spell(path))
+
+
+def _to_count(tensor: AnyTensor) -> Tensor | None:
+    """The values to go through. A sparse tensor may be far too large to spell out its zeros."""
+    values = numeric(tensor)
+    if values is None or kind_of(values.dtype) == "integer":
+        return None
+    if isinstance(tensor, Encoded) and tensor.encoding.startswith("sparse"):
+        [stored] = statistics.computed([tensor.parts[-1]], "counting")
+        return values if stored.nan or stored.inf else None
+    return values
+
+
+def _counted(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
+    chosen = {tensor.tie: values for _, tensor in suspects if (values := _to_count(tensor))}
+    moments = dict(zip(chosen, statistics.computed(list(chosen.values()), "counting"), strict=True))
+    findings, searches = [], []
+    for path, tensor in suspects:
+        if (found := moments.get(tensor.tie)) is None:
+            continue
+        values, at = chosen[tensor.tie], paths.spell(path)
+        if found.zeros == values.count and _is_weight(path, tensor):
+            findings.append(_zeros(path))
+        if found.nan:
+            searches.append((Finding("damage", "nan", "NaN", at, found.nan), values))
+        if found.inf:
+            is_meant = _MEANT_TO_BE_INFINITE.search("/".join(path[-2:])) and not _is_weight(
+                path, tensor
+            )
+            searches += (
+                [] if is_meant else [(Finding("damage", "inf", "Inf", at, found.inf), values)]
+            )
+    indices = surveying.first_indices([(values, finding.kind) for finding, values in searches])
+    for (finding, values), index in zip(searches, indices, strict=True):
+        where = f", the first at {index}" if index else ""
+        finding.message = (
+            f"{finding.count:,} {finding.message} among {values.count:,} values{where}"
+        )
+        finding.index = index
+        findings.append(finding)
+    return findings
+
+
+def _counted_or_blamed(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
+    """Halves the list until a tensor that cannot be decoded stands alone."""
+    try:
+        return _counted(suspects)
+    except FormatError as error:
+        if len(suspects) == 1:
+            return [Finding("damage", "file", str(error), paths.spell(suspects[0][0]))]
+    middle = len(suspects) // 2
+    return _counted_or_blamed(suspects[:middle]) + _counted_or_blamed(suspects[middle:])
+
+
+def examine(root: Node, nodes: list[Located]) -> Survey:
+    conditions = conditions_of(nodes)
+    findings, suspects = [], list[tuple[Path, AnyTensor]]()
+    for path, node in nodes:
+        value, own = node.value, [conditions[data] for data in stored_data(node)]
+        if damage := next((condition.damage for condition in own if condition.damage), None):
+            if damage.endswith("mismatch"):
+                name = keys.dotted(root, path) or "the tensor"
+                text = f"{damage} in {name}: its bytes differ from those that were saved"
+                findings.append(Finding("damage", "checksum", text, paths.spell(path)))
+            else:
+                findings.append(Finding("damage", "file", damage, paths.spell(path)))
+        elif isinstance(value, Tensor) and own[0].finite:
+            if _is_weight(path, value) and own[0].zero:
+                findings.append(_zeros(path))
+            elif _is_weight(path, value) and not fills_storage(value):
+                suspects.append((path, value))
+        elif isinstance(value, Tensor | Encoded):
+            suspects.append((path, value))
+        elif isinstance(value, Scalar | NumpyScalar) and not node.slot.hidden:
+            number = keys.to_python(node)
+            if isinstance(number, float) and isnan(number):
+                findings.append(Finding("warning", "nan", "it is NaN", paths.spell(path), 1))
+    verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
+    return Survey(findings + _counted_or_blamed(suspects), verified)
