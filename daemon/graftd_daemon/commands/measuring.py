@@ -12,7 +12,8 @@ from graftd_daemon.core import keys, selection, task, tree
 from graftd_daemon.core.compaction import by_storage, compact
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.fingerprints import sha256
-from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core.follow import conventions
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, Symbol
 from graftd_protocol import paths, wire
@@ -201,7 +202,7 @@ class Digest(Record, kw_only=True):
     path: str
     key: list[Any]
     dtype: str
-    shape: list[int]
+    shape: list[int] | None  # None for an HDF5 dataset that has no dataspace
     sha256: str | None
     dense_sha256: str | None = None
 
@@ -217,6 +218,10 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
     It is taken over the elements in row-major order, little-endian.
     """
     found = selection.select_tensors(call.root, path)
+    if path == "/":  # a format's own tensors, such as TensorFlow's object graph
+        extras = (item for item in call.root.children.items() if item[1].slot.role == "annotation")
+        found += [((name,), n.value) for name, n in extras if isinstance(n.value, Encoded)]
+    stored_keys = conventions.of(call.root).stored_keys
     distinct = {tensor.tie: (".".join(at), decoded(tensor)) for at, tensor in found}
     work = {tie: (tensor, label) for tie, (label, tensor) in distinct.items() if tensor}
     task.current().begin("hashing", sum(tensor.nbytes for tensor, _ in work.values()))
@@ -227,9 +232,9 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
         tensors=[
             Digest(
                 path=paths.spell(at),
-                key=[wire.encode(key) for key in keys.keys_along(call.root, at)],
+                key=[wire.encode(key) for key in stored_keys(keys.keys_along(call.root, at))],
                 dtype=paths.printable(tensor.dtype),
-                shape=list(tensor.shape),
+                shape=None if getattr(tensor, "encoding", "") == "null" else list(tensor.shape),
                 sha256=digests[tensor.tie] if isinstance(tensor, Tensor) else None,
                 dense_sha256=None if isinstance(tensor, Tensor) else digests.get(tensor.tie),
             )

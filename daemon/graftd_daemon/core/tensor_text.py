@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from graftd_daemon.core import dtypes
+from graftd_daemon.core import dtypes, strings
 from graftd_daemon.core.contents import to_array
 from graftd_daemon.core.tensors import AnyTensor, Tensor
 
@@ -98,6 +98,8 @@ def _numpy_text(tensor: Tensor) -> str:
 
 def tensor_text(tensor: AnyTensor, notes: tuple[str, ...] = ()) -> str:
     """`notes` are printed after the values, in the place of the dtype."""
+    if not isinstance(tensor, Tensor) and (array := strings.small_array(tensor)) is not None:
+        return np.array2string(array)
     shown = math.prod(min(size, 2 * _EDGE) for size in tensor.shape)
     if not isinstance(tensor, Tensor) or shown > _MOST_SHOWN:
         device = "" if tensor.device == "cpu" else f"device={tensor.device!r}, "

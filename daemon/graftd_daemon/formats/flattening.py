@@ -56,7 +56,8 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
         transient = keys.transient_buffers(node)
         for relative, child in tree.entries(node):
             if child.slot.hidden:
-                hidden.extend(tree.tensors(child, path + relative, hidden=True))
+                if child.slot.role != "annotation":
+                    hidden.extend(tree.tensors(child, path + relative, hidden=True))
                 if relative == ("_metadata",) and (path or not keeps_torch):
                     dropped["_metadata"] = None
                 elif container.kind != "module" and child.slot.role == "attribute":

@@ -43,6 +43,7 @@ class FolderPlan(NamedTuple):
     files: dict[str, PlannedFile]
     superseded: list[str]
     whole_folder: bool = True  # false if the checkpoint only lies in the folder, among other files
+    amended: tuple[str, ...] = ()  # of `files`, those that keep what they said, so need no -f
 
 
 Plan = PlannedFile | FolderPlan

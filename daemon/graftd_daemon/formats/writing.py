@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from graftd_daemon.core import task
+from graftd_daemon.core.follow import conventions
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.format import Format
@@ -19,6 +20,7 @@ BeforeCommit = Callable[[dict[str, Stamp]], None]
 
 
 def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
+    job.root = conventions.of(job.root).written_as(job.root, target.name)
     plan = target.plan(job)
     if job.lost:
         lines = [f"  {line}" for line in job.lost[:20]]
@@ -41,7 +43,8 @@ def _files(plan: Plan, destination: str) -> tuple[str, dict[str, PlannedFile], l
 def replaced_paths(plan: Plan, destination: str) -> list[str]:
     """What is on disk now that the plan would overwrite or remove."""
     folder, files, superseded = _files(plan, destination)
-    paths = (os.path.join(folder, name) for name in (*files, *superseded))
+    amended = plan.amended if isinstance(plan, FolderPlan) else ()
+    paths = (os.path.join(folder, name) for name in (*files, *superseded) if name not in amended)
     return [path for path in paths if os.path.lexists(path)]
 
 

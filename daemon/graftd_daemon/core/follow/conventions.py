@@ -15,7 +15,19 @@ class Conventions(Stored, frozen=True):
         """The changes that keep the file valid. Raising an `Error` refuses the edit."""
         return ()
 
+    def stored_keys(self, keys: list[object]) -> list[object]:
+        """A tensor's keys as its file spells them, where the tree shows shorter ones."""
+        return keys
+
+    def written_as(self, root: Node, format: str) -> Node:
+        """The tree to hand to the writer of that format."""
+        return root
+
+
+def of(root: Node) -> Conventions:
+    recipe = root.value.recipe if isinstance(root.value, Container) else None
+    return recipe if isinstance(recipe, Conventions) else Conventions()
+
 
 def follow(before: Node, after: Node, change: Change) -> Iterable[Change]:
-    recipe = before.value.recipe if isinstance(before.value, Container) else None
-    return recipe.follow(before, after, change) if isinstance(recipe, Conventions) else ()
+    return of(before).follow(before, after, change)

@@ -1,0 +1,23 @@
+"""For formats in which what lies below a tensor belongs to it: its slots, or its attributes."""
+
+from graftd_daemon.core import tree
+from graftd_daemon.core.changes import Change, Move
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Container
+
+
+def left_behind(before: Node, after: Node, change: Change) -> Move | None:
+    """The move that brings them along, after a rename of only the tensor itself."""
+    if not isinstance(change, Move) or not change.values_only:
+        return None
+    moved, pairs = dict(change.pairs), {}
+    for source, target in sorted(change.pairs, key=lambda pair: len(pair[0])):
+        node = tree.get(before, source)
+        if node.value is None or isinstance(node.value, Container):
+            continue
+        for relative, child in tree.entries(node):
+            old = source + relative
+            now = tree.find(after, old)
+            if old not in moved and now is not None and now.value is child.value:
+                pairs[old] = target + relative
+    return Move(tuple(pairs.items()), values_only=True) if pairs else None

@@ -1,0 +1,89 @@
+"""TensorFlow's checksums, and data that carries them."""
+
+from collections.abc import Iterable
+
+import google_crc32c
+
+from graftd_daemon.core.data import Checksum, Data, stream
+from graftd_daemon.core.strings import masked
+from graftd_protocol.errors import ChecksumError
+
+_PIECE = 256 << 10  # the library takes only bytes, and a copy of this size stays in the cache
+
+
+class Crc32c(Checksum):
+    """In strings and variants, lengths are stored as varints but summed as fixed-width numbers."""
+
+    name = "checksum"
+
+    def __init__(self, expected: int = 0, dtype: str = "", count: int = 0) -> None:
+        self._expected = expected
+        self._crc = 0
+        self._is_variant = dtype == "variant"
+        self._lengths_left = count if dtype in ("string", "variant") else 0
+        self._length = self._shift = self._plain_left = 0
+
+    def _add(self, chunk: memoryview) -> None:
+        for start in range(0, len(chunk), _PIECE):
+            self._crc = google_crc32c.extend(self._crc, bytes(chunk[start : start + _PIECE]))
+
+    def update(self, chunk: memoryview) -> None:
+        position = 0
+        while self._lengths_left and position < len(chunk):
+            if self._plain_left:
+                plain = chunk[position : position + self._plain_left]
+                self._add(plain)
+                self._plain_left -= len(plain)
+                position += len(plain)
+                continue
+            byte, position = chunk[position], position + 1
+            self._length = (self._length | (byte & 0x7F) << self._shift) & (1 << 64) - 1
+            self._shift = min(self._shift + 7, 64)
+            if byte < 0x80:
+                width = 8 if self._is_variant or self._length >> 32 else 4
+                self._crc = google_crc32c.extend(self._crc, self._length.to_bytes(width, "little"))
+                self._plain_left = self._length + 4 if self._is_variant else 0
+                self._length = self._shift = 0
+                self._lengths_left -= 1
+        self._add(chunk[position:])
+
+    @property
+    def value(self) -> int:
+        return masked(self._crc)
+
+    def matches(self) -> bool:
+        return self.value == self._expected
+
+
+class BundleBytes(Data, frozen=True):
+    source: Data
+    crc: int
+    dtype: str = ""
+    count: int = 0
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.source.read_into(offset, out)
+
+    def checksum(self) -> Checksum:
+        return Crc32c(self.crc, self.dtype, self.count)
+
+
+class SecondPass(Checksum):
+    """For data whose checksums cover other ranges than its own, which are read again."""
+
+    name = "checksum"
+
+    def __init__(self, ranges: Iterable[Data]) -> None:
+        self._ranges = ranges
+
+    def update(self, chunk: memoryview) -> None:
+        pass
+
+    def matches(self) -> bool:
+        try:
+            for data in self._ranges:
+                for _ in stream(data, "") if data.checksum() else ():
+                    pass
+        except ChecksumError:
+            return False
+        return True

@@ -1,0 +1,121 @@
+"""From any one of a checkpoint's files, or its folder, to the prefix that they share."""
+
+import os
+import re
+
+from graftd_daemon.formats import signatures
+from graftd_daemon.formats.checkpoint import Candidate
+from graftd_daemon.formats.tf import state
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+_V2_FILE = re.compile(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})\Z")
+_V1_SHARD = re.compile(r"-(?:[0-9]{5}|\?{5})-of-([0-9]{5})\Z")
+_V1_START = re.compile(rb"\0\0[\x80-\xff]{0,4}[\1-\x7f]\n")  # an empty key, and its first field
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def is_table(path: str) -> bool:
+    """By its start too, so that a truncated file is known for what it is."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb", buffering=0) as file:
+            start = file.read(8)
+            file.seek(max(os.fstat(file.fileno()).st_size - 8, 0))
+            return file.read(8) == MAGIC or bool(_V1_START.match(start))
+    except OSError:
+        return False
+
+
+def has_index(prefix: str) -> bool:
+    """Also while the index waits in a save that was cut short, which opening completes."""
+    folder, name = os.path.split(prefix)
+    places = (folder, os.path.join(folder, ".graftd-commit"))
+    return any(os.path.isfile(os.path.join(place, name + ".index")) for place in places)
+
+
+def _siblings(prefix: str, suffix: re.Pattern[str]) -> list[str]:
+    folder, stem = os.path.split(prefix)
+    names = (name for name in names_in(folder) if name.startswith(stem))
+    return [os.path.join(folder, name) for name in names if suffix.match(name, len(stem))]
+
+
+def data_files(prefix: str) -> list[str]:
+    return [path for path in _siblings(prefix, _V2_FILE) if not path.endswith((".index", ".meta"))]
+
+
+def v1_files(prefix: str) -> list[str]:
+    """Every file that a V1 checkpoint should have, whether or not each is there."""
+    if os.path.lexists(prefix):
+        return [prefix] if is_table(prefix) else []
+    shard = next(filter(is_table, _siblings(prefix, _V1_SHARD)), None)
+    count = int(shard[-5:]) if shard else 0
+    return [f"{prefix}-{number:05}-of-{count:05}" for number in range(count)]
+
+
+def _is_prefix(path: str) -> bool:
+    if os.path.lexists(path):
+        return is_table(path)
+    return has_index(path) or bool(v1_files(path) or data_files(path))
+
+
+def without_shard(name: str) -> str:
+    return _V1_SHARD.sub("", name)
+
+
+def prefixes_in(folder: str) -> list[str]:
+    """The one that the state file names, or else all that are there."""
+    if latest := state.latest(folder):
+        # The state file may still name the place that the folder was copied from.
+        local = os.path.join(folder, without_shard(os.path.basename(latest)))
+        if _is_prefix(local):
+            return [local]
+    found = set()
+    for name in names_in(folder):
+        path = os.path.join(folder, name)
+        if name.endswith(".index") and is_table(path):
+            found.add(path.removesuffix(".index"))
+        elif (_V1_SHARD.search(name) or ".ckpt" in name) and is_table(path):
+            found.add(without_shard(path))
+    return sorted(found)
+
+
+def prefix(path: str) -> str | None:
+    folder, name = os.path.split(path)
+    if os.path.islink(path) and not _V2_FILE.search(name):
+        return None  # the link is followed first
+    if name == state.NAME and state.latest(folder):
+        path = folder
+    if os.path.isdir(path):
+        found = [] if signatures.hf_entries(path) else prefixes_in(path)
+        return (saved_model(found[0]) or found[0]) if len(found) == 1 else None
+    if _V2_FILE.search(name) and _is_prefix(stem := _V2_FILE.sub("", path)):
+        return stem
+    if _V1_SHARD.search(name) and (is_table(path) or "?" in name):
+        return without_shard(path) if not os.path.lexists(without_shard(path)) else None
+    return None
+
+
+def claims(candidate: Candidate) -> bool:
+    return bool(prefixes_in(candidate.path)) if candidate.is_folder else _is_prefix(candidate.path)
+
+
+def is_saved_model(folder: str) -> bool:
+    graphs = ("saved_model.pb", "saved_model.pbtxt")
+    return any(os.path.isfile(os.path.join(folder, name)) for name in graphs)
+
+
+def saved_model(path: str) -> str | None:
+    """Its variables are part of it, however they are reached, since its graph names them."""
+    folder, name = os.path.split(path)
+    if _V2_FILE.sub("", name) == "variables" and os.path.basename(folder) == "variables":
+        folder = os.path.dirname(folder)
+    elif name not in ("variables", "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb"):
+        return path if is_saved_model(path) and not os.path.islink(path) else None
+    return folder if is_saved_model(folder) else None

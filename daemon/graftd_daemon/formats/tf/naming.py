@@ -1,0 +1,144 @@
+"""Variables as a tree, and the record of renames from which a save updates the graphs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from graftd_daemon.core import keys, strings, task, tree
+from graftd_daemon.core.building import build, leaf
+from graftd_daemon.core.changes import Change, Move
+from graftd_daemon.core.data import Data
+from graftd_daemon.core.follow import conventions, dependants
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape
+from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.values import Container
+from graftd_protocol.errors import Error, UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+ATTRIBUTES = "/.ATTRIBUTES/"
+_VALUE = ATTRIBUTES + "VARIABLE_VALUE"
+
+
+def name_at(path: Path, node: Node) -> str:
+    return keys.key_text(path, node, "/")
+
+
+def named_tensors(node: Node, path: Path = ()) -> Iterator[tuple[Path, str, AnyTensor]]:
+    for at, tensor in tree.tensors(node, path):
+        yield at, name_at(at, tree.get(node, at[len(path) :])), tensor
+
+
+class TensorFlowNames(conventions.Conventions, frozen=True):
+    """What the file said of its variables, by the names that they had in the tree."""
+
+    stored: Mapping[str, tuple[str, str, Shape]]  # key, dtype and shape
+    origins: Mapping[str, str | None]  # for each name that a move has touched
+    object_graph: Encoded | None = None
+    meta_graph: Data | None = None
+    is_v1: bool = False
+    is_saved_model: bool = False
+
+    def origin(self, name: str) -> str | None:
+        former = self.origins.get(name, name)
+        return former if former in self.stored else None
+
+    def key(self, name: str) -> str:
+        if self.object_graph is None or ATTRIBUTES in name or name == OBJECT_GRAPH:
+            return name
+        former = self.origin(name)
+        return name if former is not None and self.stored[former][0] == former else name + _VALUE
+
+    def stored_keys(self, keys: list[object]) -> list[object]:
+        return [self.key(keys[0])] if len(keys) == 1 and isinstance(keys[0], str) else keys
+
+    def written_as(self, root: Node, format: str) -> Node:
+        """Paths stay as they are, so where keys are dotted, `dense/kernel` is `dense.kernel`."""
+        if format in ("tensorflow", "saved-model", "hdf5"):
+            return root
+        assert isinstance(root.value, Container)
+        seen: dict[str, Path] = {}
+        for path, node in tree.entries(root):
+            if (other := seen.setdefault(key := keys.key_text(path, node), path)) != path:
+                both = f"{'/'.join(other)} and {'/'.join(path)}"
+                raise Error(f"{both} would both be stored as {key!r}; rename one of them")
+        return replace(root, value=replace(root.value, separator=".", recipe=None))
+
+    def misfit(self, root: Node) -> str | None:
+        """How the variables differ from those that a SavedModel's graph expects."""
+        now = {name: (tensor.dtype, tensor.shape) for _, name, tensor in named_tensors(root)}
+        if gone := [name for name in self.stored if name not in now]:
+            return f"would no longer find {listed(gone)}"
+        for name, (dtype, shape) in now.items():
+            if name not in self.stored:
+                return f"has no variable {name}"
+            _, old_dtype, old_shape = self.stored[name]
+            if (dtype, shape) != (old_dtype, old_shape):
+                return f"needs {name} to be {old_dtype} {list(old_shape)}"
+        return None
+
+    def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
+        if self.object_graph and (OBJECT_GRAPH,) in change.touched():
+            raise UsageError(f"{OBJECT_GRAPH} cannot be edited; it follows your other edits")
+        if self.is_saved_model and (misfit := self.misfit(after)):
+            raise UsageError(
+                f"that would break the SavedModel: the graph in saved_model.pb {misfit}. Only "
+                "values can change here; for other edits, first `save PREFIX --format tensorflow`"
+            )
+        if not isinstance(change, Move) or self.is_saved_model:
+            return
+        yield _renamed(before, change)
+        if slots := dependants.left_behind(before, after, change):
+            task.notice(f"slots follow: {listed(['/'.join(new) for _, new in slots.pairs])}")
+            yield from (slots, _renamed(after, slots))
+
+
+def _renamed(before: Node, move: Move) -> "VariablesRenamed":
+    names = {}
+    for source, target in sorted(move.pairs, key=lambda pair: len(pair[0])):
+        for at, name, _ in named_tensors(node := tree.get(before, source), source):
+            if at == source or not move.values_only or not node.is_leaf:
+                names[name] = "/".join(target + at[len(source) :])
+    return VariablesRenamed(names)
+
+
+class VariablesRenamed(Change, frozen=True):
+    names: Mapping[str, str]
+
+    def apply(self, root: Node) -> Node:
+        known = conventions.of(root)
+        if not isinstance(known, TensorFlowNames) or not isinstance(root.value, Container):
+            return root
+        origins = {**known.origins, **dict.fromkeys(self.names)}
+        origins |= {new: known.origin(old) for old, new in self.names.items()}
+        return replace(root, value=replace(root.value, recipe=replace(known, origins=origins)))
+
+    def touched(self) -> list[Path]:
+        return []
+
+    def describe(self) -> list[str]:
+        return []
+
+
+def tree_of(
+    variables: dict[str, AnyTensor],
+    meta_graph: Data | None = None,
+    is_v1: bool = False,
+    is_saved_model: bool = False,
+) -> Node:
+    graph = variables.get(OBJECT_GRAPH)
+    if not isinstance(graph, Encoded) or graph.encoding != strings.STRING or graph.shape:
+        graph = None
+    entries, stored = [], {}
+    for key, tensor in variables.items():
+        if tensor is graph:
+            entries.append(leaf(key, tensor, ANNOTATION))
+            continue
+        short = key.removesuffix(_VALUE)
+        name = short if graph and short and short not in variables else key
+        stored[name] = key, tensor.dtype, tensor.shape
+        entries.append(leaf(name, tensor))
+    names = TensorFlowNames(stored, {}, graph, meta_graph, is_v1, is_saved_model)
+    return build(Container("dict", fresh(), "/", recipe=names), entries)

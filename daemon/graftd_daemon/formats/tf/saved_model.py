@@ -1,0 +1,76 @@
+"""A SavedModel's variables. Its graph and assets are carried along unchanged."""
+
+import os
+
+from graftd_daemon.core import task
+from graftd_daemon.core.follow import conventions
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
+from graftd_daemon.formats.tf import bundle, checkpoints, locating, naming
+from graftd_daemon.storage import commit
+from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import FormatError, UsageError
+
+_PREFIX = os.path.join("variables", "variables")
+_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    folder = candidate.path
+    prefix = os.path.join(folder, _PREFIX)
+    commit.finish_interrupted(os.path.dirname(prefix))
+    if not locating.has_index(prefix):
+        raise FormatError(
+            f"{_PREFIX}.index is missing, so this SavedModel has no variables to open"
+        )
+    variables, files = bundle.read(prefix)
+    graphs = [os.path.join(folder, name) for name in _GRAPHS]
+    files += [SourceFile(path) for path in graphs if os.path.isfile(path)]
+    root = naming.tree_of(variables, is_saved_model=True)
+    return Checkpoint(root, "saved-model", folder, tuple(files))
+
+
+def _companion(path: str, held: dict[str, SourceFile]) -> PlannedFile:
+    def write(output: Output) -> None:
+        output.copy((held.get(path) or SourceFile(path)).extent(), path)
+
+    return PlannedFile(os.path.getsize(path), write)
+
+
+def _companions(source: Checkpoint) -> dict[str, PlannedFile]:
+    held = {file.path: file for file in source.sources}
+    paths = []
+    for name in locating.names_in(source.path):
+        path = os.path.join(source.path, name)
+        if name.startswith("assets") or name == "debug":
+            paths += [os.path.join(top, file) for top, _, files in os.walk(path) for file in files]
+        elif name.endswith((".pb", ".pbtxt")):
+            paths.append(path)
+    return {
+        os.path.relpath(p, source.path): _companion(p, held) for p in paths if os.path.isfile(p)
+    }
+
+
+def plan(job: Job) -> FolderPlan:
+    known, folder = conventions.of(job.root), job.destination
+    if not isinstance(known, naming.TensorFlowNames) or not known.is_saved_model or job.origin:
+        raise UsageError(
+            "only a whole SavedModel can be written as one, since it needs its graph; "
+            "add --format tensorflow to write a checkpoint"
+        )
+    if misfit := known.misfit(job.root):
+        raise UsageError(f"that would break the SavedModel: its graph {misfit}")
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise UsageError(f"{folder} is a file, so it cannot become a folder")
+    files = {} if folder == job.source.path else _companions(job.source)
+    files |= bundle.plan(_PREFIX, checkpoints.variables_of(job)[0])
+    if os.path.exists(os.path.join(job.source.path, "fingerprint.pb")):
+        task.notice("fingerprint.pb is kept, so it still identifies the model as it was exported")
+    former = [
+        os.path.relpath(p, folder) for p in locating.data_files(os.path.join(folder, _PREFIX))
+    ]
+    if folder != job.source.path:
+        others = (*_GRAPHS, "fingerprint.pb", "keras_metadata.pb")
+        former += [name for name in others if os.path.isfile(os.path.join(folder, name))]
+    return FolderPlan(folder, files, [name for name in former if name not in files])
