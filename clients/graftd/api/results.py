@@ -123,7 +123,7 @@ class Digest(TypedDict):
     path: str
     key: list[Any]
     dtype: str
-    shape: list[int]
+    shape: list[int] | None
     sha256: str | None
     denseSha256: str | None
 

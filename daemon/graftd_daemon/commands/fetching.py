@@ -262,7 +262,7 @@ def read(
     if tensor is None:
         raise UsageError(f"{paths.spell(at)} is not a tensor with values")
     if offset == 0 and 2 * tensor.nbytes > tensor.storage.data.nbytes <= 2 * length:
-        verify(tensor.storage.data, ".".join(at))
+        verify(tensor.storage.data, keys.label(call.root, at))
     task.current().advance()
     return Chunk(
         dtype=tensor.dtype,

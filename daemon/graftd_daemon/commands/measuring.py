@@ -222,7 +222,7 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
         extras = (item for item in call.root.children.items() if item[1].slot.role == "annotation")
         found += [((name,), n.value) for name, n in extras if isinstance(n.value, Encoded)]
     stored_keys = conventions.of(call.root).stored_keys
-    distinct = {tensor.tie: (".".join(at), decoded(tensor)) for at, tensor in found}
+    distinct = {tensor.tie: (keys.label(call.root, at), decoded(tensor)) for at, tensor in found}
     work = {tie: (tensor, label) for tie, (label, tensor) in distinct.items() if tensor}
     task.current().begin("hashing", sum(tensor.nbytes for tensor, _ in work.values()))
     digests = dict(

@@ -47,6 +47,11 @@ def keys_along(root: Node, path: Path) -> list[object]:
     return keys
 
 
+def label(root: Node, path: Path) -> str:
+    """A tensor's name in a message, as its framework would spell it."""
+    return separator_of(root).join(path)
+
+
 def dotted(root: Node, path: Path) -> str:
     """The key that `path` would have if all nesting below `root` were flattened."""
     return ".".join(map(str, keys_along(root, path)))
