@@ -7,7 +7,7 @@ import os
 import graftd_protocol
 from graftd import launching
 from graftd.connection import Connection, SharedConnection
-from graftd_protocol import paths
+from graftd_protocol import paths, urls
 from graftd_protocol.errors import DaemonError, Error, FormatError
 
 TYPE_CHECKING = False
@@ -58,7 +58,8 @@ class Attachment:
         author: str | None = None,
         shared: bool = False,
     ) -> None:
-        self.file = disk_path(file)
+        self._address = disk_path(file)  # a URL's credentials are kept only here, for reopening
+        self.file = urls.without_credentials(self._address)
         self.directory = self.previous_directory = "/"
         self.session: str | None = None
         self.client: int | None = None
@@ -105,12 +106,13 @@ class Attachment:
     def open(self) -> str:
         self._connected()
         if self.session is None:
-            opened = self.call("graftd/open", {"file": self.file, "private": self.private})
+            opened = self.call("graftd/open", {"file": self._address, "private": self.private})
             self.session, self.file, self.unsaved = (
                 opened["session"],
                 opened["file"],
                 opened["unsaved"],
             )
+            self._address = self._address if urls.is_url(self.file) else self.file
         return self.session
 
     def ask(self, name: str, params: Json | None = None) -> Any:
@@ -160,7 +162,7 @@ class Attachment:
             try:
                 params["session"] = self.open()
             except FormatError:
-                params["file"] = self.file
+                params["file"] = self._address
         if command.kind == "service":
             return self.call(command.method, params)
         result = self.ask(command.name, params)
@@ -172,6 +174,7 @@ class Attachment:
             self.directory, self.previous_directory = result["path"], self.directory
         elif name == "save" and result["session"] != self.session:
             self.session, self.file, self.in_batch = result["session"], result["file"], False
+            self._address = self.file
         elif name in ("close", "exit"):
             self.session, self.in_batch = None, False
             self.unsaved *= name == "exit"

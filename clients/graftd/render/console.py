@@ -7,6 +7,7 @@ import sys
 import time
 
 from graftd_protocol.paths import printable
+from graftd_protocol.urls import without_credentials
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ class Console:
         self._aside("note:", "yellow", text)
 
     def error(self, text: str) -> None:
-        self._aside("error:", "red", text)
+        self._aside("error:", "red", without_credentials(text))
 
     def progress(self, report: Json) -> None:
         if report["kind"] == "begin":

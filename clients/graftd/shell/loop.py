@@ -18,7 +18,7 @@ from prompt_toolkit.styles import Style
 from graftd import grammar
 from graftd.interpreter import Interpreter
 from graftd.shell.completion import ShellCompleter
-from graftd_protocol import locations, paths
+from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import Error
 from graftd_protocol.units import counted, format_size
 
@@ -30,6 +30,11 @@ _STYLE = Style.from_dict(
         "bottom-toolbar unsaved": "#ffd75f bold",
     }
 )
+
+
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        super().store_string(urls.without_credentials(string))
 
 
 class Shell:
@@ -46,7 +51,7 @@ class Shell:
         history = os.path.join(locations.make_private(locations.state_folder()), "history")
         self._prompt: PromptSession[str] = PromptSession(
             self._message,
-            history=FileHistory(history),
+            history=_History(history),
             completer=ThreadedCompleter(ShellCompleter(attachment, interpreter.table)),
             auto_suggest=AutoSuggestFromHistory(),
             bottom_toolbar=self._toolbar,

@@ -15,6 +15,7 @@ from graftd_daemon.core.tree import Node
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session, moves_between
+from graftd_protocol import urls
 from graftd_protocol.errors import ConflictError, UsageError
 
 _MOST_EFFECTS = 10_000
@@ -107,8 +108,9 @@ class Call:
             advice = (
                 f"cannot be read now ({problem})" if problem else "`reload` moves your edits to it"
             )
+            where = "on the server" if urls.is_url(session.path) else "on disk"
             changed = (
-                f"this is the version that was opened; the file has changed on disk, and {advice}"
+                f"this is the version that was opened; the file has changed {where}, and {advice}"
             )
             task.notice(session.conflict or changed)
 

@@ -77,8 +77,10 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
     if session is not None and session is not call.session and session.unsaved_count:
         edits = counted(session.unsaved_count, "unsaved edit")
         task.notice(f"{path} is compared as it is on disk, without its {edits}")
-    if session is not None and session.checkpoint.is_current:
-        return session.checkpoint
+    if session is not None:
+        session.checkpoint.recheck()
+        if session.checkpoint.is_current:
+            return session.checkpoint
     try:
         return opening.read(path)
     except NotFoundError as error:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, control, query
 from graftd_daemon.compute.casting import cast
-from graftd_daemon.core import dtypes, selection, task, tree
+from graftd_daemon.core import dtypes, ggml, selection, task, tree
 from graftd_daemon.core.changes import rewrite_tied
 from graftd_daemon.core.follow import module_metadata
 from graftd_daemon.core.stored import fresh
@@ -104,6 +104,7 @@ def _cast_floats(job: Job, dtype: str) -> None:
         assert isinstance(tensor, Tensor)
         return cast(tensor, dtype, job.spell(path))
 
+    job.root = ggml.decode_all(job.root)
     floats = [(at, t) for at, t in tree.tensors(job.root) if t.dtype in dtypes.FLOATS - {dtype}]
     for at, tensor in floats:
         if not isinstance(tensor, Tensor):

@@ -4,13 +4,15 @@ import re
 from typing import Any
 
 from graftd_daemon.commands.declaring import Arg, Command, Flag, Word
-from graftd_protocol import paths, wire
+from graftd_protocol import paths, urls, wire
 
 _BARE = re.compile(r"(?:[^\s'\";#\\\[]|\\.)(?:[^\s'\";\\\[]|\\.)*\Z")
 
 
 def _word(value: object, word: Word) -> str:
     text = value if isinstance(value, str) else repr(wire.decode(value))
+    if word in ("path", "checkpoint", "file"):
+        text = urls.without_credentials(text)
     if word not in ("path", "checkpoint", "raw"):
         text = text.replace("\\", "\\\\")
     text = paths.printable(text)

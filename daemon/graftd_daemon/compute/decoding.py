@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from graftd_daemon.core import dtypes
+from graftd_daemon.core import dtypes, ggml
 from graftd_daemon.core.contents import readable, to_array
 from graftd_daemon.core.data import Elementwise
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
@@ -99,7 +99,8 @@ def _densified(tensor: Encoded) -> Tensor:
     return dense(Densified(nbytes, tensor, []), tensor.dtype, tensor.shape, tensor.device)
 
 
-DECODERS: dict[str, Callable[[Encoded], Tensor]] = {
+DECODERS: dict[str, Callable[[Encoded], Tensor | None]] = {
+    ggml.ENCODING: ggml.decode,
     "quantized": _dequantized,
     **{f"sparse_{layout}": _densified for layout in ("coo", "csr", "csc", "bsr", "bsc")},
 }

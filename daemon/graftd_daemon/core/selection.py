@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from graftd_daemon.core import geometry, task, tree
+from graftd_daemon.core import geometry, ggml, task, tree
 from graftd_daemon.core.limits import MAX_BRACE_EXPANSIONS, MAX_DEPTH, MAX_KEY_SEGMENTS
 from graftd_daemon.core.tensors import AnyTensor, Tensor
 from graftd_daemon.core.tree import Located, Node
@@ -189,9 +189,10 @@ def select_parts(root: Node, text: str) -> list[Located]:
         return found
     views = []
     for path, node in found:
-        if not isinstance(node.value, Tensor):
+        tensor = ggml.decoded(node.value)
+        if not isinstance(tensor, Tensor):
             raise UsageError(f"{paths.spell(path)} is not a dense tensor, so it takes no index")
-        views.append((path, Node(geometry.indexed(node.value, index))))
+        views.append((path, Node(geometry.indexed(tensor, index))))
     return views
 
 

@@ -157,10 +157,14 @@ def _zip64_field(size: int, offset: int) -> bytes:
 
 
 class Writer:
-    """Stored members back to back, each padded to `alignment` and followed by a descriptor."""
+    """Stored members back to back, each padded to `alignment` and followed by a descriptor.
+
+    The archive starts where the output is, which may be inside a larger file.
+    """
 
     def __init__(self, output: Output, alignment: int = 64) -> None:
         self._output = output
+        self._start = output.position
         self._alignment = alignment
         self._directory = bytearray()
         self._count = 0
@@ -175,7 +179,7 @@ class Writer:
         self, name: str, size: int, chunks: Iterable[bytes | memoryview], known_crc: int = 0
     ) -> None:
         output, encoded = self._output, name.encode("utf-8", "surrogateescape")
-        offset = output.position
+        offset = output.position - self._start
         wide = _zip64_field(size, offset)
         padding = -(offset + LOCAL.size + len(encoded) + len(wide) + 4) % self._alignment
         extra = wide + b"FB" + padding.to_bytes(2, "little") + b"Z" * padding
@@ -198,9 +202,10 @@ class Writer:
 
     def finish(self) -> None:
         output, count, size = self._output, self._count, len(self._directory)
-        start = output.position
+        start = output.position - self._start
         output.write(self._directory)
-        output.write(_END64.pack(b"PK\6\6", 44, 45, 45, 0, 0, count, count, size, start))
-        output.write(_LOCATOR.pack(b"PK\6\7", 0, start + size, 1))
+        if count:  # an empty zip is known by its starting with the last record
+            output.write(_END64.pack(b"PK\6\6", 44, 45, 45, 0, 0, count, count, size, start))
+            output.write(_LOCATOR.pack(b"PK\6\7", 0, start + size, 1))
         few = min(count, 0xFFFF)
         output.write(_END.pack(b"PK\5\6", 0, 0, few, few, min(size, _LIMIT), min(start, _LIMIT), 0))

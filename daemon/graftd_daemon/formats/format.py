@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from graftd_daemon.core import ggml
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import Job, Plan
 from graftd_protocol.errors import UsageError
@@ -34,4 +35,12 @@ class Format(NamedTuple):
         planner: Callable[[Job], Plan] | None = vars(self.load()).get("plan")
         if planner is None:
             raise UsageError(f"graftd cannot write {self.title}; save as .safetensors or .pt")
-        return planner(job)
+        if job.source.portable and job.source.format != self.name:
+            job.root = job.source.portable(job)
+        root, lost = job.root, list(job.lost)
+        plan = planner(job)
+        # Looking for GGUF's blocks only now saves every other save a pass over the tree.
+        if job.lost != lost and (decoded := ggml.decode_all(root)) is not root:
+            job.root, job.lost[:] = decoded, lost
+            return planner(job)
+        return plan

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graftd_daemon.core import task
-from graftd_daemon.formats import signatures
+from graftd_daemon.formats import remote, signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
 from graftd_daemon.formats.table import FORMATS
 from graftd_daemon.storage import commit
+from graftd_daemon.storage.remote import addresses
 from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol import urls
 from graftd_protocol.errors import FormatError, NotFoundError, UsageError, from_os_error
 
 _CACHE_BLOB = re.compile(r"/blobs/(?:[0-9a-f]{2}/)*[0-9a-f]{40,64}\Z")
@@ -23,6 +25,8 @@ def canonical(path: str) -> str:
 
     Symbolic links are followed, except into the blobs that a Hugging Face cache shares.
     """
+    if urls.is_url(path):
+        return addresses.name_of(path)
     if "\0" in path or not os.path.isabs(path := os.path.expanduser(path)):
         raise UsageError(f"{path!r} is not an absolute path, and the daemon has no current folder")
     while True:
@@ -40,11 +44,16 @@ def canonical(path: str) -> str:
         path = target
 
 
+def candidate_at(path: str, file: SourceFile | None = None) -> Candidate:
+    """What is at a canonical path, on disk or on a server."""
+    return remote.candidate_at(path) if urls.is_url(path) else Candidate(path, file)
+
+
 def detect(candidate: Candidate) -> Format:
     for known in FORMATS:
         if known.claims(candidate):
             return known
-    if not candidate.is_folder and not os.path.exists(candidate.path):
+    if not candidate.is_folder and not candidate.exists:
         raise NotFoundError(f"{candidate.path}: no such file or folder")
     if not candidate.is_folder:
         _ = candidate.file  # says so, if it is a pipe or a device
@@ -64,8 +73,9 @@ def _collector_paused() -> Iterator[None]:
 def read(path: str, file: SourceFile | None = None) -> Checkpoint:
     """Read the headers at a canonical path. Runs and imports nothing that they name."""
     try:
-        candidate = Candidate(path, file)
-        commit.finish_interrupted(path if candidate.is_folder else os.path.dirname(path))
+        candidate = candidate_at(path, file)
+        if not urls.is_url(path):
+            commit.finish_interrupted(path if candidate.is_folder else os.path.dirname(path))
         job = task.current()
         job.imports = set()
         with job.running(), _collector_paused():

@@ -11,7 +11,7 @@ from graftd_daemon.core.building import build, leaf
 from graftd_daemon.core.data import Data, inline, verify
 from graftd_daemon.core.tensors import AnyTensor, dense
 from graftd_daemon.core.values import new_dict
-from graftd_daemon.formats import archive, safetensors, signatures, torch_zip
+from graftd_daemon.formats import archive, opening, safetensors, signatures, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles.storages import PickleDetails
 from graftd_protocol.errors import ChecksumError, FormatError, TruncatedError
@@ -155,13 +155,13 @@ def _safetensors(candidate: Candidate) -> Checkpoint:
 
 
 def takes(path: str) -> bool:
-    candidate = Candidate(path)
+    candidate = opening.candidate_at(path)
     is_torch = signatures.zip_archive(candidate) and b"/data" in candidate.head
     return is_torch or signatures.safetensors(candidate)
 
 
 def read(path: str) -> Checkpoint:
-    candidate = Candidate(path)
+    candidate = opening.candidate_at(path)
     try:
         return (_torch if signatures.zip_archive(candidate) else _safetensors)(candidate)
     except FormatError as error:

@@ -19,18 +19,31 @@ HF_ENTRY_FILES = [
     for index in ("", ".index.json")
 ]
 
+DCP_INDEX = ".metadata"
+
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _TEXT_PICKLE = re.compile(
     rb"\([dl][p.(]|\([(cIFLSVN]|[}\]][q(.]|c[\w.]+\n[\w.]+\n|[IFL]-?[0-9]+[0-9.e+-]*L?\n|S['\"]"
+)
+# A map whose first key is a string or a small number, an empty map, or a lone array.
+_MSGPACK = re.compile(
+    rb"([\x81-\x8f]|\xde..|\xdf\0...)"
+    rb"([\xa1-\xbf][ -~\xc2-\xf4]|\xd9[ -\xff]|[\0-\x7f][\x80-\x9f\xc7-\xc9])"
+    rb"|\x80\Z|(\xc7.|\xc8..|\xc9....|\xd8)\x01\x93",
+    re.DOTALL,
 )
 
 
 def hf_entries(folder: str) -> list[str]:
     """The files that a load of this folder could start from; the first is the one it would."""
     try:
-        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return hf_entries_among(os.listdir(folder))
     except OSError:
         return []
+
+
+def hf_entries_among(present: list[str]) -> list[str]:
+    names = sorted(name for name in present if not name.startswith("."))
     return (
         [name for name in HF_ENTRY_FILES if name in names]
         or [name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json"))]
@@ -45,7 +58,7 @@ def hf_folder(path: str) -> str | None:
 
 def hf(candidate: Candidate) -> bool:
     if candidate.is_folder:
-        return bool(hf_entries(candidate.path))
+        return bool(hf_entries_among(candidate.names))
     head = candidate.head
     return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and (
         b'"weight_map"' in head or candidate.path.endswith(".index.json")
@@ -54,6 +67,52 @@ def hf(candidate: Candidate) -> bool:
 
 def zip_archive(candidate: Candidate) -> bool:
     return candidate.head.startswith(b"PK\x03\x04")
+
+
+def dcp_folder(path: str) -> str | None:
+    """A folder that also has Hugging Face weights means those, and its `.metadata` means this."""
+    folder, name = os.path.split(path)
+    index = os.path.join(folder, DCP_INDEX)
+    if (name != DCP_INDEX and not name.endswith(".distcp")) or not os.path.isfile(index):
+        return None
+    return index if hf_entries(folder) else folder
+
+
+def dcp(candidate: Candidate) -> bool:
+    if candidate.is_folder:
+        return DCP_INDEX in candidate.names
+    return candidate.path.endswith("/" + DCP_INDEX) and b"torch.distributed" in candidate.head
+
+
+def gguf(candidate: Candidate) -> bool:
+    return candidate.head.startswith(b"GGUF")
+
+
+def npy(candidate: Candidate) -> bool:
+    return candidate.head.startswith(b"\x93NUMPY")
+
+
+def npz(candidate: Candidate) -> bool:
+    head = candidate.head
+    if not zip_archive(candidate):
+        return head.startswith(b"PK\5\6")  # no member at all
+    first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    return first.endswith(b".npy") or (
+        not first.endswith(b"/data.pkl") and b".npyPK" in _tail(candidate)
+    )
+
+
+def _tail(candidate: Candidate) -> bytes:
+    """The last entries of a zip's directory, which can be too long to read just to tell."""
+    return candidate.file.extent().read(max(candidate.file.size - 16_000, 0))
+
+
+def torchscript(candidate: Candidate) -> bool:
+    return zip_archive(candidate) and b"/constants.pkl" in _tail(candidate)
+
+
+def flax(candidate: Candidate) -> bool:
+    return bool(_MSGPACK.match(candidate.head))
 
 
 def safetensors(candidate: Candidate) -> bool:
@@ -74,7 +133,12 @@ def pickle(candidate: Candidate) -> bool:
 def explain(candidate: Candidate) -> str:
     """What something is, given that no format claims it."""
     if candidate.is_folder:
-        names = sorted(os.listdir(candidate.path))
+        names = candidate.names
+        if any(name.endswith(".distcp") for name in names):
+            return (
+                "the folder has a distributed checkpoint's chunks, but its .metadata is missing; "
+                "the save did not finish, or a copy left out hidden files"
+            )
         if any("-of-" in name for name in names):
             return "the folder has shards, but the index that lists them is missing"
         return "the folder holds no model weights under a usual name; open one of its files"

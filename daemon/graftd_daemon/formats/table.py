@@ -8,6 +8,7 @@ from graftd_daemon.formats.format import Format
 from graftd_daemon.formats.graphs.rows import ROWS as GRAPHS
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
 from graftd_daemon.formats.tf.rows import ROWS as TENSORFLOW
+from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pyth")
@@ -15,12 +16,20 @@ _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pyth")
 # The first that claims a file reads it.
 FORMATS = [
     Format("hf", "a Hugging Face folder", "hf", signatures.hf, (), signatures.hf_folder, True),
+    Format(
+        "dcp", "a distributed checkpoint", "dcp", signatures.dcp, (), signatures.dcp_folder, True
+    ),
+    Format("gguf", "GGUF", "gguf", signatures.gguf, (".gguf",)),
+    Format("npy", "a NumPy array", "arrays.npy", signatures.npy, (".npy",)),
     *TENSORFLOW,
     *HDF5,
+    Format("npz", "a NumPy archive", "arrays.npz", signatures.npz, (".npz",)),
+    Format("torchscript", "TorchScript", "torchscript", signatures.torchscript),
     Format("torch", "a torch zip file", "torch_zip", signatures.zip_archive, _TORCH),
     Format("safetensors", "safetensors", "safetensors", signatures.safetensors, (".safetensors",)),
     Format("torch-legacy", "a non-zip torch file", "torch_legacy", signatures.torch_legacy, _TORCH),
     Format("pickle", "a pickle", "plain_pickle", signatures.pickle, (".pkl", ".pickle")),
+    Format("flax", "Flax msgpack", "flax", signatures.flax, (".msgpack",)),
     *GRAPHS,  # protocol buffers have no signature, so they come last
 ]
 
@@ -35,6 +44,10 @@ def named(name: str) -> Format:
 
 def for_destination(destination: str, source: Checkpoint, asked: str | None) -> Format:
     """`--format` decides, then the extension, then the source."""
+    if urls.is_url(destination):
+        raise UsageError(
+            f"{destination} is remote, and graftd writes only to local disk; give a local DEST"
+        )
     if asked is not None:
         return named(asked)
     own, extension = named(source.format), os.path.splitext(destination)[1].lower()

@@ -72,16 +72,20 @@ def read_pickle(records: dict[str, Data], name: str = "data") -> tuple[Node, int
     return lifting.lift(pickle, storages.resolver(find)), pickle.protocol
 
 
-def read(candidate: Candidate) -> Checkpoint:
-    folder, records = records_of(archive.read_members(candidate.file.extent()))
-    if "constants.pkl" in records:
-        raise FormatError("this is a TorchScript archive; save its state_dict() to open it here")
-    problems: tuple[str, ...] = ()
+def pickle_problems(records: dict[str, Data]) -> tuple[str, ...]:
     try:
         if records["data.pkl"].nbytes < _VERIFY_PICKLE_BELOW:
             verify(records["data.pkl"], "data.pkl")
     except ChecksumError:
-        problems = ("CRC mismatch in data.pkl: names, shapes or plain values may be damaged",)
+        return ("CRC mismatch in data.pkl: names, shapes or plain values may be damaged",)
+    return ()
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    folder, records = records_of(archive.read_members(candidate.file.extent()))
+    if "constants.pkl" in records:
+        raise FormatError("this is a TorchScript archive, and not a state dict")
+    problems = pickle_problems(records)
     root, protocol = read_pickle(records)
     stated = records[".storage_alignment"].read(0, 8) if ".storage_alignment" in records else b""
     alignment = int(stated) if stated.isdigit() and 0 < int(stated) <= 1 << 15 else 64

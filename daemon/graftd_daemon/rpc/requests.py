@@ -13,7 +13,7 @@ from graftd_daemon import commands
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Command, Result
 from graftd_daemon.core.task import Task
-from graftd_protocol import locations, paths
+from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import DeviceError, Error, InternalError, VersionError, from_os_error
 from graftd_protocol.table import Table
 from graftd_protocol.units import format_size
@@ -85,7 +85,8 @@ def _explained(error: Exception) -> Error:
 
 def _refusal(error: Exception) -> JsonRpcException:
     explained = _explained(error)
-    message = "\n".join(map(paths.printable, str(explained).split("\n")))
+    lines = urls.without_credentials(str(explained)).split("\n")
+    message = "\n".join(map(paths.printable, lines))
     return JsonRpcException(message, explained.code, {"kind": type(explained).__name__})
 
 

@@ -100,8 +100,10 @@ class Registry:
                 self._sessions[identifier] = session
                 if os.path.isdir(path):
                     output.sweep(path)
-            elif client and known is None and (problem := session.refresh(client)):
-                raise problem
+            elif client and known is None:
+                session.checkpoint.recheck()
+                if problem := session.refresh(client):
+                    raise problem
             if client:
                 session.clients.add(client)
                 session.last_used = time.monotonic()

@@ -7,9 +7,10 @@ from typing import Any
 
 from graftd_daemon.core import keys, task
 from graftd_daemon.formats import signatures
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hf.reading import CONFIG, CONFIG_FILE, Folder, read_index, read_json
 from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
@@ -30,6 +31,10 @@ def folder_of(source: Checkpoint) -> str | None:
     return (
         folder if name in signatures.HF_ENTRY_FILES and any(map(os.path.isfile, configs)) else None
     )
+
+
+def _remote_folder(source: Checkpoint) -> RemoteCandidate | None:
+    return source.details.remote if isinstance(source.details, Folder) else None
 
 
 def weight_files(folder: str, entry: str) -> list[str]:
@@ -59,9 +64,10 @@ def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
     )
 
 
-def config_on_disk(folder: str | None) -> dict[str, Any] | None:
+def stored_config(source: Checkpoint) -> dict[str, Any] | None:
+    near, folder = _remote_folder(source) or Candidate(source.path), folder_of(source)
     try:
-        config = read_json(SourceFile(os.path.join(folder, CONFIG_FILE))) if folder else None
+        config = read_json(near.beside(os.path.join(folder, CONFIG_FILE)).file) if folder else None
     except Error:
         return None
     return config if isinstance(config, dict) else None
@@ -77,7 +83,7 @@ def config_of(job: Job) -> dict[str, Any] | None:
         except (keys.NotLiteralError, TypeError) as error:
             raise Error(f"/{CONFIG} holds something that JSON cannot: {error}") from None
     else:
-        config = None if job.origin else config_on_disk(folder_of(job.source))
+        config = None if job.origin else stored_config(job.source)
     if isinstance(config, dict) and job.dtype in ("float16", "bfloat16", "float32", "float64"):
         sections = [config, *(part for part in config.values() if isinstance(part, dict))]
         for section in sections:
@@ -90,6 +96,11 @@ def config_of(job: Job) -> dict[str, Any] | None:
 def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
     """Everything else in the source's folder, except other copies of the weights."""
     own = {source.path for source in job.source.sources if source.name != CONFIG_FILE}
+    if remote := _remote_folder(job.source):
+        others = remote.other_files(
+            lambda name: os.path.join(folder, name) not in own and not _WEIGHTS.fullmatch(name)
+        )
+        return {name: copied(file.path, file) for name, file in others.items()}
     files, stale = {}, []
     for parent, folders, names in os.walk(folder):
         folders[:] = [

@@ -13,6 +13,7 @@ from graftd_daemon.core.tree import ANNOTATION, Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import safetensors, signatures, torch_legacy, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint, inside
+from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 from graftd_protocol.units import counted, listed
@@ -34,6 +35,7 @@ class Folder(NamedTuple):
     entry: str  # the index, or the only file of weights
     shard_index: dict[str, Any] | None
     shards: list[Shard]
+    remote: RemoteCandidate | None = None  # the folder, if it is on a server
 
 
 def read_json(file: SourceFile) -> Any:
@@ -59,8 +61,8 @@ def read_index(file: SourceFile) -> tuple[dict[str, Any], dict[str, list[str]]]:
     return index, dict(sorted(listing.items(), key=lambda item: tree.natural(item[0])))
 
 
-def read_shard(folder: str, name: str) -> Shard:
-    candidate = Candidate(inside(folder, name))
+def read_shard(folder: str, name: str, near: Candidate | None = None) -> Shard:
+    candidate = (near or Candidate(folder)).beside(inside(folder, name))
     try:
         if signatures.safetensors(candidate):
             tensors, metadata, _ = safetensors.read_tensors(candidate.file)
@@ -86,17 +88,20 @@ def read_shard(folder: str, name: str) -> Shard:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _read_shards(folder: str, listing: dict[str, list[str]]) -> tuple[list[Shard], list[str]]:
+def _read_shards(
+    near: Candidate, folder: str, listing: dict[str, list[str]]
+) -> tuple[list[Shard], list[str]]:
+    present = near.map(lambda name: near.beside(inside(folder, name)).exists, listing)
     missing = [
         f"{name} is missing, with {counted(len(names), 'tensor')}: {listed(names, 20)}"
-        for name, names in listing.items()
-        if not os.path.exists(inside(folder, name))
+        for (name, names), exists in zip(listing.items(), present, strict=True)
+        if not exists
     ]
     if missing:
         raise FormatError(
             f"{'; '.join(missing)}. Fetch it again, or open the other shards one by one"
         )
-    shards = [read_shard(folder, name) for name in listing]
+    shards = near.map(lambda name: read_shard(folder, name, near), listing)
     homes: dict[str, str] = {}
     problems: list[str] = []
     for shard in shards:
@@ -119,7 +124,7 @@ def _read_shards(folder: str, listing: dict[str, list[str]]) -> tuple[list[Shard
 def _entry_file(candidate: Candidate) -> tuple[str, str]:
     if not candidate.is_folder:
         return os.path.split(candidate.path)
-    first, *others = signatures.hf_entries(candidate.path)
+    first, *others = signatures.hf_entries_among(candidate.names)
     if others and first not in signatures.HF_ENTRY_FILES:
         raise FormatError(
             f"the folder holds several models; open one of {listed([first, *others])}"
@@ -130,14 +135,15 @@ def _entry_file(candidate: Candidate) -> tuple[str, str]:
 def read(candidate: Candidate) -> Checkpoint:
     folder, entry = _entry_file(candidate)
     sources, index, problems = [], None, list[str]()
+    first, config = (candidate.beside(os.path.join(folder, name)) for name in (entry, CONFIG_FILE))
     if entry.endswith(".json"):
-        sources.append(SourceFile(os.path.join(folder, entry)))
+        sources.append(first.file)
         index, listing = read_index(sources[0])
-        shards, problems = _read_shards(folder, listing)
+        shards, problems = _read_shards(candidate, folder, listing)
     else:
-        if not os.path.exists(os.path.join(folder, entry)):
+        if not first.exists:
             raise FormatError(f"{entry} is a link to a file that is missing")
-        shards = [read_shard(folder, entry)]
+        shards = [read_shard(folder, entry, candidate)]
     sources += [shard.file for shard in shards]
     entries: list[Entry] = [leaf(*item) for shard in shards for item in shard.tensors.items()]
     container = new_dict()
@@ -148,13 +154,14 @@ def read(candidate: Candidate) -> Checkpoint:
         container = original.root.value
         if table := module_metadata.table_of(original.root):
             entries.append(nested(module_metadata.NAME, table, table.slot))
-    if os.path.isfile(os.path.join(folder, CONFIG_FILE)):
-        sources.append(SourceFile(os.path.join(folder, CONFIG_FILE)))
+    if config.is_optional_file:
+        sources.append(config.file)
         try:
             entries.append(nested(CONFIG, _config_node(sources[-1]), ANNOTATION))
         except FormatError as error:
             problems.append(str(error))
-    details = Folder(folder, entry, index, shards)
+    remote = candidate.beside(folder) if isinstance(candidate, RemoteCandidate) else None
+    details = Folder(folder, entry, index, shards, remote)
     root = build(container, entries)
     return Checkpoint(root, "hf", candidate.path, tuple(sources), details, tuple(problems))
 

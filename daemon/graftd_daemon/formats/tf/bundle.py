@@ -10,6 +10,7 @@ from graftd_daemon.core.contents import contents, stream_tensor
 from graftd_daemon.core.data import Data, inline, stream, swapped
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tensors import AnyTensor, Shape
+from graftd_daemon.formats.checkpoint import Candidate
 from graftd_daemon.formats.planning import PlannedFile
 from graftd_daemon.formats.tf import messages, slices, tables, types
 from graftd_daemon.formats.tf.checksums import BundleBytes, Crc32c
@@ -42,12 +43,13 @@ def _read_index(index: SourceFile) -> tuple[Any, dict[bytes, Any]]:
 class _Shards:
     """The data files. Damage is gathered, so that one message names every tensor it costs."""
 
-    def __init__(self, prefix: str, header: Any) -> None:
+    def __init__(self, near: Candidate, prefix: str, header: Any) -> None:
         count = header.num_shards
         self._paths = [f"{prefix}.data-{number:05}-of-{count:05}" for number in range(count)]
         self._big_endian = bool(header.endianness)
         self._lost: dict[int, dict[str, int]] = {}
-        self.files = {n: SourceFile(p) for n, p in enumerate(self._paths) if os.path.exists(p)}
+        shards = map(near.beside, self._paths)
+        self.files = {number: shard.file for number, shard in enumerate(shards) if shard.exists}
 
     def data(self, name: str, entry: Any, dtype: str, shape: Shape) -> Data:
         size, file = types.item_size(dtype), self.files.get(entry.shard_id)
@@ -82,10 +84,10 @@ class _Shards:
             )
 
 
-def read(prefix: str) -> tuple[Variables, list[SourceFile]]:
-    index = SourceFile(prefix + ".index")
+def read(near: Candidate, prefix: str) -> tuple[Variables, list[SourceFile]]:
+    index = near.beside(prefix + ".index").file
     header, entries = _read_index(index)
-    shards, variables = _Shards(prefix, header), Variables()
+    shards, variables = _Shards(near, prefix, header), Variables()
     for key, entry in entries.items():
         if key.startswith(b"\0"):  # a slice
             continue

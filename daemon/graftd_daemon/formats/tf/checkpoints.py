@@ -11,7 +11,6 @@ from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.tf import bundle, locating, naming, state, types
 from graftd_daemon.formats.tf.bundle import Variables
 from graftd_daemon.formats.tf.naming import OBJECT_GRAPH, TensorFlowNames
-from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error, FormatError, UsageError
 from graftd_protocol.units import listed
 
@@ -21,9 +20,11 @@ def read(candidate: Candidate) -> Checkpoint:
     if candidate.is_folder:
         names = listed([os.path.basename(path) for path in locating.prefixes_in(prefix)])
         raise FormatError(f"no `checkpoint` file says which of {names} to open; name one of them")
-    is_v1 = not locating.has_index(prefix)
+    is_remote = locating.is_remote_index(prefix)
+    prefix = prefix.removesuffix(".index") if is_remote else prefix
+    is_v1 = not is_remote and not locating.has_index(prefix)
     if not is_v1:
-        variables, files = bundle.read(prefix)
+        variables, files = bundle.read(candidate, prefix)
     elif paths := locating.v1_files(prefix):
         from graftd_daemon.formats.tf import v1
 
@@ -31,9 +32,10 @@ def read(candidate: Candidate) -> Checkpoint:
     else:
         name = os.path.basename(prefix)
         raise FormatError(f"{name}.index is missing, and only it says what the data files hold")
-    meta = SourceFile(prefix + ".meta") if os.path.isfile(prefix + ".meta") else None
+    graph = candidate.beside(prefix + ".meta")
+    meta = graph.file if graph.is_optional_file else None
     root = naming.tree_of(variables, meta.extent() if meta else None, is_v1)
-    return Checkpoint(root, "tensorflow", prefix, (*files, meta) if meta else tuple(files))
+    return Checkpoint(root, "tensorflow", candidate.path, (*files, meta) if meta else tuple(files))
 
 
 def copied(data: Data, name: str) -> PlannedFile:

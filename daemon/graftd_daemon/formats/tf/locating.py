@@ -6,6 +6,7 @@ import re
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.checkpoint import Candidate
 from graftd_daemon.formats.tf import state
+from graftd_protocol import urls
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _V2_FILE = re.compile(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})\Z")
@@ -102,7 +103,14 @@ def prefix(path: str) -> str | None:
     return None
 
 
+def is_remote_index(path: str) -> bool:
+    """A server may not list files, so there a checkpoint goes by the name of its index."""
+    return urls.is_url(path) and path.endswith(".index")
+
+
 def claims(candidate: Candidate) -> bool:
+    if is_remote_index(candidate.path):
+        return candidate.is_file
     return bool(prefixes_in(candidate.path)) if candidate.is_folder else _is_prefix(candidate.path)
 
 

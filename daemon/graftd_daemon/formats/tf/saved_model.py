@@ -24,7 +24,7 @@ def read(candidate: Candidate) -> Checkpoint:
         raise FormatError(
             f"{_PREFIX}.index is missing, so this SavedModel has no variables to open"
         )
-    variables, files = bundle.read(prefix)
+    variables, files = bundle.read(candidate, prefix)
     graphs = [os.path.join(folder, name) for name in _GRAPHS]
     files += [SourceFile(path) for path in graphs if os.path.isfile(path)]
     root = naming.tree_of(variables, is_saved_model=True)

@@ -82,7 +82,7 @@ def config_of(root: Node, checkpoint: Checkpoint) -> dict[str, Any]:
         except keys.NotLiteralError:
             return {}
         return config if isinstance(config, dict) else {}
-    return companions.config_on_disk(companions.folder_of(checkpoint)) or {}
+    return companions.stored_config(checkpoint) or {}
 
 
 def _stated(config: dict[str, Any], names: tuple[str, ...]) -> tuple[str, int] | None:

@@ -1,0 +1,149 @@
+"""The file as a whole. Quantized blocks are copied, and never decoded or encoded, by a save."""
+
+import struct
+from math import prod
+from typing import NamedTuple
+
+from graftd_daemon.core import ggml, task
+from graftd_daemon.core.building import build, leaf, nested
+from graftd_daemon.core.contents import stream_tensor
+from graftd_daemon.core.data import Data
+from graftd_daemon.core.dtypes import ITEM_SIZES
+from graftd_daemon.core.limits import MAX_RANK
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, dense
+from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.values import Scalar, new_dict
+from graftd_daemon.formats import flattening
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.cursor import Cursor
+from graftd_daemon.formats.flattening import Named
+from graftd_daemon.formats.gguf import metadata
+from graftd_daemon.formats.gguf.metadata import number
+from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.sources import truncated
+from graftd_protocol.errors import Error, FormatError
+from graftd_protocol.units import listed
+
+_DTYPES = {
+    **{0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"},
+    **{24: "int8", 25: "int16", 26: "int32", 27: "int64"},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SPLIT_COUNT = "split.tensors.count"
+_LONGEST_NAME, _MOST_AXES = 63, 4  # in llama.cpp
+
+
+class _Details(NamedTuple):
+    types: metadata.Types
+    names: frozenset[str]
+
+
+def _alignment(entries: dict[str, Node], error: type[Error]) -> int:
+    stated = (
+        metadata.integer(entries, "general.alignment") if "general.alignment" in entries else 32
+    )
+    if not stated or not 0 < stated <= 1 << 24 or stated & (stated - 1):
+        raise error("general.alignment must be a power of two")
+    return stated
+
+
+def _tensor(file: Data, name: str, shape: Shape, code: int, start: int) -> AnyTensor:
+    plain = _DTYPES.get(code)
+    dtype, elements, size = (plain, 1, ITEM_SIZES[plain]) if plain else ggml.block_layout(code)
+    if (shape[-1] if shape else 1) % elements or max(shape, default=0) >> 63:
+        raise FormatError(f"its header is damaged: {name} cannot be {dtype} of shape {list(shape)}")
+    nbytes = prod(shape) // elements * size
+    if nbytes and start + nbytes > file.nbytes:
+        raise truncated(start + nbytes, file.nbytes)
+    data = file.part(start, nbytes)
+    if plain:
+        return dense(data, dtype, shape)
+    return Encoded(
+        fresh(), ggml.ENCODING, dtype, shape, (dense(data, "uint8", (nbytes,)),), (code,)
+    )
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    cursor = Cursor(candidate.file.extent())
+    _, version, count, pairs = struct.unpack("<4sIQQ", cursor.take(24))
+    if version not in (2, 3):
+        kind = f"version {version}" if version & 0xFFFF else "big-endian"
+        raise FormatError(f"this GGUF file is {kind}; graftd reads little-endian versions 2 and 3")
+    table, types = metadata.read(cursor, pairs)
+    cursor.need(24 * count)
+    described = {}
+    for _ in range(count):
+        name, rank = metadata.text(cursor), number(cursor, 4)
+        if rank > MAX_RANK or name in described:
+            raise FormatError(f"its header is damaged at the tensor {name[:100]}")
+        *sizes, code, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+        described[name] = tuple(reversed(sizes)), code, offset
+    base = cursor.position + -cursor.position % _alignment(dict(table.children), FormatError)
+    entries = [
+        leaf(name, _tensor(cursor.data, name, shape, code, base + offset))
+        for name, (shape, code, offset) in described.items()
+    ]
+    if (parts := metadata.integer(dict(table.children), "split.count") or 1) > 1:
+        task.notice(f"this model is split over {parts} files, and each opens on its own")
+    root = build(new_dict(), [*entries, nested(metadata.NAME, table, ANNOTATION)])
+    details = _Details(types, frozenset(described))
+    sources = (candidate.file,)
+    return Checkpoint(root, "gguf", candidate.path, sources, details, portable=metadata.as_strings)
+
+
+def _holds(tensor: AnyTensor) -> bool:
+    return (
+        tensor.encoding == ggml.ENCODING if isinstance(tensor, Encoded) else tensor.dtype in _CODES
+    )
+
+
+def _notice_limits(table: list[Named], entries: dict[str, Node]) -> None:
+    refused = [
+        entry.key
+        for entry in table
+        if len(metadata.packed_text(entry.key)) - 8 > _LONGEST_NAME
+        or len(entry.tensor.shape) > _MOST_AXES
+    ]
+    if refused:
+        task.notice(
+            f"llama.cpp takes names of at most {_LONGEST_NAME} bytes and at most {_MOST_AXES} "
+            f"axes, so it will refuse {listed(refused)}"
+        )
+    if "general.architecture" not in entries and "split.no" not in entries:
+        task.notice("without general.architecture in its metadata, llama.cpp cannot run this file")
+
+
+def plan(job: Job) -> PlannedFile:
+    source = job.source.details if isinstance(job.source.details, _Details) else None
+    table, entries = flattening.flatten(job, _holds), metadata.entries_of(job.root)
+    flattening.notice_copied_ties(table)
+    flattening.notice_dropped_annotations(job.root, (metadata.NAME,))
+    _notice_limits(table, entries)
+    total = metadata.integer(entries, _SPLIT_COUNT)
+    if source and total is not None and len(table) != len(source.names):
+        entries[_SPLIT_COUNT] = Node(Scalar(total + len(table) - len(source.names)))
+        task.notice(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
+    pairs, alignment = (
+        metadata.packed(entries, source.types if source else {}),
+        _alignment(entries, Error),
+    )
+    described, offset = bytearray(), 0
+    for key, _, tensor in table:
+        code = ggml.code_of(tensor) if isinstance(tensor, Encoded) else _CODES[tensor.dtype]
+        rank = len(tensor.shape)
+        described += metadata.packed_text(key)
+        described += struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), code, offset)
+        offset += tensor.nbytes + -tensor.nbytes % alignment
+
+    def write(output: Output) -> None:
+        output.write(struct.pack("<4sIQQ", b"GGUF", 3, len(table), len(entries)))
+        output.copy(pairs, "the metadata")
+        output.write(described)
+        for key, _, tensor in table:
+            output.write(bytes(-output.position % alignment))
+            output.write_chunks(stream_tensor(tensor.parts[0], key, output.buffer))
+        output.write(bytes(-output.position % alignment))
+
+    return PlannedFile(pairs.nbytes + offset, write)

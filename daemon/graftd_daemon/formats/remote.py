@@ -1,0 +1,98 @@
+"""A checkpoint on a server, for the same readers that take one on disk."""
+
+import posixpath
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from graftd_daemon.core import task
+from graftd_daemon.formats import signatures
+from graftd_daemon.formats.checkpoint import Candidate, Outcome
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import Error
+
+if TYPE_CHECKING:
+    from graftd_daemon.storage.remote.files import Remote
+
+_AT_ONCE = 8
+# What to ask a web server for, since it does not list folders.
+_ENTRY_FILES = (*signatures.HF_ENTRY_FILES, signatures.DCP_INDEX)
+_COMPANIONS = (
+    *("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
+)
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".tflite", ".h5")
+
+
+class RemoteCandidate(Candidate):
+    def __init__(self, path: str, remote: "Remote") -> None:
+        super().__init__(path)
+        self._remote = remote
+
+    @cached_property
+    def is_file(self) -> bool:
+        return not self.path.endswith("/") and self._remote.find(self.path) is not None
+
+    @property
+    def is_optional_file(self) -> bool:
+        return self._remote.find(self.path, is_guess=True) is not None
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return not self.is_file and bool(self.names)
+
+    @property
+    def exists(self) -> bool:
+        return self.is_file
+
+    @cached_property
+    def file(self) -> SourceFile:
+        file = self._remote.find(self.path)
+        if file is None:
+            raise self._remote.missing(self.path)
+        return file
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [] if self.is_file else sorted(self._remote.names(self.path, _ENTRY_FILES))
+
+    def beside(self, path: str) -> "RemoteCandidate":
+        return RemoteCandidate(path, self._remote)
+
+    def map(self, work: Callable[[str], Outcome], names: Iterable[str]) -> list[Outcome]:
+        job = task.current()
+
+        def run(name: str) -> Outcome:
+            with job.running():
+                job.advance()
+                return work(name)
+
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            return list(threads.map(run, names))
+
+    def other_files(self, wanted: Callable[[str], bool]) -> dict[str, SourceFile]:
+        """Those at the top of a model's folder, apart from its weights in any other form."""
+        names = [
+            name
+            for name in self._remote.names(self.path, _COMPANIONS)
+            if wanted(name) and not name.startswith(".") and not name.endswith(_OTHER_WEIGHTS)
+        ]
+        files = self.map(lambda name: self.beside(posixpath.join(self.path, name)).file, names)
+        return dict(zip(names, files, strict=True))
+
+
+def candidate_at(name: str) -> RemoteCandidate:
+    try:
+        from graftd_daemon.storage.remote.files import Remote
+
+        candidate = RemoteCandidate(name, Remote(name))
+    except ImportError as error:
+        raise Error(
+            f"opening a URL needs the remote extra, and {error.name or 'part of it'} is missing: "
+            'run `pip install ".[remote]"` in your clone of graftd'
+        ) from None
+    if not candidate.is_folder:
+        _ = candidate.file  # says why, if it is not there
+    return candidate

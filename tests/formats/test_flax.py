@@ -1,0 +1,69 @@
+"""Flax msgpack, judged by Flax."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flax import serialization
+
+import graftd
+from graftd_daemon.formats import flax, opening, table, writing
+from graftd_daemon.formats.planning import Job
+from support import samples
+from support.comparing import assert_same
+from support.foreign import write_flax
+
+
+def load(path):
+    return serialization.msgpack_restore(Path(path).read_bytes())
+
+
+def test_edits_load_in_flax(opened):
+    wanted = load(write_flax("checkpoint_7"))
+    checkpoint = opened("checkpoint_7")
+    checkpoint.mv("/params/Dense_0", "/params/head")
+    checkpoint.set("/step", 8)
+    checkpoint.set("/rate", 0.25)
+    checkpoint.rm("/none")
+    checkpoint.save()
+    wanted["params"] = {k.replace("Dense_0", "head"): v for k, v in wanted["params"].items()}
+    del wanted["none"]
+    assert_same(load("checkpoint_7"), wanted | {"step": 8, "rate": np.float32(0.25)})
+
+
+def test_a_move_into_a_new_directory_nests(opened):
+    kernel = load(write_flax("m.msgpack"))["params"]["Dense_0"]["kernel"]
+    checkpoint = opened("m.msgpack")
+    checkpoint.mv("/params/Dense_0", "/params/encoder/block/")
+    checkpoint.save()
+    assert_same(load("m.msgpack")["params"]["encoder"]["block"]["Dense_0"]["kernel"], kernel)
+
+
+def test_to_and_from_torch(opened):
+    opened(write_flax("m.msgpack")).export("/params/Dense_0", "m.pt")
+    assert torch.load("m.pt")["bias"].dtype == torch.bfloat16
+    assert torch.equal(torch.load("m.pt")["kernel"], torch.arange(12.0).reshape(3, 4))
+    state = samples.training_state()
+    opened(samples.saved(state, "t.pt")).save("t.msgpack")
+    assert load("t.msgpack")["epoch"] == 3
+    for key, tensor in state["model"].items():
+        assert_same(load("t.msgpack")["model"][key], tensor.numpy())
+
+
+def test_what_msgpack_cannot_hold_is_listed(opened):
+    checkpoint = opened(samples.saved({"w": torch.eye(2).to_sparse(), "n": 1 << 70}, "m.pt"))
+    with pytest.raises(graftd.LossyError, match=r"(?s)/w \(sparse.*/n \(int"):
+        checkpoint.save("m.msgpack")
+
+
+def test_large_arrays_are_chunked_as_flax_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 100)
+    monkeypatch.setattr(flax, "_LARGEST_ARRAY", 70)
+    array, copy = np.arange(77.0).reshape(7, 11), str(tmp_path / "copy")
+    (tmp_path / "m").write_bytes(serialization.msgpack_serialize({"w": array}))
+    source = opening.read(str(tmp_path / "m"))
+    plan = table.named("flax").plan(Job(source.root, source, copy))
+    writing.execute(plan, copy, lambda _: None, True)
+    assert b"__msgpack_chunked_array__" in Path(copy).read_bytes()
+    assert_same(load(copy), {"w": array})

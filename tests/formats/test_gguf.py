@@ -1,0 +1,143 @@
+"""GGUF, judged by the gguf package."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import graftd
+from support.foreign import write_gguf
+
+Kind = gguf.GGMLQuantizationType
+
+
+def fields(path):
+    found = gguf.GGUFReader(path).fields.items()
+    return {key: (f.types, f.contents()) for key, f in found if not key.startswith("GGUF.")}
+
+
+def blocks(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return {t.name: (t.tensor_type, t.shape.tolist(), t.data.tobytes()) for t in tensors}
+
+
+def values(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return {t.name: gguf.dequantize(np.array(t.data), t.tensor_type) for t in tensors}
+
+
+def test_an_unedited_save_is_the_same_bytes(opened):
+    opened(write_gguf("m.gguf")).save("copy.gguf")
+    assert Path("copy.gguf").read_bytes() == Path("m.gguf").read_bytes()
+
+
+def test_renames_removals_and_metadata_edits_leave_blocks_untouched(daemon):
+    old, metadata = blocks(write_gguf("m.gguf")), fields("m.gguf")
+    daemon.run(
+        "m.gguf",
+        "-c",
+        "mv blk/0 blk/1; rm output_norm; set __metadata__/general.name pruned; "
+        "set __metadata__/llama.context_length 4096; set __metadata__/llama.rope.freq_base 5e5; "
+        "rm __metadata__/flag; set __metadata__/sizes/1 9; set __metadata__/added 3; save",
+    )
+    del old["output_norm.weight"], metadata["flag"]
+    assert blocks("m.gguf") == {key.replace("blk.0", "blk.1"): old[key] for key in old}
+    edits = {"general.name": "pruned", "llama.context_length": 4096, "sizes": [1, 9, 3]}
+    for key, value in (edits | {"llama.rope.freq_base": 5e5}).items():
+        metadata[key] = metadata[key][0], value
+    assert fields("m.gguf") == metadata | {"added": ([gguf.GGUFValueType.UINT32], 3)}
+
+
+def test_a_new_alignment_moves_the_blocks(opened):
+    old = blocks(write_gguf("m.gguf"))
+    checkpoint = opened("m.gguf")
+    checkpoint.set("/__metadata__/general.alignment", 256)
+    checkpoint.save()
+    assert blocks("m.gguf") == old
+    assert all(t.data_offset % 256 == 0 for t in gguf.GGUFReader("m.gguf").tensors)
+
+
+def test_a_value_that_its_type_cannot_hold_is_refused(daemon):
+    before = Path(write_gguf("m.gguf")).read_bytes()
+    script = "set __metadata__/llama.context_length -1; save"
+    assert "uint32" in daemon.error("m.gguf", "-c", script)
+    assert Path("m.gguf").read_bytes() == before
+
+
+@pytest.mark.parametrize("destination", ["out.safetensors", "out.pt", "out.npz", "out/"])
+def test_export_decodes_the_blocks(opened, destination):
+    opened(write_gguf("m.gguf")).export("/", destination)
+    load = {"out.pt": torch.load, "out.npz": np.load}.get(destination, load_file)
+    found = load(destination.replace("/", "/model.safetensors"))
+    assert sorted(found) == sorted(values("m.gguf"))
+    for name, wanted in values("m.gguf").items():
+        np.testing.assert_array_equal(found[name], wanted)
+
+
+def test_export_converts_decoded_blocks_too(opened):
+    opened(write_gguf("m.gguf")).export("/", "out.safetensors", dtype="bfloat16")
+    for name, wanted in values("m.gguf").items():
+        assert torch.equal(load_file("out.safetensors")[name], torch.tensor(wanted).bfloat16())
+
+
+def test_quantized_values_can_be_viewed(opened):
+    checkpoint = opened(write_gguf("m.gguf"))
+    wanted = values("m.gguf")["blk.0.attn_q.weight"]
+    np.testing.assert_array_equal(checkpoint["/blk/0/attn_q/weight"], wanted)
+    np.testing.assert_array_equal(
+        checkpoint["/blk/0/attn_q/weight[1:3, 30:35]"], wanted[1:3, 30:35]
+    )
+    assert f"{wanted[0, 0]:.4f}" in str(checkpoint.cat("/blk/0/attn_q/weight"))
+    [found] = checkpoint.stats("/blk/0/attn_q/weight")["tensors"]
+    assert (found["min"], found["max"]) == (wanted.min(), wanted.max())
+
+
+def test_every_type_that_the_package_decodes(opened):
+    writer, chance, wanted = gguf.GGUFWriter("all.gguf", "test"), np.random.default_rng(0), {}
+    for kind in Kind:
+        raw = chance.integers(0, 256, (3, 2 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        if gguf.GGML_QUANT_SIZES[kind][0] > 1:
+            writer.add_tensor(kind.name, raw, raw_dtype=kind)
+            try:
+                with np.errstate(all="ignore"):
+                    wanted[kind.name] = gguf.dequantize(raw, kind)
+            except NotImplementedError:
+                continue
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    checkpoint = opened("all.gguf")
+    assert len(wanted) > 15
+    for name, array in wanted.items():
+        np.testing.assert_array_equal(checkpoint[f"/{name}"], array)
+    with pytest.raises(graftd.LossyError, match="Q8_K"):
+        checkpoint.export("/", "out.safetensors")
+    checkpoint.save("copy.gguf")
+    assert blocks("copy.gguf") == blocks("all.gguf")
+
+
+def test_blocks_grafted_from_another_file_stay_blocks(opened):
+    checkpoint = opened(write_gguf("m.gguf"))
+    checkpoint.cp(f"{write_gguf('other.gguf', seed=1)}::/blk/0", "/blk/1")
+    checkpoint.save()
+    assert blocks("m.gguf")["blk.1.attn_q.weight"] == blocks("other.gguf")["blk.0.attn_q.weight"]
+
+
+def test_a_state_dict_becomes_gguf(opened):
+    torch.save({"a.weight": (weight := torch.randn(3, 5)).T}, "m.pt")
+    opened("m.pt").save("m.gguf")
+    np.testing.assert_array_equal(values("m.gguf")["a.weight"], weight.T)
+
+
+def test_diff_compares_decoded_values(daemon):
+    daemon.run(write_gguf("m.gguf"), "diff", write_gguf("same.gguf"))
+    decoded = {name: torch.tensor(array) for name, array in values("m.gguf").items()}
+    decoded["blk.0.ffn_up.weight"][3, 40] += 0.5
+    torch.save(decoded, "decoded.pt")
+    report = daemon.out("m.gguf", "diff", "decoded.pt", status=1)
+    assert report.count("differ") == 1
+    assert "1 of 512 differ, max 0.5" in report
