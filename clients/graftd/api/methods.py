@@ -24,6 +24,62 @@ class Methods:
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def avg(
+        self,
+        *files: DiskPath | Sequence[DiskPath],
+        weights: float | Sequence[float] | None = None,
+        path: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Mean:
+        """Average this checkpoint's floating-point tensors with those of others.
+
+        Sums are in float64, and weights are divided by their total. Integers, plain values and
+        optimizer state stay as they are.
+        """
+        return cast(
+            "results.Mean",
+            self._call(
+                "avg",
+                {
+                    "files": _many(files),
+                    "weights": _many(weights),
+                    "path": path,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def cast(
+        self,
+        path: str,
+        dtype: str,
+        *,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Convert tensors to another dtype, and report values that overflow it.
+
+        In a directory or a pattern, floats become floats and integers become integers; the rest
+        and an optimizer's step counts are left alone. A tensor named by itself is converted as
+        told.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "cast",
+                {
+                    "path": path,
+                    "dtype": dtype,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def cat(self, path: str | None = None) -> results.Printed:
         """Print a value as Python would, or a directory as a dict.
 
@@ -53,6 +109,36 @@ class Methods:
             "results.Result", self._call("close", {"force": force, "ifRevision": if_revision})
         )
 
+    def concat(
+        self,
+        sources: str | Sequence[str],
+        destination: str,
+        *,
+        dim: int = 0,
+        groups: int = 1,
+        keep: bool = False,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Join tensors into one, which takes their place. It is the inverse of `split`."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "concat",
+                {
+                    "sources": _many(sources),
+                    "destination": destination,
+                    "dim": dim,
+                    "groups": groups,
+                    "keep": keep,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def cp(
         self,
         sources: str | Sequence[str],
@@ -60,6 +146,7 @@ class Methods:
         *,
         force: bool = False,
         recursive: bool = False,
+        no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
@@ -77,6 +164,7 @@ class Methods:
                     "destination": destination,
                     "force": force,
                     "recursive": recursive,
+                    "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
@@ -198,6 +286,37 @@ class Methods:
             ),
         )
 
+    def fit(
+        self,
+        reference: DiskPath,
+        path: str | None = None,
+        *,
+        apply: bool = False,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Fit:
+        """List the keys that are missing, unexpected or misshapen for a model, and propose
+        renames.
+
+        A rename is sure if it has no rival and keeps the layer numbers. It exits with 1 unless
+        the checkpoint fits.
+        """
+        return cast(
+            "results.Fit",
+            self._call(
+                "fit",
+                {
+                    "reference": _text(reference),
+                    "path": path,
+                    "apply": apply,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def hash(self, path: str | None = None) -> results.Digests:
         """Print each tensor's SHA-256, which does not depend on the format or the layout.
 
@@ -285,9 +404,9 @@ class Methods:
         """
         return cast("results.Residence", self._call("load", {"path": path, "to": to}))
 
-    def log(self) -> results.Log:
+    def log(self, *, script: bool = False) -> results.Log:
         """List everything that has been done in this session, oldest first, with its author."""
-        return cast("results.Log", self._call("log", {}))
+        return cast("results.Log", self._call("log", {"script": script}))
 
     def ls(
         self,
@@ -317,12 +436,41 @@ class Methods:
             ),
         )
 
+    def merge_lora(
+        self,
+        adapter: DiskPath,
+        *,
+        path: str | None = None,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Merged:
+        """Fold a LoRA adapter into the weights, with the scale and layout that its config gives.
+
+        Tensors that the adapter holds whole, such as a trained head, replace this checkpoint's.
+        An adapter key that fits nothing is an error, and so is any other kind of adapter.
+        """
+        return cast(
+            "results.Merged",
+            self._call(
+                "merge-lora",
+                {
+                    "adapter": _text(adapter),
+                    "path": path,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def mv(
         self,
         sources: str | Sequence[str],
         destination: str,
         *,
         force: bool = False,
+        no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
@@ -340,6 +488,7 @@ class Methods:
                     "sources": _many(sources),
                     "destination": destination,
                     "force": force,
+                    "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
@@ -358,6 +507,17 @@ class Methods:
     def pwd(self, *, path: str | None = None) -> results.Directory:
         """Print the current directory."""
         return cast("results.Directory", self._call("pwd", {"path": path}))
+
+    def reclass(
+        self, old: str, new: str, *, dry_run: bool = False, if_revision: int | None = None
+    ) -> results.Edited:
+        """Rename a pickled class, or the module that it is imported from."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "reclass", {"old": old, "new": new, "dryRun": dry_run, "ifRevision": if_revision}
+            ),
+        )
 
     def redo(
         self, *, force: bool = False, dry_run: bool = False, if_revision: int | None = None
@@ -378,6 +538,91 @@ class Methods:
             "results.Edited", self._call("reload", {"force": force, "ifRevision": if_revision})
         )
 
+    def rename(
+        self,
+        regex: str,
+        replacement: str,
+        path: str | None = None,
+        *,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Renamed:
+        """Replace text in keys, at any depth.
+
+        It sees each key as the framework spells it, such as `layer1.0.conv1.weight`, or with
+        slashes in TensorFlow. Keys keep their order.
+        """
+        return cast(
+            "results.Renamed",
+            self._call(
+                "rename",
+                {
+                    "regex": regex,
+                    "replacement": replacement,
+                    "path": path,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def reshape(
+        self,
+        path: str,
+        *shape: int | str | Sequence[int | str],
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Give a tensor another shape with the same elements, in row-major order."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "reshape",
+                {
+                    "path": path,
+                    "shape": _many(shape),
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def resize(
+        self,
+        path: str,
+        rows: int,
+        *,
+        init: Literal["mean", "zeros"] = "mean",
+        force: bool = False,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Add rows to an embedding or a layer, or drop its last ones. Old rows stay bit-exact.
+
+        Its bias follows, and for a table of tokens so do the head and the config's
+        `vocab_size`.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "resize",
+                {
+                    "path": path,
+                    "rows": rows,
+                    "init": init,
+                    "force": force,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def revert(
         self, *, force: bool = False, dry_run: bool = False, if_revision: int | None = None
     ) -> results.Edited:
@@ -391,6 +636,8 @@ class Methods:
         self,
         *paths: str | Sequence[str],
         recursive: bool = False,
+        renumber: bool = False,
+        no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
@@ -402,6 +649,8 @@ class Methods:
                 {
                     "paths": _many(paths),
                     "recursive": recursive,
+                    "renumber": renumber,
+                    "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
@@ -499,6 +748,66 @@ class Methods:
         """Print a tensor's shape."""
         return cast("results.Shapes", self._call("shape", {"path": path}))
 
+    def slice(
+        self,
+        path: str,
+        index: str | None = None,
+        *,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Keep part of a tensor. The rest is left out of the saved file."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "slice",
+                {
+                    "path": path,
+                    "index": index,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def split(
+        self,
+        path: str,
+        *destinations: str | Sequence[str],
+        sizes: int | Sequence[int] | None = None,
+        dim: int = 0,
+        groups: int = 1,
+        keep: bool = False,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Cut a tensor into parts, which take its place.
+
+        By default the parts lie one after another, as in QQQKKKVVV. With `--groups 3` they
+        alternate, as in QKVQKVQKV. A pattern that every name starts with repeats the edit for
+        each match.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "split",
+                {
+                    "path": path,
+                    "destinations": _many(destinations),
+                    "sizes": _many(sizes),
+                    "dim": dim,
+                    "groups": groups,
+                    "keep": keep,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def stats(self, path: str | None = None) -> results.Measured:
         """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
 
@@ -510,6 +819,52 @@ class Methods:
     def status(self) -> results.Status:
         """List the unsaved changes, and the other files that they still need."""
         return cast("results.Status", self._call("status", {}))
+
+    def tie(
+        self,
+        source: str,
+        *destinations: str | Sequence[str],
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Make several names one tensor, stored once and edited together."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "tie",
+                {
+                    "source": source,
+                    "destinations": _many(destinations),
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def transpose(
+        self,
+        path: str,
+        *axes: int | str | Sequence[int | str],
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Swap or permute a tensor's axes. A matrix needs none named."""
+        return cast(
+            "results.Edited",
+            self._call(
+                "transpose",
+                {
+                    "path": path,
+                    "axes": _many(axes),
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
 
     def tree(self, path: str | None = None, *, depth: int | None = None) -> results.Outline:
         """Draw the tree, with repeated layers folded into one."""
@@ -530,6 +885,48 @@ class Methods:
     def unload(self, path: str | None = None) -> results.Residence:
         """Free resident tensors. At the root, also those that edits have since removed."""
         return cast("results.Residence", self._call("unload", {"path": path}))
+
+    def untie(
+        self,
+        path: str,
+        *,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Give tied tensors values of their own.
+
+        In a Hugging Face folder it also takes the name of a tied head that the file leaves out.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "untie",
+                {"path": path, "noFollow": no_follow, "dryRun": dry_run, "ifRevision": if_revision},
+            ),
+        )
+
+    def unwrap(
+        self,
+        path: str | None = None,
+        *,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Renamed:
+        """Drop what DataParallel, torch.compile and FSDP add to keys: `module`, `_orig_mod` and so
+        on.
+
+        They go as whole segments, wherever they stand before a key's last. A pickled wrapper is
+        replaced by its module.
+        """
+        return cast(
+            "results.Renamed",
+            self._call(
+                "unwrap",
+                {"path": path, "noFollow": no_follow, "dryRun": dry_run, "ifRevision": if_revision},
+            ),
+        )
 
     def where(self) -> results.Location:
         """Print the file that `save` writes."""

@@ -2,12 +2,59 @@
 
 from __future__ import annotations
 
+from graftd_protocol.units import counted
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from graftd.connection import Json
-    from graftd.render.console import Console
+    from graftd.render.console import Cell, Console
+
+_FIT_FACTS = ("shape", "expected", "sure", "applied", "reason")
 
 
 def show_device(console: Console, params: Json, result: Json) -> None:
     sign = "->" if "device" in params else ":"
     console.lines(f"{tensor['path']} {sign} {tensor['device']}" for tensor in result["tensors"])
+
+
+def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]]:
+    """Dotted keys, with repeated layers folded as paths are."""
+    from graftd.render.folding import fold
+
+    def as_path(key: str) -> str:
+        return key.replace("/", "\1").replace(".", "/")
+
+    rows = [
+        item
+        | (
+            {"old": as_path(item[old]), "path": as_path(item[new])}
+            if new
+            else {"path": as_path(item[old])}
+        )
+        for item in items
+    ]
+    groups = fold(rows, lambda row: str([row.get(name) for name in _FIT_FACTS]))
+    return [
+        (label.replace("/", ".").replace("\1", "/").replace("\n", " -> "), group[0])
+        for label, group in groups
+    ]
+
+
+def show_fit(console: Console, params: Json, result: Json) -> None:
+    rows: list[list[Cell]] = []
+    for kind, style in (("missing", "red"), ("unexpected", "yellow"), ("misshapen", "magenta")):
+        for label, item in _folded(result[kind], "key"):
+            shapes = [str(item[side]) for side in ("shape", "expected") if item[side] is not None]
+            rows.append([(kind, style), label, (", and the reference has ".join(shapes), "dim")])
+    console.table(rows)
+    rows = []
+    for label, item in _folded(result["renames"], "old", "new"):
+        verb = "renamed" if item["applied"] else "rename" if item["sure"] else "perhaps"
+        rows.append([(verb, "green" if item["sure"] else "cyan"), label, (item["reason"], "dim")])
+    console.table(rows)
+    kinds = [kind for kind in ("missing", "unexpected", "misshapen") if result[kind]]
+    tally = "".join(f", {len(result[kind]):,} {kind}" for kind in kinds)
+    verdict = console.paint(*(("fits", "green") if result["ok"] else ("does not fit", "red")))
+    console.write(f"{verdict}: {result['matched']:,} matching{tally}")
+    if not params.get("apply") and (sure := sum(item["sure"] for item in result["renames"])):
+        console.write(f"--apply makes the {counted(sure, 'rename')} that it is sure of")

@@ -43,6 +43,9 @@ def show_status(console: Console, params: Json, result: Json) -> None:
 
 
 def show_log(console: Console, params: Json, result: Json) -> None:
+    if params.get("script"):
+        console.lines(result["script"])
+        return
     console.table(
         [
             [

@@ -6,7 +6,7 @@ from typing import Annotated
 from graftd_daemon.commands import grafting, others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Force, edit
-from graftd_daemon.core import selection, tree
+from graftd_daemon.core import renaming, selection, tree
 from graftd_daemon.core.changes import Copy, Move, Pairs, Remove
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container
@@ -70,7 +70,9 @@ def _wrapped(root: Node, source: Path, target: Path, into: Path) -> Pairs:
     return ((source, target),)
 
 
-@edit("mv", "Edit", "mv features backbone/", "mv 'module/*' /", "mv model model/model")
+@edit(
+    "mv", "Edit", "mv features backbone/", "mv 'module/*' /", "mv model model/model", follows=True
+)
 def move(call: Call, sources: Sources, destination: Destination, force: Force = False) -> None:
     """Move or rename nodes.
 
@@ -121,7 +123,14 @@ def _graft(call: Call, sources: list[str], destination: str, force: bool) -> Non
         grafting.graft(call, checkpoint, nodes, tuple(islice(pairs, len(nodes))), force)
 
 
-@edit("cp", "Edit", "cp model ema", "cp layers/3 layers/4", "cp other.pt::/encoder /backbone")
+@edit(
+    "cp",
+    "Edit",
+    "cp model ema",
+    "cp layers/3 layers/4",
+    "cp other.pt::/encoder /backbone",
+    follows=True,
+)
 def copy(
     call: Call,
     sources: Sources,
@@ -145,11 +154,22 @@ def copy(
     call.edit.apply(Copy(route(call.root, selected, destination), force))
 
 
-@edit("rm", "Edit", "rm optimizer", "rm '**/num_batches_tracked'")
+@edit(
+    "rm",
+    "Edit",
+    "rm optimizer",
+    "rm '**/num_batches_tracked'",
+    "rm --renumber layers/{8..11}",
+    follows=True,
+)
 def remove(
     call: Call,
     paths: Annotated[list[str], Arg("PATH", "path", "nodes or patterns")],
     recursive: Recursive = False,
+    renumber: Annotated[bool, Flag("--renumber", "move later layers down into the gaps")] = False,
 ) -> None:
     """Remove nodes, with all that is below them."""
-    call.edit.apply(Remove(tuple(path for path, _ in select_all(call.root, paths))))
+    targets = [path for path, _ in select_all(call.root, paths)]
+    shifts = renaming.closing_gaps(call.root, targets) if renumber and () not in targets else []
+    for change in (Remove(tuple(targets)), *shifts):
+        call.edit.apply(change)

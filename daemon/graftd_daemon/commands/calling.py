@@ -5,18 +5,22 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from graftd_daemon.commands.declaring import Command, Edited, Result
 from graftd_daemon.commands.spelling import command_line
 from graftd_daemon.core import task
 from graftd_daemon.core.editing import Edit
+from graftd_daemon.core.follow import linking
 from graftd_daemon.core.history import History
 from graftd_daemon.core.tree import Node
+from graftd_daemon.formats.hf import companions
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session, moves_between
 from graftd_protocol import urls
 from graftd_protocol.errors import ConflictError, UsageError
+from graftd_protocol.paths import Path
 
 _MOST_EFFECTS = 10_000
 
@@ -26,6 +30,7 @@ class Call:
 
     session: Session
     history: History
+    script: tuple[str, ...] = ()
 
     def __init__(
         self, registry: Registry, client: Client, command: Command, params: object
@@ -44,7 +49,8 @@ class Call:
         self._session_id = self._arguments.pop("session") if command.kind != "service" else None
         self._if_revision = self._arguments.pop("if_revision", None)
         self.dry_run: bool = command.kind == "edit" and self._arguments.pop("dry_run")
-        only_reads = command.edits_with is not None and self._arguments[command.edits_with] is None
+        self.follows: bool = command.follows and not self._arguments.pop("no_follow")
+        only_reads = command.edits_with and self._arguments[command.edits_with] in (None, False)
         self.kind = "query" if only_reads else command.kind
 
     @property
@@ -62,7 +68,11 @@ class Call:
     @cached_property
     def text(self) -> str:
         """The command as the log shows it."""
-        return command_line(self.command, self._arguments)
+        return command_line(self.command, self._arguments | {"no_follow": not self.follows})
+
+    @cached_property
+    def slot_notes(self) -> dict[Path, str]:
+        return linking.slot_notes(self.root)
 
     def prepare(self) -> Callable[[], Result]:
         """Quick, and done in arrival order: a query sees no edit that was sent after it."""
@@ -120,15 +130,18 @@ class Call:
         result = self._handle()
         assert isinstance(result, Edited)
         history, edit = self.history, self.edit
+        if self.follows:
+            edit.follow()
+            companions.notice_stale_config(self.session.checkpoint, edit)
         if self.dry_run:
-            effects = [line for change in edit.shown for line in change.describe()]
+            effects = [line for change in edit.trail.changes for line in change.describe()]
             rest = len(effects) - _MOST_EFFECTS
             result.effects = effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0)
             result.dry_run = True
         elif edit.changes:
             task.current().advance()
             record = history.record("edit", self.client.author, self.text, *edit.changes)
-            history = history.edited(record, edit.root)
+            history = history.edited(replace(record, script=self.script), edit.root)
             self.session.commit(self.client, history)
         return self.describe(result, history)
 

@@ -85,6 +85,11 @@ _DRY_RUN = (
     Annotated[bool, Flag("-n --dry-run", "show the effect without making it")],
     False,
 )
+_NO_FOLLOW = (
+    "no_follow",
+    Annotated[bool, Flag("--no-follow", "leave optimizer state, masks and the config as they are")],
+    False,
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,7 @@ class Command:
     edits_with: str | None = None  # an edit that only reads, unless this parameter is given
     takes_file: bool = False  # a service that is given the checkpoint's path, even if it won't open
     ordered: bool = False  # later requests on its connection wait for it, as they do for an edit
+    follows: bool = False  # an edit that optimizer state, masks and the config follow
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -124,6 +130,7 @@ class Command:
         declared += [
             (parameter.name, hints[parameter.name], parameter.default) for parameter in own
         ]
+        declared += [_NO_FOLLOW] * self.follows
         declared += [_DRY_RUN] * (self.kind == "edit")
         declared += [_IF_REVISION] * (self.kind in ("edit", "control"))
         return [

@@ -76,6 +76,8 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
             entry.preview = paths.printable(brief(node, _PREVIEW))
     if note := getattr(value, "note", None):
         entry.note = paths.printable(note() or "") or None
+    elif sizes and "state" in path[:-1]:
+        entry.note = call.slot_notes.get(path) or call.slot_notes.get(path[:-1])
     if node.is_directory:
         few = len(node.children) <= 64  # counting the visible ones of a huge directory is not free
         entry.children = (

@@ -4,11 +4,13 @@ from typing import Annotated
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Edited, Flag, Record, Result, control, query
+from graftd_daemon.commands.spelling import UNREPEATABLE
 from graftd_daemon.core import history as histories
+from graftd_daemon.core import task
 from graftd_daemon.core.history import History
 from graftd_daemon.sessions.loans import Borrowing, LoanState
 from graftd_protocol.errors import ConflictError, UsageError
-from graftd_protocol.units import listed
+from graftd_protocol.units import counted, listed
 
 Anyone = Annotated[bool, Flag("-f --force", "even if another author made it")]
 Preview = Annotated[bool, Flag("-n --dry-run", "show the effect without making it")]
@@ -141,11 +143,23 @@ def status(call: Call) -> Status:
 
 
 class Log(Result, kw_only=True):
+    """`script` is filled on request."""
+
     entries: list[Logged]
+    script: list[str]
 
 
-@query("log", "History")
-def log(call: Call) -> Log:
+@query("log", "History", "log", "log --script")
+def log(
+    call: Call,
+    script: Annotated[
+        bool, Flag("--script", "the edits in effect, as a script for another checkpoint")
+    ] = False,
+) -> Log:
     """List everything that has been done in this session, oldest first, with its author."""
     records = list(histories.newest_first(call.history.log))[::-1]
-    return Log(entries=[_logged(record) for record in records])
+    edits = call.history.in_effect if script else []
+    lines = [line for record in edits for line in record.script or (record.command,)]
+    if skipped := sum(line.startswith(UNREPEATABLE) for line in lines):
+        task.notice(f"the script leaves out {counted(skipped, 'edit')} with values from a program")
+    return Log(entries=[_logged(record) for record in records], script=lines)

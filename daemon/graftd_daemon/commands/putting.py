@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Result, edit, service
+from graftd_daemon.commands.spelling import UNREPEATABLE
 from graftd_daemon.core import dtypes, selection, tree
 from graftd_daemon.core.changes import Change, Put, Remove
 from graftd_daemon.core.data import Data
@@ -83,7 +84,7 @@ def _premises(call: Call, sources: tuple[str, ...], unchanged: tuple[str, ...]) 
     return Premises(tuple(premises))
 
 
-@edit("put", None)
+@edit("put", None, follows=True)
 def put(
     call: Call,
     paths: Annotated[list[str], Param("where each value goes")],
@@ -97,6 +98,7 @@ def put(
     ] = (),
     unchanged: Annotated[tuple[str, ...], Param("refuse if these changed since their fetch")] = (),
     label: Annotated[str | None, Param("what the log shows for this edit")] = None,
+    script: Annotated[tuple[str, ...], Param("lines that would make this edit again")] = (),
 ) -> None:
     """Set nodes to values from a program.
 
@@ -143,3 +145,4 @@ def put(
     call.text = spelling.printable(
         label or f"put {listed(list(map(spelling.spell, targets + removed)))}"
     )
+    call.script = script or (f"{UNREPEATABLE}{call.text}",)

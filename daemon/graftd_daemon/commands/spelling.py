@@ -6,6 +6,8 @@ from typing import Any
 from graftd_daemon.commands.declaring import Arg, Command, Flag, Word
 from graftd_protocol import paths, urls, wire
 
+UNREPEATABLE = "# not repeated, as its values came from a program: "
+
 _BARE = re.compile(r"(?:[^\s'\";#\\\[]|\\.)(?:[^\s'\";\\\[]|\\.)*\Z")
 
 

@@ -55,7 +55,8 @@ class Move(Change, frozen=True):
         nodes = {source: detach(source) for source, _ in deepest_first}
         # Entries that change container arrive in the order in which they were stored.
         for source, target in sorted(self.pairs, key=lambda pair: _first_rank(nodes[pair[0]])):
-            draft.attach(target, nodes[source], self.overwrite, tree.owner(root, source)[0])
+            home = tree.owner(root, source)[0]
+            draft.attach(target, nodes[source], self.overwrite, home, joins=self.values_only)
         return draft.finish()
 
     def touched(self) -> list[Path]:

@@ -116,6 +116,38 @@ class Swapped(Elementwise, frozen=True):
         np.frombuffer(out, f"u{self.word}").byteswap(inplace=True)
 
 
+class _Upstream:
+    """The checksum of derived data holds if those of all its sources do."""
+
+    def __init__(self, stored: tuple[Data, ...]) -> None:
+        self._stored = stored
+        self.name = next((found.name for data in stored if (found := data.checksum())), "checksum")
+
+    def update(self, chunk: memoryview) -> None:
+        pass
+
+    def matches(self) -> bool:
+        try:
+            for data in self._stored:
+                verify(data, "it")
+        except ChecksumError:
+            return False
+        return True
+
+
+class Vouched(Data, frozen=True):
+    """Derived data, with the stored data under it: damage must not pass into a fresh checksum."""
+
+    source: Data
+    stored: tuple[Data, ...]
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.source.read_into(offset, out)
+
+    def checksum(self) -> Checksum | None:
+        return _Upstream(self.stored)
+
+
 def inline(content: bytes) -> Data:
     return Inline(len(content), content)
 
@@ -166,8 +198,11 @@ def verify(data: Data, label: str) -> None:
     """Check a stored checksum ahead of reading only part of the data, or reading out of order."""
     job = task.current()
     data = job.resident.get(data, data)
-    if job.verify_checksums and data.checksum() and data not in job.verified:
-        job.verified.add(data)
+    if isinstance(data, Vouched):
+        for stored in data.stored:
+            verify(stored, label)
+    elif job.verify_checksums and data.checksum() and data not in job.verified:
         job.total += data.nbytes
         for _ in stream(data, label):
             pass
+        job.verified.add(data)

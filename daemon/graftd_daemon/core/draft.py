@@ -102,11 +102,17 @@ class Draft:
             branch.node = replace(old, value=new.value)
 
     def attach(
-        self, path: Path, node: Node, overwrite: bool = False, came_from: Path | None = None
+        self,
+        path: Path,
+        node: Node,
+        overwrite: bool = False,
+        came_from: Path | None = None,
+        joins: bool = False,
     ) -> None:
         """Put a node at `path`, making its parents.
 
         `came_from` is the container that held it: an entry that stays there keeps its place.
+        With `joins`, a leaf may arrive where there are only longer keys: `w` beside `w/Adam`.
         """
         if not path:
             raise UsageError("the root cannot be replaced")
@@ -124,7 +130,9 @@ class Draft:
         node = replace(node, slot=slot)
         if _has_joined_name(name, node, container.separator) or (slot.key and "~" in name):
             holder.node = replace(holder.node, value=replace(container, irregular=True))
-        if old is not None:
+        if joins and old and old.value is None and not isinstance(node.value, Container | None):
+            node = replace(node, children=old.children)
+        elif old is not None:
             node = _replacing(path, old, node, overwrite, came_from == path[:depth])
         parent.changed[name] = _Branch(node)
 

@@ -1,7 +1,8 @@
 """One edit in the making: a command's changes, and those that follow from them."""
 
 from graftd_daemon.core.changes import Change
-from graftd_daemon.core.follow import RULES
+from graftd_daemon.core.follow import DEPENDANTS, RULES
+from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
 from graftd_protocol.paths import Path
 
@@ -23,19 +24,25 @@ class Edit:
     def __init__(self, root: Node) -> None:
         self.root = root
         self.changes: list[Change] = []
-        self.shown: list[Change] = []  # the command's own, which a dry run describes
+        self.trail = Trail(root)  # the command's own changes
 
     def apply(self, change: Change) -> None:
         before = self.root
         self._add(change)
-        self.shown.append(change)
+        self.trail.applied.append((before, change))
         for rule in RULES:
             for follower in list(rule(before, self.root, change)):
                 self._add(follower)
 
+    def follow(self) -> None:
+        """Once the command is done, bring along what refers to the tensors that it changed."""
+        for rule in DEPENDANTS if self.trail.applied else ():
+            rule(self.trail, self.root, self._add)
+
     def remark(self, remark: Remark) -> None:
         self.changes.append(remark)
 
-    def _add(self, change: Change) -> None:
+    def _add(self, change: Change) -> Node:
         self.root = change.apply(self.root)
         self.changes.append(change)
+        return self.root

@@ -39,6 +39,7 @@ class Record(Stored, frozen=True):
     time: float
     changes: tuple[Change, ...] = ()
     returns_to: int | None = None  # for undo and redo, the revision that first had this state
+    script: tuple[str, ...] = ()  # the lines that make the edit again, if `command` does not
 
 
 class State(Struct, frozen=True, eq=False):
@@ -76,6 +77,18 @@ class History(Struct, frozen=True, eq=False):
     @property
     def unsaved(self) -> list[Record]:
         return list(newest_first(self.state.unsaved))[::-1]
+
+    @property
+    def in_effect(self) -> list[Record]:
+        """The edits that lead to this state, saved or not, without those that were taken back."""
+        records: dict[Record, None] = {}
+        for step in list(newest_first(self.done))[::-1]:
+            if step.record.action == "revert":
+                for record in newest_first(step.state.unsaved):
+                    records.pop(record, None)
+            else:
+                records[step.record] = None
+        return list(records)
 
     def since(self, earlier: "History") -> list[Record]:
         return list(newest_first(self.log, earlier.log))[::-1]

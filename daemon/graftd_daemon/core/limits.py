@@ -5,6 +5,7 @@ MAX_NODES = 20_000_000
 MAX_HEADER_BYTES = 1 << 30
 MAX_LITERAL_DEPTH = 100  # of a value in a result, since clients parse those recursively
 MAX_RANK = 64
+MAX_TENSOR_BYTES = 1 << 50
 MAX_KEY_SEGMENTS = 64
 MAX_BRACE_EXPANSIONS = 200_000
 

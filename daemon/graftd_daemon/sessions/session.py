@@ -163,10 +163,11 @@ class Session:
         if batch is None or not batch.one_step or len(records) < 2:
             return history
         command = "; ".join(record.command for record in records)
+        script = tuple(line for record in records for line in record.script or (record.command,))
         changes = (change for record in records for change in record.changes)
         record = self.history.record("edit", records[0].author, command, *changes)
         batch.history = self.history.edited(
-            replace(record, revision=history.revision), history.root
+            replace(record, revision=history.revision, script=script), history.root
         )
         return batch.history
 

@@ -1,15 +1,20 @@
 """What must follow an edit, as one small rule for each convention.
 
-A rule sees the tree before and after a command's own change, and returns further changes, which
-become part of the same undo step. So no command knows a format, and every command gets it right.
+Further changes become part of the same undo step, so no command knows a format, and every command
+gets it right. `RULES` keep the file itself valid, and see each change with the trees before and
+after it. `DEPENDANTS` keep the model usable: they run once, on what the whole command did, report
+in a line each, and are left out by `--no-follow`.
 """
 
 from collections.abc import Callable, Iterable
 
 from graftd_daemon.core.changes import Change
-from graftd_daemon.core.follow import conventions, module_metadata
+from graftd_daemon.core.follow import config, conventions, masks, module_metadata, optimizers
+from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
 
 Rule = Callable[[Node, Node, Change], Iterable[Change]]
+Dependant = Callable[[Trail, Node, Callable[[Change], Node]], None]
 
 RULES: list[Rule] = [conventions.follow, module_metadata.follow]
+DEPENDANTS: list[Dependant] = [optimizers.follow, masks.follow, config.follow]

@@ -6,9 +6,12 @@ import re
 from typing import Any
 
 from graftd_daemon.core import keys, task
+from graftd_daemon.core.editing import Edit
+from graftd_daemon.core.follow.anatomy import CONFIG
+from graftd_daemon.core.follow.config import updates
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.hf.reading import CONFIG, CONFIG_FILE, Folder, read_index, read_json
+from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, read_index, read_json
 from graftd_daemon.formats.planning import Job, PlannedFile
 from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.storage.sources import SourceFile
@@ -71,6 +74,14 @@ def stored_config(source: Checkpoint) -> dict[str, Any] | None:
     except Error:
         return None
     return config if isinstance(config, dict) else None
+
+
+def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
+    """A weights file that was opened by itself has no config in its tree to follow an edit."""
+    folder = None if CONFIG in edit.root.children else folder_of(source)
+    if (config := config_on_disk(folder)) and (stale := updates(config, edit.trail, edit.root)):
+        names = listed([path[-1] for path in stale])
+        task.notice(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
 
 
 def config_of(job: Job) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from graftd_daemon.core import keys, tree
 from graftd_daemon.core.building import Entry, build, from_python, leaf, nested
 from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.follow.anatomy import CONFIG
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import ANNOTATION, Node
@@ -18,7 +19,6 @@ from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 from graftd_protocol.units import counted, listed
 
-CONFIG = "__config__"
 CONFIG_FILE = "config.json"
 
 

@@ -9,19 +9,20 @@ from graftd_daemon.core import task
 from graftd_daemon.core.building import build, leaf, nested
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.follow.anatomy import CONFIG, HEADS
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import flattening, safetensors, signatures, torch_legacy, torch_zip
 from graftd_daemon.formats.flattening import Named
 from graftd_daemon.formats.hf import companions
-from graftd_daemon.formats.hf.reading import CONFIG, CONFIG_FILE, Folder, Shard
+from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, Shard
 from graftd_daemon.formats.pickles.tensor_dumping import can_dump
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|output_projection|decoder)\.weight\Z")
+_HEAD = re.compile(rf"(^|\.)({'|'.join(HEADS)})\.weight\Z")
 _STEMS = {"model": "pytorch_model", "pytorch_model": "model"}
 _INDEX = ".index.json"
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from graftd_daemon.core import keys, tree
+from graftd_daemon.core.follow.anatomy import CONFIG, LAYER_COUNTS, STACKS, TOKEN_TABLES
 from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.hf import companions
-from graftd_daemon.formats.hf.reading import CONFIG, Folder
+from graftd_daemon.formats.hf.reading import Folder
 from graftd_daemon.sessions.health.findings import Finding, Topic
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -18,10 +19,7 @@ from graftd_protocol.units import counted, listed
 Tensors = list[tuple[Path, AnyTensor]]
 Stacks = dict[Path, dict[int, Node]]
 
-_STACK_NAMES = ("layers", "layer", "h", "blocks", "block", "resblocks")
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _WIDTHS = ("hidden_size", "n_embd", "d_model")
-_TOKEN_TABLES = ("embed_tokens", "word_embeddings", "wte", "shared", "tok_embeddings")
 _DAMAGE = re.compile(r"mismatch|will not load|not valid|not a JSON|damaged|truncated|is missing")
 
 
@@ -54,7 +52,7 @@ def shard_index(checkpoint: Checkpoint) -> Iterator[Finding]:
 def stacks_in(node: Node, path: Path = ()) -> Stacks:
     """The directories of numbered layers or experts."""
     found: Stacks = {}
-    if path and path[-1] in (*_STACK_NAMES, "experts"):
+    if path and path[-1] in (*STACKS, "experts"):
         numbered = {int(n): c for n, c in node.children.items() if re.fullmatch("[0-9]{1,6}", n)}
         found |= {path: numbered} if numbered else {}
     for name, child in node.children.items():
@@ -90,8 +88,8 @@ def _stated(config: dict[str, Any], names: tuple[str, ...]) -> tuple[str, int] |
 
 
 def _layer_count(config: dict[str, Any], stacks: Stacks) -> Iterator[Finding]:
-    stated = _stated(config, _LAYER_COUNTS)
-    stacks = {path: layers for path, layers in stacks.items() if path[-1] in _STACK_NAMES}
+    stated = _stated(config, LAYER_COUNTS)
+    stacks = {path: layers for path, layers in stacks.items() if path[-1] in STACKS}
     if stated is None or not stacks or "depths" in config:
         return
     (name, count), path = stated, max(stacks, key=lambda path: len(stacks[path]))
@@ -115,7 +113,7 @@ def _sizes(config: dict[str, Any], tensors: Tensors) -> Iterator[Finding]:
             and path[-2] in names
         ]
 
-    tables, words = named(*_TOKEN_TABLES), _stated(config, ("vocab_size",))
+    tables, words = named(*TOKEN_TABLES), _stated(config, ("vocab_size",))
     if tables and words:
         wrong = [item for item in tables + named("lm_head") if item[1].shape[0] != words[1]]
         if all(item in wrong for item in tables):

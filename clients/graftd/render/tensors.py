@@ -1,0 +1,29 @@
+"""What a merge did. The other tensor edits print nothing."""
+
+from __future__ import annotations
+
+from graftd.render.folding import fold
+from graftd_protocol.units import counted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from graftd.connection import Json
+    from graftd.render.console import Console
+
+
+def show_avg(console: Console, params: Json, result: Json) -> None:
+    weights = ", ".join(f"{weight:.4g}" for weight in result["weights"])
+    kept = f"; kept {counted(result['kept'], 'other')}" * bool(result["kept"])
+    console.write(f"averaged {counted(result['averaged'], 'tensor')} with weights {weights}{kept}")
+
+
+def _recipe(layer: Json) -> str:
+    layout = "transposed (inputs by outputs)" if layer["transposed"] else "outputs by inputs"
+    return f"rank {layer['rank']}, scale {layer['scale']:.6g}, {layout}"
+
+
+def show_merge_lora(console: Console, params: Json, result: Json) -> None:
+    rows = [[label, _recipe(group[0])] for label, group in fold(result["layers"], _recipe)]
+    console.table(rows + [[path, "replaced"] for path in result["replaced"]])
+    rule = "alpha / sqrt(rank)" if result["rankStabilised"] else "alpha / rank"
+    console.write(f"merged {counted(len(result['layers']), 'layer')}; the scale is {rule}")

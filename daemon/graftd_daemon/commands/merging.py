@@ -1,0 +1,245 @@
+"""Commands that merge other checkpoints into this one."""
+
+from collections import Counter
+from math import isfinite, prod
+from typing import Annotated
+
+from msgspec.structs import replace
+
+from graftd_daemon.commands import others
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Arg, Edited, Flag, Record, edit
+from graftd_daemon.commands.fitting import state_dict_at
+from graftd_daemon.compute.casting import cast
+from graftd_daemon.compute.merging import Average, Delta, LowRankUpdate
+from graftd_daemon.core import dtypes, selection, task, tree
+from graftd_daemon.core.changes import Put, tensor_at
+from graftd_daemon.core.contents import contents
+from graftd_daemon.core.deriving import derived, require_dense
+from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.uploads import Substitute
+from graftd_daemon.formats.hf import lora
+from graftd_daemon.sessions.loans import Borrowing, Loan
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError, UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import counted, listed
+
+Scope = Annotated[str, Flag("--path", "merge into this part of the checkpoint", "PATH", "path")]
+Keyed = dict[str, tuple[Path, AnyTensor]]
+
+_MOST_CHECKPOINTS = 1000
+
+
+def _keyed(path: Path, node: Node) -> Keyed:
+    """The tensors by dotted key, without optimizers, whose state belongs to one run."""
+    optimizers = [at for at, part in anatomy.parts_of(node) if anatomy.is_optimizer(part)]
+    return {
+        ".".join(at): (path + at, tensor)
+        for at, tensor in tree.tensors(node)
+        if not any(at[: len(optimizer)] == optimizer for optimizer in optimizers)
+    }
+
+
+def _is_real(tensor: AnyTensor) -> bool:
+    return tensor.dtype in dtypes.FLOATS or tensor.dtype in ("complex64", "complex128")
+
+
+def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str) -> list[str]:
+    """The other checkpoint's key for each tensor here, which may have several names."""
+    found = [next((key for key in names if key in theirs), None) for names in groups]
+    if absent := [names[0] for names, key in zip(groups, found, strict=True) if key is None]:
+        raise NotFoundError(f"{file} lacks {listed(absent)}; `fit` compares the keys")
+    for key in filter(None, found):
+        mine, other = own[key][1], theirs[key][1]
+        if mine.shape != other.shape or not _is_real(other):
+            raise UsageError(
+                f"{paths.spell(own[key][0])} is {mine.dtype} {list(mine.shape)} here, "
+                f"and {other.dtype} {list(other.shape)} in {file}"
+            )
+    if extra := [key for key, (_, tensor) in theirs.items() if key not in own and _is_real(tensor)]:
+        task.notice(f"only {file} has {listed(extra)}, which is left out")
+    return list(filter(None, found))
+
+
+class Mean(Edited, kw_only=True):
+    """`weights` sum to 1, and the first is this checkpoint's. `kept` tensors are not floats."""
+
+    averaged: int
+    kept: int
+    weights: list[float]
+
+
+@edit("avg", "Tensors", "avg epoch8.pt epoch9.pt", "avg tuned.safetensors --weights 0.3,0.7")
+def average(
+    call: Call,
+    files: Annotated[list[str], Arg("FILE", "checkpoint", "the others, as FILE or FILE::PATH")],
+    weights: Annotated[
+        list[float] | None, Flag("--weights", "one for this checkpoint and each FILE", "W,...")
+    ] = None,
+    path: Scope = "/",
+) -> Mean:
+    """Average this checkpoint's floating-point tensors with those of others.
+
+    Sums are in float64, and weights are divided by their total. Integers, plain values and
+    optimizer state stay as they are.
+    """
+    shares = weights or [1.0] * (len(files) + 1)
+    if not 0 < len(files) < _MOST_CHECKPOINTS:
+        raise UsageError(f"avg takes from 1 to {_MOST_CHECKPOINTS - 1} other checkpoints")
+    if len(shares) != len(files) + 1:
+        raise UsageError(f"--weights needs {len(files) + 1} numbers: this checkpoint's comes first")
+    if not isfinite(sum(shares)) or not sum(shares):
+        raise UsageError("the weights must be finite, and must not add up to zero")
+    top, node = selection.select_one(call.root, path)
+    own, ties = _keyed(top, node), dict[object, list[str]]()
+    for key, (at, tensor) in own.items():
+        if _is_real(tensor):
+            ties.setdefault(require_dense(tensor, at).tie, []).append(key)
+    groups, columns = list(ties.values()), []
+    if not groups:
+        raise UsageError(f"there is no floating-point tensor at or below {path}")
+    for text in files:
+        other = others.resolve(call, text)
+        there, found = selection.only(other.matches, text)
+        if not there and (mirror := tree.find(found, top)):
+            there, found = top, mirror
+        theirs, loan = _keyed(there, found), Loan.of(other.checkpoint)
+        chosen = [theirs[key] for key in _counterparts(groups, own, theirs, other.checkpoint.path)]
+        columns.append([require_dense(loan.borrow(tensor, at), at) for at, tensor in chosen])
+        call.edit.remark(Borrowing(loan))
+    rows = zip(groups, zip(*columns, strict=True), strict=True)
+    operands = tuple((own[key][0], tensors) for names, tensors in rows for key in names)
+    call.edit.apply(Average(operands, tuple(shares)))
+    if len(own) < len(tree.tensors(node)):
+        task.notice("the optimizer's state is not averaged")
+    normalised = [share / sum(shares) for share in shares]
+    return Mean(averaged=len(groups), kept=len(own) - len(operands), weights=normalised)
+
+
+class MergedLayer(Record, kw_only=True):
+    """`transposed` means that the weight is stored as inputs by outputs."""
+
+    path: str
+    rank: int
+    scale: float
+    transposed: bool
+
+
+class Merged(Edited, kw_only=True):
+    """`replaced` are the tensors that the adapter holds whole."""
+
+    layers: list[MergedLayer]
+    replaced: list[str]
+    rank_stabilised: bool
+
+
+def _rebased(names: list[str], own: Keyed, file: str) -> tuple[str, str]:
+    """A prefix to drop and one to add, where the base was saved with or without its head."""
+    pieces = names[0].split(".")
+    options = [("", "")] + [(".".join(pieces[:n]) + ".", "") for n in range(1, len(pieces) - 1)]
+    options += [("", key.removesuffix(names[0])) for key in own if key.endswith("." + names[0])]
+
+    def absent(option: tuple[str, str]) -> list[str]:
+        return [name for name in names if option[1] + name.removeprefix(option[0]) not in own]
+
+    fitting = [option for option in options if not absent(option)]
+    if not fitting:
+        lacking = listed(min(map(absent, options), key=len))
+        raise NotFoundError(f"{file} adapts {lacking}, which this checkpoint does not have")
+    if len(fitting) > 1 and fitting[0] != ("", ""):
+        raise UsageError(f"{file} fits in several places; choose one with --path")
+    return fitting[0]
+
+
+def _matrix(tensor: Tensor, transposed: bool) -> Tensor:
+    shape = tensor.shape[0], prod(tensor.shape[1:])
+    flat = derived(tensor, contents(tensor), tensor.dtype, shape)
+    return replace(flat, shape=shape[::-1], strides=flat.strides[::-1]) if transposed else flat
+
+
+def _delta(
+    at: Path, base: Tensor, a: Tensor, b: Tensor, scale: float, flip: bool
+) -> tuple[Delta, bool]:
+    """The config has one layout for all layers, so the shape overrules it where it can."""
+    usual, rank = (b.shape[0], *a.shape[1:]), b.shape[1]
+    if base.dtype not in dtypes.FLOATS or base.dtype in dtypes.FLOAT8:
+        raise UsageError(f"{paths.spell(at)} is {base.dtype}; merge into an unquantized model")
+    fits = {False: base.shape == usual, True: len(usual) == 2 and base.shape == usual[::-1]}
+    if not any(fits.values()) or b.count != b.shape[0] * rank:
+        raise UsageError(
+            f"{paths.spell(at)} is {list(base.shape)}, and the adapter's update is {list(usual)}"
+        )
+    flip = flip if fits[flip] else not flip
+    left, right = (a, b) if flip else (b, a)
+    return Delta(_matrix(left, flip), _matrix(right, flip), scale), flip
+
+
+def _replace_whole(call: Call, top: Path, own: Keyed, tensors: dict[str, Tensor]) -> list[Path]:
+    """A head that was trained by itself is no longer tied to the token table."""
+    names = Counter(tensor.tie for _, tensor in own.values())
+    in_place, apart = {}, {}
+    for key, tensor in tensors.items():
+        at, old = own.get(key) or (top + tuple(key.split(".")), None)
+        is_head = not set(at[-2:-1]).isdisjoint(anatomy.HEADS)
+        if old is None and not is_head and not key.endswith(".bias"):
+            task.notice(f"{paths.spell(at)} is new to this checkpoint")
+        if old is not None and _is_real(old) and _is_real(tensor):
+            tensor = cast(tensor, old.dtype, paths.spell(at))
+        if old is None or (is_head and names[old.tie] > 1):
+            apart[at] = Node(tensor)
+        else:
+            in_place[at] = tensor
+    if in_place:
+        call.edit.apply(Substitute(tuple(in_place), tuple(in_place.values())))
+    if apart:
+        call.edit.apply(Put(tuple(apart.items()), "the adapter's"))
+    return [*in_place, *apart]
+
+
+@edit("merge-lora", "Tensors", "merge-lora adapter/", follows=True)
+def merge_lora(
+    call: Call,
+    adapter: Annotated[str, Arg("ADAPTER", "file", "a PEFT adapter's folder, or its weights")],
+    path: Scope = "/",
+) -> Merged:
+    """Fold a LoRA adapter into the weights, with the scale and layout that its config gives.
+
+    Tensors that the adapter holds whole, such as a trained head, replace this checkpoint's. An
+    adapter key that fits nothing is an error, and so is any other kind of adapter.
+    """
+    checkpoint = others.resolve(call, paths.escape(adapter)).checkpoint
+    found, loan = lora.read(checkpoint), Loan.of(checkpoint)
+    top, node = state_dict_at(*selection.select_one(call.root, path), "the base's")
+    own = _keyed(top, node)
+    drop, add = _rebased(list(found.factors), own, checkpoint.path)
+
+    def borrowed(located: lora.Located) -> Tensor:
+        return require_dense(loan.borrow(located[1], located[0]), located[0])
+
+    whole = {add + key.removeprefix(drop): borrowed(item) for key, item in found.whole.items()}
+    replaced = _replace_whole(call, top, own, whole)
+    layers, rounds, uses = [], list[list[tuple[Path, Delta]]](), Counter[object]()
+    for key, factors in found.factors.items():
+        at = own[add + key.removeprefix(drop)][0]
+        base = require_dense(tensor_at(call.edit.root, at), at)
+        a, b, flip = borrowed(factors.a), borrowed(factors.b), found.transposed
+        delta, flip = _delta(at, base, a, b, factors.scale, flip or factors.is_embedding)
+        rounds += [[]] * (uses[base.tie] == len(rounds))  # each name of a tie adds its own update
+        rounds[uses[base.tie]].append((at, delta))
+        uses[base.tie] += 1
+        spelled = paths.spell(at)
+        layers.append(
+            MergedLayer(path=spelled, rank=a.shape[0], scale=delta.scale, transposed=flip)
+        )
+    for deltas in rounds:
+        call.edit.apply(LowRankUpdate(tuple(deltas)))
+    call.edit.remark(Borrowing(loan))
+    if drop or add:
+        task.notice(
+            f"the adapter's {counted(len(layers), 'layer')} matched as {add or '-' + drop}*"
+        )
+    spelled_replaced = list(map(paths.spell, replaced))
+    return Merged(layers=layers, replaced=spelled_replaced, rank_stabilised=found.stabilised)

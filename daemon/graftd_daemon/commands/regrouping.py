@@ -1,0 +1,190 @@
+"""Commands that split, join, tie and untie tensors."""
+
+from collections import Counter
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import Annotated
+
+from graftd_daemon.commands.calling import Call
+from graftd_daemon.commands.declaring import Arg, Flag, edit
+from graftd_daemon.commands.shaping import tensors_named
+from graftd_daemon.core import selection, task, tree
+from graftd_daemon.core.changes import Copy, tensor_at
+from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.regrouping import Batch, Concat, Split
+from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tying import Tie, Untie
+from graftd_protocol import paths
+from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+Axis = Annotated[int, Flag("--dim --axis", "the axis; 0 by default, and -1 is the last", "N")]
+Groups = Annotated[
+    int, Flag("--groups", "the parts alternate in this many groups, such as one a head", "N")
+]
+Keep = Annotated[bool, Flag("--keep", "keep the sources too")]
+
+
+def _places(root: Node, sources: list[str], targets: list[str]) -> Iterator[Batch]:
+    """Once for each match of the pattern, if any, that all the words start with."""
+    words = [paths.split(word) for word in (*sources, *targets)]
+    shared = len(commonprefix([word[:-1] for word in words]))
+    prefix = "/".join(words[0][:shared])
+    is_repeated, missed = selection.is_pattern(prefix), list[NotFoundError]()
+    bases = (
+        [paths.spell(at) for at, _ in selection.select(root, prefix)] if is_repeated else [prefix]
+    )
+    bases += [prefix.removesuffix("**")] * (prefix == "/**")
+    for base in bases:
+        texts = ["/".join([base, *word[shared:]]) for word in words]
+        try:
+            found = [at for text in texts[: len(sources)] for at, _ in selection.select(root, text)]
+        except NotFoundError as error:
+            if is_repeated and not any(_exists(root, text) for text in texts[: len(sources)]):
+                missed.append(error)
+                continue
+            raise
+        names = [name for text in texts[len(sources) :] for name in selection.expand_braces(text)]
+        yield tuple(found), tuple(selection.destination(root, name) for name in names)
+    if len(missed) == len(bases):
+        raise NotFoundError(f"nothing matches {sources[0]}")
+
+
+def _exists(root: Node, text: str) -> bool:
+    try:
+        return any(selection.select(root, name) for name in selection.expand_braces(text)[:1])
+    except NotFoundError:
+        return False
+
+
+def _batches(root: Node, sources: list[str], targets: list[str], groups: int) -> tuple[Batch, ...]:
+    """A layer stands for each of its tensors: its weight, and its bias."""
+    if groups < 1 or not sources or not targets:
+        raise UsageError("this needs sources, destinations, and 1 or more --groups")
+    batches: list[Batch] = []
+    for olds, news in _places(root, sources, targets):
+        inner = [[at for at, _ in tree.tensors(tree.get(root, old))] for old in olds]
+        inner = [[()] if names[:1] == [()] else names for names in inner]
+        if not inner[0] or any(sorted(names) != sorted(inner[0]) for names in inner):
+            raise UsageError(f"{listed(list(map(paths.spell, olds)))}: no tensors, or not the same")
+        for name in inner[0]:
+            batches.append((tuple(old + name for old in olds), tuple(new + name for new in news)))
+    arrivals = Counter(path for _, news in batches for path in news)
+    consumed = {path for olds, _ in batches for path in olds}
+    for path, count in arrivals.items():
+        if count > 1 or (tree.find(root, path) and path not in consumed):
+            raise ExistsError(f"{paths.spell(path)} is taken; `rm` it, or choose another name")
+    return tuple(batches)
+
+
+@edit(
+    "split",
+    "Tensors",
+    "split qkv/weight q k v --sizes 512,128,128",
+    "split 'h/*/attn/c_attn' 'h/*/attn/{q,k,v}' --dim -1",
+    follows=True,
+)
+def split(
+    call: Call,
+    path: Annotated[str, Arg("PATH", "path", "a tensor, or a layer for each of its tensors")],
+    destinations: Annotated[list[str], Arg("DEST", "path", "the names of the parts")],
+    sizes: Annotated[
+        list[int] | None, Flag("--sizes", "the parts' sizes; equal by default", "N,...")
+    ] = None,
+    dim: Axis = 0,
+    groups: Groups = 1,
+    keep: Keep = False,
+) -> None:
+    """Cut a tensor into parts, which take its place.
+
+    By default the parts lie one after another, as in QQQKKKVVV. With `--groups 3` they alternate,
+    as in QKVQKVQKV. A pattern that every name starts with repeats the edit for each match.
+    """
+    batches = _batches(call.root, [path], destinations, groups)
+    for olds, news in batches:
+        if len(olds) > 1:
+            raise UsageError(f"{path} matches several nodes; start each DEST with the same pattern")
+        if len(news) < 2 or (sizes and (len(sizes) != len(news) or min(sizes) < 0)):
+            raise UsageError(
+                "split needs two or more destinations, and with --sizes a size for each"
+            )
+    call.edit.apply(Split(batches, dim, groups, keep, tuple(sizes or ())))
+
+
+@edit("concat", "Tensors", "concat 'h/*/attn/{q,k,v}' 'h/*/attn/qkv' --groups 12", follows=True)
+def concat(
+    call: Call,
+    sources: Annotated[list[str], Arg("SRC", "path", "tensors, or layers with the same tensors")],
+    destination: Annotated[str, Arg("DEST", "path", "the name of the result")],
+    dim: Axis = 0,
+    groups: Groups = 1,
+    keep: Keep = False,
+) -> None:
+    """Join tensors into one, which takes their place. It is the inverse of `split`."""
+    batches = _batches(call.root, sources, [destination], groups)
+    if any(len(olds) < 2 or len(news) > 1 for olds, news in batches):
+        raise UsageError("concat needs two or more sources, and one destination")
+    call.edit.apply(Concat(batches, dim, groups, keep))
+
+
+@edit("tie", "Tensors", "tie embed/weight head/weight", follows=True)
+def tie(
+    call: Call,
+    source: Annotated[str, Arg("SRC", "path", "the tensor whose values are kept")],
+    destinations: Annotated[list[str], Arg("DEST", "path", "names to share it; made if missing")],
+) -> None:
+    """Make several names one tensor, stored once and edited together."""
+    at, _ = selection.select_one(call.root, source)
+    tensor, targets = tensor_at(call.root, at), dict[Path, None]()
+    for text in destinations:
+        if selection.has_wildcard(text):
+            targets |= {path: None for path, _ in tensors_named(call.root, text)}
+        else:
+            names = selection.expand_braces(text)
+            targets |= {selection.destination(call.root, name): None for name in names}
+    existing = [path for path in targets if tree.find(call.root, path)]
+    replaced = [path for path in existing if tensor_at(call.root, path).tie != tensor.tie]
+    if changing := tuple(path for path in targets if path in replaced or path not in existing):
+        call.edit.apply(Tie(at, changing))
+    if replaced:
+        names_replaced = listed(list(map(paths.spell, replaced)))
+        task.notice(f"{names_replaced} now has the values of {paths.spell(at)}")
+
+
+def _omitted_head(root: Node, text: str) -> Copy | None:
+    """The file of a tied Hugging Face model stores its token table, and no head."""
+    target = selection.destination(root, text)
+    target += ("weight",) * (target[-1:] != ("weight",))
+    tables = [path for path, _ in tree.tensors(root) if set(path[-2:-1]) & {*anatomy.TOKEN_TABLES}]
+    is_head = anatomy.CONFIG in root.children and set(target[-2:-1]) & {*anatomy.HEADS}
+    return Copy(((tables[0], target),)) if is_head and tables else None
+
+
+@edit("untie", "Tensors", "untie lm_head/weight", follows=True)
+def untie(
+    call: Call, path: Annotated[str, Arg("PATH", "path", "a tensor, a directory or a pattern")]
+) -> None:
+    """Give tied tensors values of their own.
+
+    In a Hugging Face folder it also takes the name of a tied head that the file leaves out.
+    """
+    try:
+        found = selection.select_tensors(call.root, path)
+    except NotFoundError:
+        if selection.is_pattern(path) or (head := _omitted_head(call.root, path)) is None:
+            raise
+        call.edit.apply(head)
+        return
+    names = Counter(tensor.tie for _, tensor in tree.tensors(call.root, hidden=True))
+    targets = []
+    for at, tensor in reversed(found):  # the first name of each keeps the original
+        if names[tensor.tie] > 1:
+            names[tensor.tie] -= 1
+            targets.append(at)
+    if not targets:
+        hint = "; name the head, as in `untie lm_head/weight`" * (
+            anatomy.CONFIG in call.root.children
+        )
+        raise UsageError(f"nothing at or below {path} is tied{hint}")
+    call.edit.apply(Untie(tuple(reversed(targets))))

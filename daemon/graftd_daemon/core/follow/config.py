@@ -1,0 +1,185 @@
+"""A Hugging Face config follows the weights: layer counts, vocabulary, ties and dtype."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from graftd_daemon.core import dtypes, keys, task, tree
+from graftd_daemon.core.building import from_python
+from graftd_daemon.core.changes import Change, Put, Rewrite, tensor_at
+from graftd_daemon.core.display import brief
+from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.follow.anatomy import CONFIG
+from graftd_daemon.core.follow.trail import Trail
+from graftd_daemon.core.ordering import is_number
+from graftd_daemon.core.shaping import Shaping
+from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core.tree import Node
+from graftd_protocol import paths
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+Config = dict[str, Any]
+Setting = tuple[Path, object]
+
+_SIDES = {"decoder": ("decoder_layers", "num_decoder_layers"), "encoder": ("encoder_layers",)}
+_POSITION_TABLES = ("wpe", "position_embeddings")
+_POSITION_COUNTS = ("n_positions", "max_position_embeddings")
+# Lists that may happen to be as long as the model is deep.
+_NOT_PER_LAYER = ("architectures", "token", "conv_", "label", "image", "out_", "stage_", "rope_s")
+_LAYER_NUMBERS = ("mlp_only_layers", "cross_attention_layers")
+
+
+def _section(config: Config, path: Path) -> tuple[Path, Config]:
+    """The part of a multimodal config that describes the tensor or stack at `path`."""
+    text = "/".join(path)
+    is_visual = "vision" in text or "visual" in text
+    name = "vision_config" if is_visual else "audio_config" if "audio" in text else "text_config"
+    return ((name,), config[name]) if isinstance(config.get(name), dict) else ((), config)
+
+
+def _layers(root: Node, stack: Path) -> list[int]:
+    node = tree.find(root, stack)
+    return sorted(int(name) for name in node.children if is_number(name)) if node else []
+
+
+def _touched_stacks(trail: Trail) -> list[Path]:
+    stacks: dict[Path, None] = {}
+    for path in trail.touched:
+        depths = (n for n in range(1, len(path)) if path[n - 1] in anatomy.STACKS)
+        if (depth := next((n for n in depths if is_number(path[n])), None)) is not None:
+            stacks[path[:depth]] = None
+    return list(stacks)
+
+
+def _origins(trail: Trail, stack: Path) -> dict[int, int]:
+    """The old number of each layer that has come from one of this stack, as a whole."""
+    origins = {}
+    for number in _layers(trail.before, stack):
+        layer = (*stack, str(number))
+        found = tree.tensors(tree.find(trail.before, layer) or Node(None), layer)
+        places = [{h.path[: len(layer)] for h in trail.heirs(path)} for path, _ in found]
+        for place in set.intersection(*filter(None, places)) if any(places) else ():
+            if place[:-1] == stack and is_number(place[-1]):
+                origins[int(place[-1])] = number
+    return origins
+
+
+def _count_names(section: Config, stack: Path) -> list[str]:
+    for side, names in _SIDES.items():
+        if side in stack and (own := [name for name in names if name in section]):
+            return own + ["num_hidden_layers"] * (side == "encoder")  # an alias of the encoder's
+    return list(anatomy.LAYER_COUNTS)
+
+
+def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> Iterator[Setting]:
+    old, new = _layers(trail.before, stack), _layers(root, stack)
+    if not old or not new:
+        return
+    (prefix, section), count, origins = _section(config, stack), old[-1] + 1, _origins(trail, stack)
+    if old == new and all(was == now for now, was in origins.items()):
+        return
+    names = [name for name in _count_names(section, stack) if section.get(name) == count]
+    if not names:
+        task.notice(
+            f"the config is left as it is: it does not count {count} layers in any usual way"
+        )
+        return
+    if gaps := [str(number) for number in range(new[-1]) if number not in new]:
+        task.notice(
+            f"{paths.spell(stack)} now lacks {listed(gaps)}, so the model will not load as it is; "
+            "`rm --renumber` closes the gaps that it makes"
+        )
+    yield from (((*prefix, name), new[-1] + 1) for name in names)
+    sources = [origins.get(number, min(number, count - 1)) for number in range(new[-1] + 1)]
+    for name, value in section.items():
+        if not isinstance(value, list) or any(word in name for word in _NOT_PER_LAYER):
+            continue
+        if name in _LAYER_NUMBERS:
+            yield (*prefix, name), [now for now, was in enumerate(sources) if was in value]
+        elif len(value) == count:
+            yield (*prefix, name), [value[source] for source in sources]
+            unknown = [str(number) for number in new if number not in origins]
+            if unknown and any(item != value[0] for item in value):
+                task.notice(f"check {name} in the config: layer {listed(unknown)} is new to it")
+    if "attention_layers" in section and "attention_types" in section:  # GPT-Neo says it twice
+        kinds = [section["attention_layers"][source] for source in sources]
+        yield (*prefix, "attention_types"), [[kinds, 1]]
+
+
+def _named(root: Node, modules: tuple[str, ...]) -> list[tuple[Path, AnyTensor]]:
+    return [
+        (path, tensor)
+        for path, tensor in tree.tensors(root)
+        if path[-1:] == ("weight",) and path[1:] and path[-2] in modules and len(tensor.shape) == 2
+    ]
+
+
+def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    for modules, names in (
+        (anatomy.TOKEN_TABLES, ("vocab_size",)),
+        (_POSITION_TABLES, _POSITION_COUNTS),
+    ):
+        for path, old in _named(trail.before, modules):
+            prefix, section = _section(config, path)
+            if tree.find(root, path) and trail.new_path(path) == path:
+                rows = tensor_at(root, path).shape[:1]
+                for name in names if rows and rows != old.shape[:1] else ():
+                    for at, part in {prefix: section, (): config}.items():
+                        if part.get(name) == old.shape[0]:
+                            yield (*at, name), rows[0]
+
+
+def _is_tied(root: Node) -> bool | None:
+    """None if no head is stored, as in the file of a tied model."""
+    tables = {tensor.tie for _, tensor in _named(root, anatomy.TOKEN_TABLES)}
+    heads = _named(root, anatomy.HEADS)
+    return any(tensor.tie in tables for _, tensor in heads) if heads and tables else None
+
+
+def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    for stack in _touched_stacks(trail):
+        yield from _layer_settings(config, trail, root, stack)
+    modules = {name for path in trail.touched for name in path[-2:]}
+    if modules & {*anatomy.TOKEN_TABLES, *anatomy.HEADS, *_POSITION_TABLES}:
+        yield from _size_settings(config, trail, root)
+        if (tied := _is_tied(root)) not in (None, _is_tied(trail.before)):
+            yield ("tie_word_embeddings",), tied
+            prefix, section = _section(config, ())
+            if "tie_word_embeddings" in section:
+                yield (*prefix, "tie_word_embeddings"), tied
+    if any(isinstance(c, Rewrite) and not isinstance(c, Shaping) for c in trail.changes):
+        old, new = (
+            {t.dtype for _, t in tree.tensors(top)} & dtypes.FLOATS for top in (trail.before, root)
+        )
+        if old != new and len(new) == 1 and new.isdisjoint(dtypes.FLOAT8):
+            parts = {(): config} | {(k,): v for k, v in config.items() if isinstance(v, dict)}
+            for at, part in parts.items():
+                yield from (
+                    ((*at, name), *new) for name in ("dtype", "torch_dtype") if name in part
+                )
+
+
+def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:
+    found = dict(_settings(config, trail, root))
+    return {
+        path: value
+        for path, value in found.items()
+        if (config[path[0]] if path[1:] else config).get(path[-1]) != value
+    }
+
+
+def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    node = root.children.get(CONFIG)
+    if node is None or node is not trail.before.children.get(CONFIG):
+        return
+    try:
+        config = keys.to_python(node)
+    except keys.NotLiteralError:
+        return
+    said = []
+    for path, value in updates(config, trail, root).items() if isinstance(config, dict) else ():
+        new = from_python(value, separator=None)
+        apply(Put((((CONFIG, *path), new),), brief(new, 60)))
+        said.append(f"{'.'.join(path)} = {brief(new, 60)}")
+    if said:
+        task.notice(f"the config follows: {paths.printable(', '.join(said))}")

@@ -1,0 +1,111 @@
+"""Plan new keys, as the framework spells them, as moves."""
+
+from collections.abc import Callable, Collection, Iterator
+
+from graftd_daemon.core import keys, tree
+from graftd_daemon.core.changes import Move
+from graftd_daemon.core.ordering import is_number
+from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core.values import Container, Scalar
+from graftd_protocol import paths
+from graftd_protocol.errors import ExistsError, UsageError
+from graftd_protocol.paths import Path
+
+# Given a key and the character that joins its segments, the new key.
+Renamer = Callable[[str, str], str]
+
+
+def _has_text_key(node: Node) -> bool:
+    key = node.slot.key
+    return key is None or (isinstance(key.value, Scalar) and isinstance(key.value.value, str))
+
+
+def _segments(holder: Node, key: str, containers: Collection[str]) -> Path:
+    """`n.x` stays one name beside a container `n`, whose own entries are below that."""
+    separator = holder.value.separator if isinstance(holder.value, Container) else None
+    if separator is None:
+        return (key,)
+    pieces = key.split(separator)
+    prefixes = (separator.join(pieces[:n]) for n in range(1, len(pieces)) if containers)
+    splits = all(pieces) and not any(prefix in containers for prefix in prefixes)
+    return tuple(pieces) if splits else (key,)
+
+
+def routes_in(home: Path, holder: Node, new_keys: dict[Path, str]) -> list[tuple[Path, Path]]:
+    """The moves that give entries of one container, by their paths below it, those keys."""
+    separator, final, containers = keys.separator_of(holder), dict[str, Path](), set()
+    for relative, child in tree.entries(holder):
+        if child.slot.hidden or not _has_text_key(child):
+            continue
+        key = (
+            new_keys[relative]
+            if relative in new_keys
+            else keys.key_text(relative, child, separator)
+        )
+        if not key and relative in new_keys:
+            raise UsageError(f"{paths.spell(home + relative)} would be left without a name")
+        if (other := final.setdefault(key, relative)) != relative:
+            both = f"{paths.spell(home + other)} and {paths.spell(home + relative)}"
+            raise ExistsError(f"{both} would both be called {paths.printable(key)}")
+        containers |= {key} if isinstance(child.value, Container) else set()
+    return [(home + old, home + _segments(holder, k, containers)) for old, k in new_keys.items()]
+
+
+def _scopes(root: Node, path: Path, node: Node) -> Iterator[tuple[Path, Node, list[Located]]]:
+    """Each container with keys at or below `path`, and those of its entries."""
+    if path and not isinstance(node.value, Container):
+        home, holder = tree.owner(root, path)
+        own = [((), node)] * (node.value is not None) + tree.entries(node)
+        yield home, holder, [(path[len(home) :] + relative, child) for relative, child in own]
+    for at, child in tree.walk(node, path):
+        if isinstance(child.value, Container):
+            yield at, child, tree.entries(child)
+
+
+def renames(
+    root: Node, matches: list[Located], renamer: Renamer, spared: Collection[Path]
+) -> list[Move]:
+    """A move for each depth, deepest first, so that a dict is renamed after its own keys."""
+    wanted: dict[Path, dict[Path, str]] = {}
+    for home, holder, entries in (scope for match in matches for scope in _scopes(root, *match)):
+        assert isinstance(holder.value, Container)
+        if holder.value.is_sequence or home in spared:
+            continue
+        separator = keys.separator_of(holder)
+        for relative, child in entries:
+            if not child.slot.hidden and _has_text_key(child):
+                key = keys.key_text(relative, child, separator)
+                if (new := renamer(key, separator)) != key:
+                    wanted.setdefault(home, {})[relative] = new
+    levels: dict[int, list[tuple[Path, Path]]] = {}
+    for home, new_keys in wanted.items():
+        levels.setdefault(len(home), []).extend(routes_in(home, tree.get(root, home), new_keys))
+    return [Move(tuple(levels[depth]), values_only=True) for depth in sorted(levels)[::-1]]
+
+
+def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
+    """Each later number goes down by those removed before it, so a Sequential keeps its gaps."""
+    gone: dict[Path, list[int]] = {}
+    for path in removed:
+        if not is_number(path[-1]):
+            raise UsageError(
+                f"--renumber takes numbered layers, and {paths.spell(path)} is not one"
+            )
+        gone.setdefault(path[:-1], []).append(int(path[-1]))
+    moves = []
+    for stack in sorted(gone, key=lambda stack: -len(stack)):
+        node, numbers = tree.get(root, stack), gone[stack]
+        if isinstance(node.value, Container) and node.value.is_sequence:
+            continue  # a list has no gaps
+        shifts = {
+            name: sum(number < int(name) for number in numbers)
+            for name in tree.listing(node)
+            if is_number(name) and int(name) not in numbers
+        }
+        pairs = [
+            ((*stack, name), (*stack, f"{int(name) - shift:0{len(name) * (name[0] == '0')}}"))
+            for name, shift in shifts.items()
+            if shift
+        ]
+        moves += [Move(tuple(pairs))] * bool(pairs)
+    return moves

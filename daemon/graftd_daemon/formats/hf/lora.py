@@ -1,0 +1,119 @@
+"""What a PEFT adapter's config and keys mean."""
+
+import os
+import re
+from math import sqrt
+from typing import Any, NamedTuple
+
+from graftd_daemon.core import tree
+from graftd_daemon.core.deriving import require_dense
+from graftd_daemon.core.keys import dotted
+from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.hf.reading import read_json
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import FormatError, NotFoundError, UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+_CONFIG_FILE = "adapter_config.json"
+_FACTOR = re.compile(r"(.+)\.lora_(?:(A|B)(?:\.\w+)?\.weight|embedding_(A|B)(?:\.\w+)?)")
+# Settings under which the update is not `scale * B @ A`, or the base is not the one on disk.
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "lora_bias": "LoRA with a bias",
+    "layer_replication": "LoRA with replicated layers",
+    "target_parameters": "LoRA on bare parameters",
+    "trainable_token_indices": "LoRA with trainable tokens",
+}
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+Located = tuple[Path, Tensor]
+
+
+class Factors(NamedTuple):
+    a: Located
+    b: Located
+    scale: float
+    is_embedding: bool
+
+
+class Adapter(NamedTuple):
+    """Both tables are keyed as the base model's weights are. `whole` tensors replace those."""
+
+    factors: dict[str, Factors]
+    whole: dict[str, Located]
+    transposed: bool
+    stabilised: bool
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    folder = checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path)
+    if not os.path.isfile(path := os.path.join(folder, _CONFIG_FILE)):
+        raise NotFoundError(f"{folder} has no {_CONFIG_FILE}, which holds the adapter's scale")
+    config = read_json(SourceFile(path))
+    if not isinstance(config, dict):
+        raise FormatError(f"{path} is not a JSON object")
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise UsageError(f"the adapter is of the kind {kind}, and only LoRA can be merged")
+    for setting, name in _UNSUPPORTED.items():
+        if config.get(setting):
+            raise UsageError(f"the adapter is {name} ({setting}), which graftd cannot merge")
+    if (start := str(config.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):
+        raise UsageError(
+            f"the adapter was initialised by {start}, which changes the base model's weights; "
+            "have PEFT convert it to plain LoRA first"
+        )
+    return config
+
+
+def _setting(config: dict[str, Any], name: str, overrides: str, module: str) -> float:
+    try:
+        patterns = config.get(overrides) or {}
+        matching = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return float(next(matching, config[name]))
+    except (KeyError, TypeError, ValueError, re.error):
+        raise FormatError(f"{_CONFIG_FILE} has no usable {name} or {overrides}") from None
+
+
+def read(checkpoint: Checkpoint) -> Adapter:
+    config, whole = _config(checkpoint), dict[str, Located]()
+    halves: dict[str, dict[str, Located]] = {}
+    embeddings, unknown = set(), []
+    for path, tensor in tree.tensors(checkpoint.root):
+        key = dotted(checkpoint.root, path).removeprefix("base_model.model.")
+        located = path, require_dense(tensor, path)
+        if found := _FACTOR.fullmatch(key):
+            if halves.setdefault(found[1], {}).setdefault(found[2] or found[3], located) != located:
+                unknown.append(key)
+            embeddings |= {found[1]} if found[3] else set()
+        elif "lora_" in key:
+            unknown.append(key)
+        else:
+            whole[key.replace(".base_layer.", ".")] = located
+    unknown += [f"{module}.lora_{next(iter(h))}" for module, h in halves.items() if len(h) < 2]
+    if unknown:
+        raise UsageError(f"the adapter has keys that a merge would not use: {listed(unknown)}")
+    if not halves:
+        raise UsageError(f"{checkpoint.path} holds no LoRA weights")
+    factors = {}
+    for module, half in halves.items():
+        rank = _setting(config, "r", "rank_pattern", module)
+        shapes = [list(half[side][1].shape) for side in "AB"]
+        if rank < 1 or shapes[0][:1] != [rank] or shapes[1][1:2] != [rank] or not shapes[0][1:]:
+            raise FormatError(
+                f"the adapter's config gives {module} rank {rank:g}, and its factors are "
+                f"{shapes[0]} and {shapes[1]}"
+            )
+        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
+        scale = alpha / (sqrt(rank) if config.get("use_rslora") else rank)
+        factors[f"{module}.weight"] = Factors(half["A"], half["B"], scale, module in embeddings)
+    return Adapter(
+        factors, whole, bool(config.get("fan_in_fan_out")), bool(config.get("use_rslora"))
+    )
