@@ -76,7 +76,8 @@ def list_directory(
     """List a directory, or what a pattern matches, in natural order."""
     found = selection.select_parts(call.root, path)
     (parent, node), page = found[0], slice(offset, None if limit is None else offset + limit)
-    if itself or not node.is_directory or selection.is_pattern(path):
+    has_entries = node.is_directory or (all and node.children)
+    if itself or not has_entries or selection.is_pattern(path):
         total, found, directory = len(found), found[page], None
     else:
         names = tree.listing(node, all)

@@ -70,6 +70,7 @@ def _naturalised(node: Node, separator: str, is_foreign: bool) -> Node:
         for name, child in node.children.items()
         if child.slot.role != "annotation"
     }
+    children = {name: c for name, c in children.items() if c.value is not None or c.children}
     return replace(node, value=value, children=children or tree.NO_CHILDREN)
 
 
@@ -101,7 +102,8 @@ def graft(
             node = _naturalised(node, separator, is_foreign)
         node = map_tensors(node, lambda t, at: t if at is None else loan.borrow(t, at), source)
         if is_flat:
-            node = _dissolved(node, separator)
+            keeps_annotations = not is_foreign and not isinstance(node.value, Container)
+            node = node if keeps_annotations and separator == "/" else _dissolved(node, separator)
             # `load_state_dict` takes no NumPy array.
             node = map_tensors(node, _as_torch) if is_torch else node
         slot = ITEM if node.slot.hidden else node.slot

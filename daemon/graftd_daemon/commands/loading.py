@@ -5,7 +5,7 @@ from typing import Annotated
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Result, query
 from graftd_daemon.commands.managing import Held
-from graftd_daemon.core import selection
+from graftd_daemon.core import keys, selection
 from graftd_daemon.core.data import Data
 from graftd_protocol.errors import UsageError
 
@@ -20,7 +20,8 @@ class Residence(Result, kw_only=True):
 
 def _storages(call: Call, path: str) -> tuple[int, dict[Data, str]]:
     found = selection.select_tensors(call.root, path)
-    return len(found), {part.storage.data: ".".join(at) for at, t in found for part in t.parts}
+    labels = {p.storage.data: keys.label(call.root, at) for at, t in found for p in t.parts}
+    return len(found), labels
 
 
 def _residence(call: Call, tensors: int, storages: dict[Data, str]) -> Residence:

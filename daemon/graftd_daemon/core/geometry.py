@@ -77,6 +77,15 @@ class Box(NamedTuple):
             first += count
 
 
+def covered(box: Box, shape: Shape) -> list[range]:
+    """The indices along each axis of a box from `Box.cover` over a row-major tensor."""
+    sizes = (1,) * (len(shape) - len(box.shape)) + box.shape
+    starts = (
+        box.offset // step % n for step, n in zip(contiguous_strides(shape), shape, strict=True)
+    )
+    return [range(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
 def box_of(tensor: Tensor) -> Box:
     return Box(tensor.offset, tensor.shape, tensor.strides)
 

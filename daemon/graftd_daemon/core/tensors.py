@@ -36,6 +36,7 @@ class Traits(Stored, frozen=True):
     attributes: "Node | None" = None
     numpy_package: str = "numpy.core"
     big_endian: bool = False
+    layout: Stored | None = None  # how its file stored it, for a save in the same format
 
 
 PLAIN = Traits()

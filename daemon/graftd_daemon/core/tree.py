@@ -51,7 +51,9 @@ class Node(Stored, frozen=True):
     def is_directory(self) -> bool:
         if isinstance(self.value, Container):
             return self.value.is_directory
-        return self.value is None or bool(self.children)
+        if self.value is None or not self.children:
+            return self.value is None
+        return not all(child.slot.hidden for child in self.children.values())
 
     @property
     def is_leaf(self) -> bool:

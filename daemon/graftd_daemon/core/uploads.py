@@ -35,7 +35,7 @@ class Premises(Change, frozen=True):
 def _in_place_of(old: AnyTensor, new: AnyTensor) -> AnyTensor:
     """New values, with what the file knew of the old tensor and a program does not carry."""
     if (old.traits.family == "numpy") != (new.traits.family == "numpy"):
-        return new
+        return replace(new, traits=replace(new.traits, layout=old.traits.layout))
     differentiable = new.dtype in dtypes.FLOATS or new.dtype in dtypes.COMPLEX_PARTS
     traits = replace(
         old.traits,

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from graftd_daemon.core import keys, task, tree
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
@@ -79,6 +81,19 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
     if dropped:
         task.notice(f"this format does not keep {', '.join(dropped)}")
     return list(table.values())
+
+
+def with_keys_of(format: str, root: Node) -> Node:
+    """Paths stay as they are, so where keys are dotted, `dense/kernel` becomes `dense.kernel`."""
+    if format in ("tensorflow", "saved-model", "hdf5", "keras"):
+        return root
+    assert isinstance(root.value, Container)
+    seen: dict[str, Path] = {}
+    for path, node in tree.entries(root):
+        if (other := seen.setdefault(key := keys.key_text(path, node), path)) != path:
+            both = f"{'/'.join(other)} and {'/'.join(path)}"
+            raise Error(f"{both} would both be stored as {key!r}; rename one of them")
+    return replace(root, value=replace(root.value, separator=".", recipe=None))
 
 
 def tie_groups(table: list[Named]) -> list[list[Named]]:

@@ -8,6 +8,7 @@ from graftd_daemon.core import task, tree
 from graftd_daemon.core.changes import tensor_at
 from graftd_daemon.core.contents import contents
 from graftd_daemon.core.data import Data
+from graftd_daemon.core.follow import conventions
 from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensors import Tensor
 from graftd_daemon.core.tree import Node
@@ -20,7 +21,7 @@ from graftd_protocol.paths import Path
 def twins(written: Node, read_back: Node) -> dict[Data, Data]:
     """For the storages that a save copied whole, where the same bytes are in the new file."""
     found = {}
-    for path, old in tree.tensors(written):
+    for path, old in () if conventions.of(written).moves_on_save() else tree.tensors(written):
         node = tree.find(read_back, path)
         new = node and node.value
         # Names made up for keys that are not strings may have passed to another key.

@@ -19,6 +19,10 @@ class Conventions(Stored, frozen=True):
         """A tensor's keys as its file spells them, where the tree shows shorter ones."""
         return keys
 
+    def moves_on_save(self) -> bool:
+        """Whether a path of the saved file may hold another tensor than it did in the tree."""
+        return False
+
     def written_as(self, root: Node, format: str) -> Node:
         """The tree to hand to the writer of that format."""
         return root

@@ -13,7 +13,8 @@ from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape
 from graftd_daemon.core.tree import ANNOTATION, Node
 from graftd_daemon.core.values import Container
-from graftd_protocol.errors import Error, UsageError
+from graftd_daemon.formats import flattening
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
@@ -55,16 +56,7 @@ class TensorFlowNames(conventions.Conventions, frozen=True):
         return [self.key(keys[0])] if len(keys) == 1 and isinstance(keys[0], str) else keys
 
     def written_as(self, root: Node, format: str) -> Node:
-        """Paths stay as they are, so where keys are dotted, `dense/kernel` is `dense.kernel`."""
-        if format in ("tensorflow", "saved-model", "hdf5"):
-            return root
-        assert isinstance(root.value, Container)
-        seen: dict[str, Path] = {}
-        for path, node in tree.entries(root):
-            if (other := seen.setdefault(key := keys.key_text(path, node), path)) != path:
-                both = f"{'/'.join(other)} and {'/'.join(path)}"
-                raise Error(f"{both} would both be stored as {key!r}; rename one of them")
-        return replace(root, value=replace(root.value, separator=".", recipe=None))
+        return flattening.with_keys_of(format, root)
 
     def misfit(self, root: Node) -> str | None:
         """How the variables differ from those that a SavedModel's graph expects."""

@@ -7,7 +7,7 @@ from typing import Any
 from graftd_daemon.core import strings
 from graftd_daemon.core.contents import gathered
 from graftd_daemon.core.data import Checksum, Data, Elementwise, verify
-from graftd_daemon.core.geometry import Box
+from graftd_daemon.core.geometry import Box, covered
 from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensors import AnyTensor, Shape, contiguous_strides
 from graftd_daemon.formats.tf import types
@@ -55,15 +55,6 @@ def _overlap(first: list[range], second: list[range]) -> list[range] | None:
         for a, b in zip(first, second, strict=True)
     ]
     return both if all(both) else None
-
-
-def covered(box: Box, shape: Shape) -> list[range]:
-    """The indices along each axis of a box from `Box.cover` over a row-major tensor."""
-    sizes = (1,) * (len(shape) - len(box.shape)) + box.shape
-    starts = (
-        box.offset // step % n for step, n in zip(contiguous_strides(shape), shape, strict=True)
-    )
-    return [range(start, start + size) for start, size in zip(starts, sizes, strict=True)]
 
 
 def _within(inner: list[range], outer: list[range]) -> tuple[slice, ...]:

@@ -8,7 +8,7 @@ import graftd
 from support import corpus
 
 CHECKPOINTS = corpus.healthy("tf_checkpoint_v2", "tf_checkpoint_v1")
-OTHERS = corpus.healthy("saved_model")
+OTHERS = corpus.healthy("saved_model", "hdf5", "keras_zip")
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS + OTHERS)
@@ -27,7 +27,9 @@ def test_the_folder_and_each_file_open_one_session(opened, name):
     assert len({opened(spelling).session for spelling in spellings}) == 1
 
 
-@pytest.mark.parametrize("name", ["tf_flipped_byte/model.ckpt-3", "tf_index_only/model.ckpt-3"])
+@pytest.mark.parametrize(
+    "name", ["tf_flipped_byte/model.ckpt-3", "tf_index_only/model.ckpt-3", "truncated.h5"]
+)
 def test_a_broken_file_has_its_cause_named(opened, name):
     path = corpus.path(f"generated/broken/{name}")
     with pytest.raises(

@@ -1,0 +1,27 @@
+"""An HDF5 file, which may hold a Keras 2 model or the weights of any Keras model."""
+
+from graftd_daemon.core import task
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.hdf5 import keras2, keras3, outline, reading, writing
+from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.storage.output import Output
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    root = reading.tree_of(candidate.file.extent())
+    return Checkpoint(root, "hdf5", candidate.path, (candidate.file,))
+
+
+def plan(job: Job) -> PlannedFile:
+    root = outline.of(job)
+    keras2.settle(root)
+    keras3.settle(root, None)
+    if job.source.format == "keras":
+        task.notice("this format keeps the weights, and not the model's config or assets")
+    planner = writing.Planner(job, root)
+
+    def write(output: Output) -> None:
+        with planner.built(output.buffer) as (_, chunks):
+            output.write_chunks(chunks)
+
+    return PlannedFile(planner.nbytes, write)

@@ -1,0 +1,1 @@
+"""The process that alone imports h5py."""
