@@ -204,6 +204,57 @@ class Finding(TypedDict):
     index: list[int] | None
 
 
+class Flow(TypedDict):
+    """A null `dtype`, `shape` or size is unknown, and a size may be a name. `type` spells both."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    type: str
+
+
+class GraphAttribute(TypedDict):
+    """`value` is a wire value."""
+
+    name: str
+    value: Any
+    text: str
+
+
+class GraphEdge(TypedDict):
+    """`path` is the node at the other end, or null if there is none.
+
+    The edge goes from the producer's `output` to the consumer's input `index`, which is what
+    `rewire` takes. A value that is read inside a subgraph has no index."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    type: str
+    path: str | None
+    op: str | None
+    kind: Literal["control", "data", "subgraph"]
+    index: int | None
+    output: int
+
+
+class GraphNode(TypedDict):
+    """`name` is as the file has it. `dtype` and `shape` are those of the first output."""
+
+    notices: list[str]
+    path: str
+    name: str
+    op: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    inputs: list[GraphEdge]
+    outputs: list[Flow]
+    consumers: list[GraphEdge]
+    attributes: list[GraphAttribute]
+    isGraphOutput: bool
+    text: str
+
+
 class Grid(TypedDict):
     """A page of the last two axes, as rows of wire values. A vector is one row.
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from graftd_daemon.commands import entries
+from graftd_daemon.commands import entries, graph_nodes
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Here, Param, Record, Result, query
 from graftd_daemon.commands.entries import Entry
@@ -130,7 +130,8 @@ def print_node(call: Call, path: Here = "/") -> Printed:
     """
     nodes = []
     for found, node in selection.select_parts(call.root, path):
-        shown = Shown(path=paths.spell(found), text=_text(node))
+        text = graph_nodes.text(call.root, found) or _text(node)
+        shown = Shown(path=paths.spell(found), text=text)
         try:
             shown.value = (
                 wire.encode(keys.to_python(node)) if len(shown.text) < _CAT_CHARACTERS else None
@@ -164,6 +165,8 @@ def shape_of(
     if not shapes:
         at, node = found[0]
         kind = node.value.type_label() if node.value and node.is_leaf else "directory"
+        if operation := graph_nodes.text(call.root, at):
+            raise UsageError(f"{paths.spell(at)} is an operation, not a tensor:\n{operation}")
         raise UsageError(
             f"{paths.spell(at)} is not a tensor, so it has no shape: its type is {kind}"
         )

@@ -49,3 +49,14 @@ def updated(children: Mapping[str, Child], changes: dict[str, Child | None]) -> 
         else:
             merged[name] = child
     return merged
+
+
+def differing(first: Mapping[str, Child], second: Mapping[str, Child]) -> list[str]:
+    """The names whose children are not the very same in both."""
+    bases, names = [], dict[str, Child | None]()
+    for side in (first, second):
+        bases.append(side.base if isinstance(side, Overlay) else side)
+        names |= side.changes if isinstance(side, Overlay) else {}
+    if bases[0] is not bases[1]:
+        names = {**bases[0], **bases[1], **names}
+    return [name for name in names if first.get(name) is not second.get(name)]

@@ -25,6 +25,8 @@ def _essence(value: object) -> object:
         for chunk in stream(value, "a value"):
             digest.update(chunk)
         return digest.digest()
+    if essence := getattr(value, "essence", None):
+        return _essence(essence())
     if isinstance(value, Stored):
         fields = zip(value.__struct_fields__, astuple(value), strict=True)
         return type(value), [_essence(field) for name, field in fields if name != "identity"]

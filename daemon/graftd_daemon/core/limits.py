@@ -6,6 +6,8 @@ MAX_HEADER_BYTES = 1 << 30
 MAX_LITERAL_DEPTH = 100  # of a value in a result, since clients parse those recursively
 MAX_RANK = 64
 MAX_TENSOR_BYTES = 1 << 50
+MAX_MESSAGE_DEPTH = 100  # of protocol buffers, as in their own parsers
+MAX_NODE_OUTPUTS = 10_000
 MAX_KEY_SEGMENTS = 64
 MAX_BRACE_EXPANSIONS = 200_000
 

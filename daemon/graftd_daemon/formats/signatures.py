@@ -4,6 +4,7 @@ import os
 import re
 
 from graftd_daemon.formats.checkpoint import Candidate
+from graftd_daemon.formats.graphs.recognising import other_kind
 
 # In the order in which transformers looks for them.
 HF_ENTRY_FILES = [
@@ -160,4 +161,4 @@ def explain(candidate: Candidate) -> str:
         return f"the file is truncated, or is not a checkpoint: it has only {len(head)} bytes"
     if not any(head):
         return "the file starts with zeros; the download or save that wrote it did not finish"
-    return "this is not a checkpoint in a format that graftd reads"
+    return other_kind(candidate) or "this is not a checkpoint in a format that graftd reads"

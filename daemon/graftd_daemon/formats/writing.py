@@ -9,6 +9,8 @@ from graftd_daemon.core.follow import conventions
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.format import Format
+from graftd_daemon.formats.graphs.rows import ROWS as GRAPHS
+from graftd_daemon.formats.graphs.saving import keep_weights
 from graftd_daemon.formats.planning import FolderPlan, Job, Plan, PlannedFile
 from graftd_daemon.storage import commit, output
 from graftd_daemon.storage.output import Output
@@ -21,6 +23,8 @@ BeforeCommit = Callable[[dict[str, Stamp]], None]
 
 def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
     job.root = conventions.of(job.root).written_as(job.root, target.name)
+    if target not in GRAPHS:
+        keep_weights(job)
     plan = target.plan(job)
     if job.lost:
         lines = [f"  {line}" for line in job.lost[:20]]

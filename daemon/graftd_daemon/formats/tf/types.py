@@ -1,14 +1,13 @@
-"""TensorFlow's element types, and tensors to and from its `TensorProto`."""
+"""TensorFlow's element types, and tensors from its `TensorProto`."""
 
 from math import prod
 from typing import Any
 
 from graftd_daemon.core import dtypes, strings
-from graftd_daemon.core.contents import stream_tensor
 from graftd_daemon.core.data import Data, Repeated, inline, join
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, Tensor, dense
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, dense
 from graftd_protocol.errors import FormatError
 
 # The DataType enumeration, under the names that `tf.DType` gives.
@@ -136,16 +135,3 @@ def from_proto(proto: Any, dtype: str | None = None, shape: Shape | None = None)
         raise FormatError(f"a {dtype} tensor of shape {list(shape)} has {len(raw):,} bytes")
     filler = Repeated(missing, raw[-size:] or bytes(size))
     return tensor_over(join([inline(raw), filler]), dtype, shape)
-
-
-def to_proto(tensor: AnyTensor, proto: Any, label: str) -> None:
-    """Fill in a `TensorProto` from a tensor that TensorFlow `holds`."""
-    proto.Clear()
-    proto.dtype = CODES[tensor.dtype]
-    proto.tensor_shape.SetInParent()
-    for size in tensor.shape:
-        proto.tensor_shape.dim.add(size=size)
-    if isinstance(tensor, Tensor) or tensor.encoding == NATIVE:
-        proto.tensor_content = b"".join(map(bytes, stream_tensor(tensor.parts[0], label)))
-    else:
-        proto.string_val.extend(strings.unpack(tensor))

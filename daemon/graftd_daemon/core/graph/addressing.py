@@ -1,0 +1,79 @@
+"""From what a user writes to the nodes and outputs that it means."""
+
+from graftd_daemon.core import selection
+from graftd_daemon.core.graph.checking import spelled
+from graftd_daemon.core.graph.view import Graph, Port, Vertex, split_number
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError, UsageError
+from graftd_protocol.paths import Path
+
+
+def below(graph: Graph, scopes: list[Path]) -> list[Vertex]:
+    wanted, depths = set(scopes), {len(scope) for scope in scopes}
+    found = {v for depth in depths for v in graph.vertices if v.path[:depth] in wanted}
+    return sorted(found, key=lambda vertex: vertex.rank)
+
+
+def _by_name(graph: Graph, text: str) -> Port | None:
+    """A value under its name in the file. The client has made that an absolute path."""
+    name = paths.unescape(text)
+    return graph.port(name[1:]) or graph.port(name) or graph.port(name.removeprefix("//"))
+
+
+def locate(graph: Graph, text: str) -> list[Path]:
+    """Nodes and scopes by path or pattern, or a node by the name of one of its outputs."""
+    try:
+        return [path for path, _ in selection.select(graph.root, text)]
+    except NotFoundError:
+        if port := _by_name(graph, text):
+            return [port.vertex.path]
+        raise
+
+
+def _scope_output(graph: Graph, path: Path) -> Port:
+    members = below(graph, [path])
+    inside = set(members)
+    exits = [
+        port
+        for vertex in members
+        for port in graph.used(vertex, (c for c in graph.consumers(vertex) if c not in inside))
+    ] or [Port(vertex) for vertex in members if not graph.consumers(vertex)]
+    exits = [port for port in exits if not graph.is_static(port.vertex)] or exits
+    if len(exits) != 1:
+        raise UsageError(f"{paths.spell(path)} is a scope; name one of its nodes: {spelled(exits)}")
+    return exits[0]
+
+
+def outputs(graph: Graph, text: str) -> list[Port]:
+    """`NODE`, `NODE:1`, the name of a value, or a scope that has one output."""
+    at = graph.wiring.at
+    try:
+        found = [path for path, _ in selection.select(graph.root, text)]
+    except NotFoundError:
+        port, (node, number) = _by_name(graph, text), split_number(text)
+        if port is None and node == text:
+            raise
+        port = port or Port(output(graph, node).vertex, number)
+        signals, operation = graph.signals(port.vertex), port.vertex.operation
+        is_counted = operation.outputs or any(signal.dtype for signal in signals)
+        if is_counted and (port.number >= len(signals) or not port.name):
+            raise NotFoundError(f"{port.vertex} has no output {port.number}") from None
+        return [port]
+    return [Port(at[path]) if path in at else _scope_output(graph, path) for path in found]
+
+
+def output(graph: Graph, text: str) -> Port:
+    found = outputs(graph, text)
+    if len(found) > 1:
+        raise UsageError(f"{text} matches {len(found):,} nodes, and this needs one")
+    return found[0]
+
+
+def node(graph: Graph, text: str) -> Vertex:
+    found = locate(graph, text)
+    if len(found) > 1:
+        raise UsageError(f"{text} matches {len(found):,} nodes, and this needs one")
+    if found[0] not in graph.wiring.at:
+        names = spelled(below(graph, found))
+        raise UsageError(f"{paths.spell(found[0])} is a scope; name one of its nodes: {names}")
+    return graph.wiring.at[found[0]]

@@ -1,0 +1,65 @@
+"""A GraphDef in protobuf's text format, which the protobuf library turns into the binary one."""
+
+from typing import Any
+
+from graftd_daemon.core import task
+from graftd_daemon.core.data import inline
+from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.graphs import saving, wire
+from graftd_daemon.formats.graphs.graphdef import reading, writing
+from graftd_daemon.formats.planning import Job, Plan
+from graftd_protocol.errors import FormatError, LossyError, TruncatedError
+
+
+def _empty_graph() -> Any:
+    from tensorboard.compat.proto import graph_pb2
+
+    return graph_pb2.GraphDef()
+
+
+def _too_long() -> str:
+    return f"graftd takes a text GraphDef of at most {MAX_HEADER_BYTES >> 30} GiB; use a binary .pb"
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    from google.protobuf import text_format
+
+    if candidate.file.size > MAX_HEADER_BYTES:
+        raise FormatError(_too_long())
+    graph, job = _empty_graph(), task.current()
+    job.begin("reading text", candidate.file.size)
+    lines = candidate.file.extent().read().removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n")
+
+    def decoded(line: bytes) -> str:
+        job.advance(len(line) + 1)
+        return line.decode()
+
+    try:
+        text_format.ParseLines(map(decoded, lines), graph)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        where = error.GetLine() if isinstance(error, text_format.ParseError) else None
+        if where and where >= len(lines) > 1 and lines[-1] != b"}":
+            raise TruncatedError(f"the file is truncated: it ends within line {where:,}") from None
+        raise FormatError(f"it is not a valid text GraphDef: {str(error)[:300]}") from None
+    if not graph.node:
+        raise FormatError("this GraphDef has no nodes")
+    binary = inline(graph.SerializeToString(deterministic=True))
+    return reading.from_data(binary, candidate, "graphdef-text")
+
+
+def plan(job: Job) -> Plan:
+    from google.protobuf import message, text_format
+
+    pieces, graph = writing.encode(saving.graph_to_write(job, "graphdef")), _empty_graph()
+    if wire.size_of(pieces) > MAX_HEADER_BYTES // 4:  # a byte can take four characters
+        raise LossyError(_too_long())
+    try:
+        graph.ParseFromString(wire.joined(pieces))
+    except message.DecodeError:
+        raise wire.damaged() from None
+    size = graph.ByteSize()
+    graph.DiscardUnknownFields()
+    if graph.ByteSize() != size:
+        job.lose((), "fields that have no name in the text format")
+    return wire.planned([text_format.MessageToBytes(graph)])
