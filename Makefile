@@ -2,8 +2,12 @@ PYTHON ?= python3
 # The release that the tests are run against. Users may have any that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+VSCODE := editors/vscode
+# For the editor's tests: the executable under test, and the conda prefix that holds code-server.
+GRAFTD ?= $(abspath $(BIN))/graftd
+CODE_SERVER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-editor-tests/code-server
 
-.PHONY: setup demo test lint generate bench clean
+.PHONY: setup demo test lint generate bench vsix lint-editor test-editor clean
 
 setup: .venv/.ready
 
@@ -30,5 +34,20 @@ generate: setup
 bench: setup
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
+$(VSCODE)/node_modules/.ready: $(VSCODE)/package-lock.json
+	cd $(VSCODE) && npm ci --ignore-scripts
+	touch $@
+
+vsix: $(VSCODE)/node_modules/.ready
+	cd $(VSCODE) && npm run --silent vsix
+
+lint-editor: $(VSCODE)/node_modules/.ready
+	cd $(VSCODE) && npm run --silent lint
+
+test-editor: setup vsix
+	$(VSCODE)/test/support/provision.sh "$(CODE_SERVER)"
+	cd $(VSCODE) && GRAFTD="$(GRAFTD)" CODE_SERVER="$(CODE_SERVER)" npm --silent test
+
 clean:
+	rm -rf $(addprefix $(VSCODE)/,node_modules out screenshots graftd.vsix LICENSE src/protocol/bindings.ts)
 	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache build dist

@@ -1,0 +1,78 @@
+import { dirname } from "node:path";
+import * as vscode from "vscode";
+import type { Panels } from "../pages/panels";
+import { counted } from "../protocol/units";
+import { PAGE, Row } from "../tree/rows";
+import { showDone } from "../ui/messages";
+import type { Workbench } from "../workbench";
+import { pickNode } from "./finding";
+import type { Commands } from "./registering";
+
+async function choose(
+  title: string,
+  isFolder: boolean,
+  near?: string,
+): Promise<string | undefined> {
+  const defaultUri = near?.startsWith("/") ? vscode.Uri.file(dirname(near)) : undefined;
+  const options = { title, defaultUri, canSelectFiles: !isFolder, canSelectFolders: isFolder };
+  return (await vscode.window.showOpenDialog(options))?.[0]?.fsPath;
+}
+
+export function browsingCommands(bench: Workbench, panels: Panels): Commands {
+  const { sessions, tree } = bench;
+
+  async function open(target: unknown, isFolder: boolean): Promise<void> {
+    const file =
+      target instanceof vscode.Uri ? target.fsPath : await choose("Open Checkpoint", isFolder);
+    if (!file) return;
+    const session = await sessions.open(file);
+    panels.inspect(session, "/");
+    await bench.reveal(session, "/", true);
+  }
+
+  return {
+    open: (target) => open(target, false),
+    openFolder: (target) => open(target, true),
+    async inspect(target) {
+      const row = await bench.row(target);
+      if (row) panels.inspect(row.session, row.path);
+    },
+    async status(target) {
+      const state = await bench.session(target);
+      if (state) panels.inspect(state.session, "/");
+    },
+    showMore(row) {
+      if (!(row instanceof Row)) return;
+      row.limit += PAGE;
+      tree.refresh(row);
+    },
+    async find(target) {
+      const state = await bench.session(target);
+      const entry = state && (await pickNode(bench, state.session, state.file));
+      if (!state || !entry) return;
+      if (entry.kind !== "directory") panels.inspect(state.session, entry.path);
+      await bench.reveal(state.session, entry.path, true);
+    },
+    async copyPath(target) {
+      const lines = bench
+        .rows(target)
+        .map(({ session, path }) => (path === "/" ? sessions.get(session)?.file : path));
+      if (!lines.length) return;
+      await vscode.env.clipboard.writeText(lines.join("\n"));
+      showDone(`Copied ${counted(lines.length, "path")}`);
+    },
+    async check(target) {
+      const state = await bench.session(target);
+      if (state) panels.report(state.session, { kind: "check" });
+    },
+    async showChanges(target) {
+      const state = await bench.session(target);
+      if (state) panels.report(state.session, { kind: "diff", other: null });
+    },
+    async compare(target) {
+      const state = await bench.session(target);
+      const other = state && (await choose("Compare With", false, state.file));
+      if (state && other) panels.report(state.session, { kind: "diff", other });
+    },
+  };
+}

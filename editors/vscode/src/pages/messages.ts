@@ -1,0 +1,20 @@
+/** What the extension and a page's script say to each other. */
+
+/** A page can call these and nothing else, and only on its own session. */
+export const READS = ["ls", "info", "status", "cat", "hist", "heatmap", "grid"] as const;
+export const ACTIONS = ["save", "find", "check", "showChanges", "compare", "terminal"] as const;
+
+export type Subject =
+  { kind: "node"; path: string } | { kind: "check" } | { kind: "diff"; other: string | null };
+
+export type ToPage =
+  | { type: "show"; subject: Subject; isUpdate: boolean }
+  | { type: "opening" | "failed"; message: string }
+  | { type: "answer"; id: number; result?: unknown; error?: string };
+
+export type FromPage =
+  | { type: "ready" | "retry" | "reopen" }
+  | { type: "ask"; id: number; method: (typeof READS)[number]; params: object }
+  | { type: "cancel"; id: number }
+  | { type: "go"; path: string }
+  | { type: "act"; action: (typeof ACTIONS)[number] };

@@ -1,0 +1,88 @@
+import * as vscode from "vscode";
+import type { Daemon } from "./daemon";
+import type { Attached, Change, SessionState } from "./protocol/bindings";
+import type { Link } from "./protocol/link";
+import { fileName } from "./protocol/units";
+import { showError, showNotices } from "./ui/messages";
+
+/** The daemon's shared sessions, kept current, and opened again in a new daemon. */
+export class Sessions {
+  all: SessionState[] = [];
+  socket = "";
+  /** When the daemon last said that the list had changed. */
+  announced = 0;
+  private readonly listChanged = new vscode.EventEmitter<void>();
+  readonly onDidChangeList = this.listChanged.event;
+  private readonly edited = new vscode.EventEmitter<Change>();
+  readonly onDidEdit = this.edited.event;
+  private readonly outdated = new vscode.EventEmitter<SessionState>();
+  readonly onDidChangeFile = this.outdated.event;
+  private readonly joined = new Set<string>();
+  private listings = 0;
+  private shown = 0;
+
+  constructor(private readonly daemon: Daemon) {
+    daemon.prepare = (link) => this.attach(link);
+  }
+
+  get(id: string | undefined): SessionState | undefined {
+    return this.all.find((state) => state.session === id);
+  }
+
+  others(state: SessionState): Attached[] {
+    return state.clients.filter((client) => !this.daemon.owns(client.id));
+  }
+
+  async open(file: string): Promise<string> {
+    const opened = await this.daemon.work("open", { file });
+    showNotices(opened);
+    await this.join(opened.file);
+    return opened.session;
+  }
+
+  /** Become a client of a session that is open, which keeps it from being dropped as idle. */
+  async join(file: string): Promise<void> {
+    this.joined.add((await this.daemon.read("open", { file })).session);
+    await this.list(await this.daemon.connect());
+  }
+
+  private async attach(link: Link): Promise<void> {
+    link.on<Change>("didChange", (change) => {
+      const state = this.get(change.session);
+      if (state) [state.revision, state.unsaved] = [change.revision, change.unsaved];
+      this.edited.fire(change);
+    });
+    link.on<{ session: string }>("didChangeFile", ({ session }) => {
+      const state = this.get(session);
+      if (state) this.outdated.fire(state);
+    });
+    link.on<{ session: string }>("didClose", ({ session }) => this.joined.delete(session));
+    for (const { session, file, unsaved } of this.all) {
+      if (!unsaved && !this.joined.has(session)) continue;
+      try {
+        showNotices(await link.call("open", { file }), fileName(file));
+        if (!this.joined.has(session)) await link.call("detach", { session });
+      } catch (error) {
+        if (!link.isOpen) throw error;
+        showError(error);
+      }
+    }
+    link.on("didChangeSessions", () => {
+      this.announced = Date.now();
+      this.list(link).catch((error) => link.isOpen && showError(error));
+    });
+    await link.call("subscribe", {});
+    await this.list(link);
+  }
+
+  private async list(link: Link): Promise<void> {
+    const listing = ++this.listings;
+    const status = await link.call("daemonStatus", {});
+    // Answers can overtake each other.
+    if (listing < this.shown) return;
+    this.shown = listing;
+    this.socket = status.socket;
+    this.all = status.sessions.filter((state) => !state.private);
+    this.listChanged.fire();
+  }
+}

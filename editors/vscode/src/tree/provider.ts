@@ -1,0 +1,109 @@
+import * as vscode from "vscode";
+import type { Daemon } from "../daemon";
+import type { Entry } from "../protocol/bindings";
+import { Code, hasCode } from "../protocol/errors";
+import * as paths from "../protocol/paths";
+import type { Sessions } from "../sessions";
+import { showError } from "../ui/messages";
+import { moreItem, nodeItem, sessionItem } from "./appearance";
+import { More, type Row, Rows } from "./rows";
+
+export class Provider implements vscode.TreeDataProvider<Row | More> {
+  private readonly changed = new vscode.EventEmitter<Row | undefined>();
+  readonly onDidChangeTreeData = this.changed.event;
+  private readonly rows = new Map<string, Rows>();
+  private drawn = "";
+
+  constructor(
+    private readonly daemon: Daemon,
+    private readonly sessions: Sessions,
+  ) {
+    daemon.onDidChangeState(() => daemon.state !== "connecting" && this.refresh());
+    sessions.onDidEdit(({ session, moves }) => {
+      this.rows.get(session)?.follow(moves);
+      this.refresh(this.at(session, "/"));
+    });
+    sessions.onDidChangeList(() => {
+      for (const id of this.rows.keys()) if (!sessions.get(id)) this.rows.delete(id);
+      // Every one-shot call comes and goes as a client, which the tree does not show.
+      const drawn = JSON.stringify(
+        sessions.all.map(({ session, resident }) => [session, resident]),
+      );
+      if (drawn !== this.drawn) this.refresh();
+      this.drawn = drawn;
+    });
+  }
+
+  at(session: string, path: string): Row {
+    let rows = this.rows.get(session);
+    if (!rows) this.rows.set(session, (rows = new Rows(session)));
+    return rows.at(path);
+  }
+
+  refresh(row?: Row): void {
+    this.changed.fire(row);
+  }
+
+  /** The node at a path, with its printed path, or nothing if there is none. */
+  async lookUp(session: string, path: string): Promise<Entry | undefined> {
+    try {
+      return (await this.daemon.read("ls", { session, path, itself: true, long: true })).entries[0];
+    } catch (error) {
+      if (hasCode(error, Code.notFound)) return undefined;
+      throw error;
+    }
+  }
+
+  getTreeItem(row: Row | More): vscode.TreeItem {
+    if (row instanceof More) return moreItem(row);
+    if (row.entry) return nodeItem(row, row.entry);
+    const state = row.path === "/" && this.sessions.get(row.session);
+    return state ? sessionItem(row, state) : { id: row.id, label: paths.lastName(row.path) };
+  }
+
+  getParent(row: Row | More): Row | undefined {
+    if (row instanceof More) return row.parent;
+    return row.path === "/" ? undefined : this.at(row.session, paths.parent(row.path));
+  }
+
+  async getChildren(row?: Row | More): Promise<(Row | More)[]> {
+    if (row instanceof More || !["ready", "connecting"].includes(this.daemon.state)) return [];
+    if (!row) return this.sessions.all.map(({ session }) => this.at(session, "/"));
+    if (this.daemon.state !== "ready") return [];
+    try {
+      return await this.list(row);
+    } catch (error) {
+      // If it has just gone, or the daemon has, another refresh is on its way.
+      if (!hasCode(error, Code.notFound) && this.daemon.state === "ready") showError(error);
+      return [];
+    }
+  }
+
+  private async list(parent: Row): Promise<(Row | More)[]> {
+    const { session, path, limit, revealed } = parent;
+    const all = vscode.workspace.getConfiguration("graftd").get<boolean>("showHidden");
+    const { entries, total, revision, directory } = await this.daemon.read("ls", {
+      session,
+      path,
+      limit,
+      all,
+      long: true,
+    });
+    // A file that holds one bare tensor has no directory to list.
+    if (directory === null) return [];
+    let unlisted = total - entries.length;
+    if (
+      revealed &&
+      paths.parent(revealed.path) === path &&
+      !entries.some((entry) => entry.path === revealed.path)
+    ) {
+      const entry = await this.lookUp(session, revealed.path);
+      if (entry?.path === revealed.path) entries.push(entry);
+      if (entry && (all || !entry.hidden)) unlisted--;
+    }
+    const rows = entries.map((entry) =>
+      Object.assign(this.at(session, entry.path), { entry, revision }),
+    );
+    return unlisted > 0 ? [...rows, new More(parent, unlisted)] : rows;
+  }
+}

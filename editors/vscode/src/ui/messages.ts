@@ -1,0 +1,64 @@
+import * as vscode from "vscode";
+import { Code, hasCode, messageOf, MissingExecutable } from "../protocol/errors";
+
+/** Notifications and prompts turn `[label](command:...)` into a link that runs the command. */
+export function withoutLinks(text: string): string {
+  return text.replaceAll("](", "]\u200b(");
+}
+
+/** The status bar and pick lists turn `$(name)` into an icon. */
+export function withoutIcons(text: string): string {
+  return text.replaceAll("$(", "$\u200b(");
+}
+
+export function showError(error: unknown): void {
+  if (hasCode(error, Code.cancelled)) return;
+  const actions = error instanceof MissingExecutable ? ["Set Path"] : [];
+  void vscode.window
+    .showErrorMessage(withoutLinks(messageOf(error)), ...actions)
+    .then((chosen) => chosen && vscode.commands.executeCommand("graftd.setPath"));
+}
+
+export function showNotices({ notices }: { notices: string[] }, subject?: string): void {
+  if (!notices.length) return;
+  const text = (subject ? `${subject}: ` : "") + notices.join("; ");
+  void vscode.window.showWarningMessage(withoutLinks(text));
+}
+
+export function showDone(text: string): void {
+  vscode.window.setStatusBarMessage(`$(check) ${withoutIcons(text)}`, 5000);
+}
+
+/** A refusal that the user may overrule, by a flag of the same method. */
+export interface Override {
+  code: number;
+  flag: "force" | "lossy";
+  button: string;
+  isGranted?: () => boolean;
+}
+
+export type Flags = Partial<Record<Override["flag"], true>>;
+
+/** Try without flags, and add each only when the user has read the refusal and agreed. */
+export async function insisting<Result extends { notices: string[] }>(
+  attempt: (flags: Flags) => Promise<Result>,
+  ...overrides: Override[]
+): Promise<Result | undefined> {
+  const flags: Flags = {};
+  for (;;) {
+    try {
+      const result = await attempt(flags);
+      showNotices(result);
+      return result;
+    } catch (error) {
+      const override = overrides.find(({ code, flag }) => hasCode(error, code) && !flags[flag]);
+      if (!override) throw error;
+      const options = { modal: true, detail: withoutLinks(messageOf(error)) };
+      const agreed =
+        override.isGranted?.() ||
+        (await vscode.window.showWarningMessage(`${override.button}?`, options, override.button));
+      if (!agreed) return undefined;
+      flags[override.flag] = true;
+    }
+  }
+}

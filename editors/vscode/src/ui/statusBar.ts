@@ -1,0 +1,36 @@
+import * as vscode from "vscode";
+import { counted, fileName } from "../protocol/units";
+import type { Workbench } from "../workbench";
+import { withoutIcons } from "./messages";
+
+/** The current checkpoint's unsaved edits and other clients. */
+export function createStatusBar(bench: Workbench): vscode.Disposable {
+  const { daemon, sessions } = bench;
+  const item = vscode.window.createStatusBarItem("graftd.status", vscode.StatusBarAlignment.Left);
+  item.name = "graftd";
+  item.command = "graftd.status";
+
+  function update(): void {
+    const state = bench.current();
+    if (!state || daemon.state === "stopped") return item.hide();
+    const others = sessions.others(state);
+    const parts = [`$(database) ${withoutIcons(fileName(state.file))}`];
+    if (daemon.state !== "ready") parts.push("$(debug-disconnect) not connected");
+    if (state.unsaved) parts.push(`$(circle-filled) ${counted(state.unsaved, "unsaved edit")}`);
+    if (others.length) parts.push(`$(organization) ${counted(others.length, "other client")}`);
+    item.text = parts.join("  ");
+    item.tooltip = [
+      state.file,
+      ...others.map(({ author, program }) => `${author} (${program})`),
+    ].join("\n");
+    item.show();
+  }
+
+  const events: vscode.Event<unknown>[] = [
+    daemon.onDidChangeState,
+    sessions.onDidChangeList,
+    sessions.onDidEdit,
+    bench.onDidChangeCurrent,
+  ];
+  return vscode.Disposable.from(item, ...events.map((event) => event(update)));
+}

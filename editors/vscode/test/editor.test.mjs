@@ -1,0 +1,332 @@
+// One VS Code window and one daemon, used from start to end as a person would. The order matters.
+import assert from "node:assert/strict";
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { after, before, test as nodeTest } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { fileURLToPath } from "node:url";
+import { Editor, eventually } from "./support/editor.mjs";
+import { GRAFTD, Workspace } from "./support/workspace.mjs";
+
+const MARKUP = "<img src=x onerror=alert(1)> [run](command:graftd.save) $(bug) *";
+
+const workspace = new Workspace();
+const editor = new Editor(workspace);
+const graftd = (...words) => workspace.graftd(...words);
+const shows = (place, text) => place.filter({ hasText: text }).first().waitFor();
+const gone = (place) => place.waitFor({ state: "detached" });
+const holds = (path, names) =>
+  eventually(async () => assert.deepEqual(await workspace.names("train.pt", path), names));
+const torch = (code) => workspace.python("-c", `import torch\n${code}`);
+const figure = (label) =>
+  editor.view
+    .locator(".figures div")
+    .filter({ hasText: new RegExp(`^${label}`) })
+    .locator("dd");
+const firstCell = () => editor.view.locator(".grid tbody td").first();
+
+function test(name, body) {
+  nodeTest(name, async () => {
+    try {
+      await body();
+    } catch (error) {
+      await editor.screenshot(`failed ${name}`);
+      await editor.press("Escape");
+      throw error;
+    }
+  });
+}
+
+before(async () => {
+  editor.server.configure("User", { "workbench.colorTheme": "Light Modern" });
+  editor.server.configure("Machine", { "graftd.path": join(workspace.root, "absent") });
+  await workspace.python(fileURLToPath(new URL("support/samples.py", import.meta.url)));
+  await editor.start();
+});
+
+after(async () => {
+  await editor.stop();
+  await workspace.remove();
+});
+
+test("without graftd it says what to do, and connects once the path is set", async () => {
+  await editor.page.getByRole("tab", { name: /^Checkpoints/ }).click();
+  await editor.notification("set graftd.path").waitFor();
+  await editor.page.getByText("graftd was not found").waitFor();
+  editor.server.configure("Machine", { "graftd.path": GRAFTD });
+  await editor.page.getByText("No checkpoint is open").waitFor();
+  await editor.command("Notifications: Clear All Notifications");
+});
+
+test("a checkpoint opened from the Explorer is summarised and revealed", async () => {
+  await editor.openFromExplorer("train.pt");
+  const { parameters } = await graftd("train.pt", "parameters");
+  await shows(figure("parameters"), parameters.toLocaleString("en-US"));
+  await shows(editor.row("epoch"), "12");
+  await editor.expand("model", "attention");
+  await shows(editor.row("weight"), "float32 [48, 96] · 18.4 KB · cpu");
+});
+
+test("an edit from the command line appears, and the expansion and selection follow it", async () => {
+  await editor.row("weight").click();
+  await graftd("train.pt", "mv", "model/attention", "model/attn");
+  await editor
+    .row("attn")
+    .and(editor.page.locator("[aria-expanded=true][aria-label*=unsaved]"))
+    .waitFor();
+  await editor.row("weight").and(editor.page.locator("[aria-selected=true]")).waitFor();
+  await shows(editor.view.locator("h1"), "/model/attn/weight");
+  await shows(editor.statusBar, "1 unsaved edit");
+});
+
+test("F2 renames the focused row, and the command line sees it", async () => {
+  await editor.row("weight").click();
+  await editor.press("ArrowDown", "F2");
+  await editor.input.fill("stem");
+  await editor.page.getByText("stem already exists here").waitFor();
+  await editor.answer("Rename", "classifier");
+  await holds("model", ["attn", "blocks", "classifier", "stem"]);
+  await editor.row("classifier").waitFor();
+});
+
+test("a tensor shows the statistics and values that torch computes", async () => {
+  await editor.row("weight").click();
+  const code =
+    "w = torch.load('train.pt')['model']['attention.weight'].double()\nprint(w.min().item(), w.max().item(), w.std(correction=0).item(), w[0, 0].item(), w[12, 8].item())";
+  const [min, max, std, first, later] = (await torch(code)).split(" ").map(Number);
+  for (const [label, value] of Object.entries({ min, max, std }))
+    await shows(figure(label), value.toPrecision(4));
+  await editor.view.getByRole("img", { name: /^Histogram/ }).waitFor();
+  await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
+  assert.equal(Number(await firstCell().getAttribute("title")), first);
+  await editor.screenshot("tensor light");
+  await editor.view.getByRole("button", { name: "Next columns" }).click();
+  await editor.view.locator(".grid").press("PageDown");
+  await eventually(async () =>
+    assert.equal(Number(await firstCell().getAttribute("title")), later),
+  );
+});
+
+test("it follows the theme", async () => {
+  await editor.row("bias").click();
+  await shows(editor.view.locator("h1"), "bias");
+  await editor.row("weight").click();
+  const colour = () =>
+    editor.view.evaluate((main) => main.ownerDocument.defaultView.getComputedStyle(main).color);
+  const light = await colour();
+  editor.server.configure("User", { "workbench.colorTheme": "Dark Modern" });
+  await eventually(async () => assert.notEqual(await colour(), light));
+  await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
+  await editor.screenshot("tensor dark");
+  await editor.statusBar.click();
+  await shows(
+    editor.view.getByRole("region", { name: "Unsaved edits" }),
+    "mv /model/head /model/classifier",
+  );
+  await editor.screenshot("summary dark");
+});
+
+test("when the daemon is killed, it reconnects and the edits are back", async () => {
+  const { pid } = await graftd("daemon", "status");
+  process.kill(pid, "SIGKILL");
+  await editor.notification("recovered 2 unsaved edits").waitFor();
+  assert.notEqual((await graftd("daemon", "status")).pid, pid);
+  await editor.row("classifier").waitFor();
+  await editor.row("weight").waitFor();
+  await editor.command("Notifications: Clear All Notifications");
+});
+
+test("it saves a file that torch loads", async () => {
+  await editor.row("weight").click();
+  await editor.press("Control+s");
+  await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
+  const code = `new, old = (torch.load(name, weights_only=True)["model"] for name in ("train.pt", "diverged.pt"))
+print(torch.equal(new["attn.weight"], old["attention.weight"]), torch.equal(new["classifier.weight"], old["head.weight"]), "head.weight" in new)`;
+  assert.equal(await torch(code), "True True False");
+  await gone(editor.tree.locator("[aria-label*=unsaved]").first());
+});
+
+test("several rows are deleted in one step, which undo and redo follow", async () => {
+  await editor.row("epoch").click();
+  await editor.row("loss").click({ modifiers: ["Control"] });
+  await editor.press("Delete");
+  await holds("/", ["model", "optimizer"]);
+  await gone(editor.row("epoch"));
+  await editor.press("Control+z");
+  await editor.row("epoch").waitFor();
+  await editor.press("Control+Shift+z");
+  await gone(editor.row("epoch"));
+  await editor.press("Control+z");
+  await holds("/", ["epoch", "loss", "model", "optimizer"]);
+});
+
+test("undoing another author's edit asks first", async () => {
+  await graftd("train.pt", "rm", "loss");
+  await gone(editor.row("loss"));
+  await editor.row("epoch").click();
+  await editor.press("Control+z");
+  await editor.confirm("was made by terminal", "Undo Anyway");
+  await editor.row("loss").waitFor();
+});
+
+test("rows are dragged, copied, pasted and set, and a typed name is literal", async () => {
+  await editor.row("loss").dragTo(editor.row("attn"));
+  await holds("model/attn", ["bias", "loss", "weight"]);
+  await editor.row("epoch").click();
+  await editor.press("Control+c");
+  await editor.menu("attn", "Paste");
+  await holds("model/attn", ["bias", "epoch", "loss", "weight"]);
+  await editor.row("epoch").nth(1).waitFor();
+  await editor.menu("loss", "Rename...");
+  await editor.answer("Rename", "l* {a,b}/[0]");
+  await holds("model/attn", ["bias", "epoch", "l* {a,b}/[0]", "weight"]);
+  await editor.row("l* {a,b}/[0]").waitFor();
+  await editor.menu("epoch", "Set Value...");
+  await editor.answer("Set Value", "99");
+  await shows(editor.row("epoch"), "99");
+  await editor.menu("l* {a,b}/[0]", "Copy Path");
+  await eventually(async () => {
+    const path = await editor.page.evaluate("navigator.clipboard.readText()");
+    assert.equal((await graftd("train.pt", "cat", path)).nodes[0].value, 0.4172);
+  });
+  await editor.menu("train.pt", "Revert to the Saved File");
+  await holds("model/attn", ["bias", "weight"]);
+});
+
+test("a subtree is exported, and loaded to a device", async () => {
+  await editor.menu("attn", "Export...");
+  await editor.answer("Export /model/attn", "bfloat16");
+  await editor.answerWithFile("Export To", "part.pt");
+  await eventually(() => assert.ok(existsSync(join(workspace.folder, "part.pt"))));
+  assert.equal(
+    await torch("p = torch.load('part.pt')\nprint(*sorted(p), p['bias'].dtype)"),
+    "bias weight torch.bfloat16",
+  );
+  await editor.menu("attn", "Load to a Device...");
+  await editor.answer("Load", "cpu");
+  await shows(editor.row("weight"), "resident on cpu");
+  await editor.menu("attn", "Unload");
+  await editor.row("weight").filter({ hasNotText: "resident" }).waitFor();
+});
+
+test("the shell joins the session, and an edit that waits for its batch can be cancelled", async () => {
+  await editor.command("graftd: Open Shell");
+  await shows(editor.page.locator(".xterm-rows"), "train.pt:/>");
+  await shows(editor.statusBar, "1 other client");
+  await editor.page.keyboard.type("exit\n");
+  await editor.statusBar.filter({ hasNotText: "other client" }).waitFor();
+
+  const holder = await workspace.holdBatch("train.pt");
+  try {
+    await editor.row("epoch").click();
+    await editor.press("Delete");
+    const cancel = editor.page
+      .locator(".notification-toast")
+      .getByRole("button", { name: "Cancel" });
+    await cancel.waitFor();
+    await editor.expand("stem");
+    await shows(editor.row("weight"), "[16, 3, 7, 7]");
+    await cancel.click();
+    await gone(cancel);
+    await sleep(1000);
+  } finally {
+    holder.kill();
+  }
+  await graftd("train.pt", "set", "loss", "1");
+  await holds("/", ["epoch", "loss", "model", "optimizer"]);
+  await graftd("train.pt", "undo");
+});
+
+test("save as asks before it drops values, and moves to the new file", async () => {
+  await editor.menu("train.pt", "Save As...");
+  await editor.answerWithFile("Save Checkpoint As", "copy.safetensors");
+  await editor.confirm("epoch", "Leave Them Out");
+  await shows(editor.statusBar, "copy.safetensors");
+  const code =
+    "from safetensors.torch import load_file\nprint(load_file('copy.safetensors')['model.attn.weight'].shape)";
+  assert.equal(await torch(code), "torch.Size([48, 96])");
+  await editor.command("graftd: Close Checkpoint");
+  await gone(editor.row("copy.safetensors"));
+  await editor.command("Notifications: Clear All Notifications");
+  await graftd("train.pt", "close");
+});
+
+test("markup in a file stays text", async () => {
+  await editor.openFromExplorer("odd.pt");
+  await editor.view.getByRole("link", { name: MARKUP }).click();
+  await shows(editor.view.locator("pre"), MARKUP);
+  assert.equal(await editor.view.locator("img").count(), 0);
+  await editor.row(MARKUP).hover();
+  const tooltip = editor.page.locator(".monaco-hover", { hasText: "onerror" });
+  await tooltip.waitFor();
+  assert.equal(await tooltip.locator("a, img, .codicon-bug").count(), 0);
+  await editor.menu(MARKUP, "Load to a Device...");
+  await editor.answer("Load", "cpu");
+  await editor.notification("there is no tensor").waitFor();
+  assert.equal(
+    await editor.notification("there is no tensor").locator("a[href^=command]").count(),
+    0,
+  );
+  await editor.command("Notifications: Clear All Notifications");
+});
+
+test("the slice picker, and tensors that are odd", async () => {
+  await editor.row("counting").click();
+  await editor.view.getByLabel("this slice only").check();
+  for (const [label, index] of [
+    ["axis 0", "1"],
+    ["axis 1", "2"],
+    ["row", "999"],
+  ]) {
+    await editor.view.getByLabel(label, { exact: true }).fill(index);
+    await editor.press("Enter");
+  }
+  await shows(firstCell(), String(((1 * 3 + 2) * 40 + 39) * 20));
+  await editor.view
+    .getByRole("img", { name: "Heatmap, 40 × 20" })
+    .click({ position: { x: 1, y: 1 } });
+  await shows(firstCell(), "4000");
+  await editor.screenshot("slice dark");
+  await editor.row("scalar").click();
+  await shows(firstCell(), "4611686018427387905");
+  await editor.row("spoilt").click();
+  await shows(editor.view.locator(".grid tbody"), "1NaN-Inf3");
+  await shows(figure("NaN"), /^1$/);
+  await editor.row("kernel").click();
+  await shows(figure("max"), /^1$/);
+  await editor.row("empty").click();
+  await shows(editor.view, "It has no elements");
+  await graftd("odd.pt", "close");
+});
+
+test("a session from a terminal is listed, and 100,000 entries come a page at a time", async () => {
+  await graftd("wide.pkl", "ls");
+  await editor.expand("wide.pkl", "rows");
+  assert.equal(await editor.row("row0").getAttribute("aria-setsize"), "201");
+  await editor.row("row0").click();
+  await editor.press("End");
+  await shows(editor.row("Show 200 more"), "99,800 not shown");
+  await editor.press("Enter");
+  await editor.row("row200").waitFor();
+  await editor.press("Control+f");
+  await editor.input.fill("row99999");
+  await editor.page.locator(".quick-input-list").getByText("/rows/row99999").click();
+  await editor.row("row99999").and(editor.page.locator("[aria-selected=true]")).waitFor();
+  await shows(editor.view.locator("pre"), "99999");
+});
+
+test("a damaged file shows the daemon's message", async () => {
+  const { stderr } = await graftd("broken.pt", "ls").catch((error) => error);
+  await editor.openFromExplorer("broken.pt");
+  const shown = await editor.view.getByRole("alert").textContent();
+  assert.ok(shown.length > 20 && stderr.includes(shown), `${shown} is not ${stderr}`);
+});
+
+test("a daemon that is told to stop stays stopped, and the next one is found", async () => {
+  await editor.page.getByRole("tab", { name: /^Checkpoints/ }).click();
+  await graftd("daemon", "stop");
+  await editor.page.getByText("daemon has been stopped").waitFor();
+  assert.equal((await graftd("daemon", "status")).pid, null);
+  await graftd("odd.pt", "ls");
+  await editor.row("odd.pt").waitFor();
+});

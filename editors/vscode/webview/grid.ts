@@ -1,0 +1,143 @@
+import type { Grid } from "../src/protocol/bindings";
+import { button, element, fill } from "./elements";
+import { ask } from "./host";
+import { formatValue } from "./numbers";
+
+const ROWS = 12;
+const COLUMNS = 8;
+
+function cell(value: unknown): HTMLElement {
+  const text = formatValue(value);
+  const made = element("td", /NaN|Inf/.test(text) ? "bad" : value === 0 ? "muted" : "", text);
+  made.title = formatValue(value, String);
+  return made;
+}
+
+/** A vector is wrapped, so its row labels count elements and its column labels are offsets. */
+function tableOf({ shape, values, row, column }: Grid): HTMLElement {
+  const isVector = shape.length === 1;
+  const [first = []] = values;
+  const lines = isVector
+    ? Array.from({ length: Math.ceil(first.length / COLUMNS) }, (_, line) =>
+        first.slice(line * COLUMNS, (line + 1) * COLUMNS),
+      )
+    : values;
+  const head = (lines[0] ?? []).map((_, x) =>
+    element("th", "", isVector ? `+${x}` : String(column + x)),
+  );
+  const body = lines.map((line, y) =>
+    element(
+      "tr",
+      "",
+      element("th", "", String(isVector ? column + y * COLUMNS : row + y)),
+      ...line.map(cell),
+    ),
+  );
+  return element(
+    "table",
+    "",
+    element("thead", "", element("tr", "", element("td", ""), ...head)),
+    element("tbody", "", ...body),
+  );
+}
+
+/** A page of values. `position` has one index for each axis, and is changed in place. */
+export class ValueGrid {
+  readonly element: HTMLElement;
+  onDidMove: () => void = () => undefined;
+  private readonly page = element("div", "grid scrolls");
+  private readonly inputs: HTMLInputElement[] = [];
+  private request = new AbortController();
+
+  constructor(
+    private readonly path: string,
+    private readonly shape: number[],
+    private readonly position: number[],
+  ) {
+    const rank = shape.length;
+    const [down, across] = rank === 1 ? [0, 0] : [rank - 2, rank - 1];
+    const [tall, wide] = [rank === 1 ? ROWS * COLUMNS : ROWS, COLUMNS];
+    const steps: Record<string, [axis: number, distance: number]> = {
+      PageUp: [down, -tall],
+      PageDown: [down, tall],
+      ArrowUp: [down, -tall / ROWS],
+      ArrowDown: [down, tall / ROWS],
+      ArrowLeft: [across, -1],
+      ArrowRight: [across, 1],
+    };
+    const pager = (sign: string, label: string, axis: number, distance: number) => {
+      const made = button(sign, () => this.step(axis, distance));
+      made.ariaLabel = made.title = label;
+      return (shape[axis] ?? 0) > Math.abs(distance) && made;
+    };
+    this.page.tabIndex = 0;
+    this.page.role = "group";
+    this.page.ariaLabel = "Values. The arrow and page keys move.";
+    this.page.addEventListener("keydown", (event) => {
+      const step = steps[event.key];
+      if (!step || event.ctrlKey || event.metaKey || event.altKey) return;
+      event.preventDefault();
+      this.step(...step);
+    });
+    const names =
+      rank === 1
+        ? ["index"]
+        : [...shape.slice(0, -2).map((_, axis) => `axis ${axis}`), "row", "column"];
+    const controls = element(
+      "div",
+      "controls",
+      ...shape.map((_, axis) => this.picker(axis, names[axis] ?? "")),
+      pager("↑", "Previous rows", down, -tall),
+      pager("↓", "Next rows", down, tall),
+      rank > 1 && pager("←", "Previous columns", across, -wide),
+      rank > 1 && pager("→", "Next columns", across, wide),
+    );
+    this.element = element("div", "", controls, this.page);
+    this.moveTo(position);
+  }
+
+  moveTo(wanted: number[]): void {
+    const { path, shape, position } = this;
+    position.splice(
+      0,
+      Infinity,
+      ...shape.map((length, axis) =>
+        Math.max(Math.min(Math.trunc(wanted[axis] || 0), length - 1), 0),
+      ),
+    );
+    this.inputs.forEach((input, axis) => (input.value = String(position[axis])));
+    const [row, column] = [0, 0, ...position].slice(-2);
+    const size = { rows: ROWS, columns: shape.length === 1 ? ROWS * COLUMNS : COLUMNS };
+    this.request.abort();
+    this.request = new AbortController();
+    const page = ask(
+      "grid",
+      { path, indices: position.slice(0, -2), row, column, ...size },
+      this.request.signal,
+    );
+    fill(
+      this.page,
+      page.then((grid) => [tableOf(grid)]),
+    );
+    this.onDidMove();
+  }
+
+  private step(axis: number, distance: number): void {
+    const index = (this.position[axis] ?? 0) + distance;
+    if (index < (this.shape[axis] ?? 0)) this.moveTo(this.position.with(axis, index));
+  }
+
+  private picker(axis: number, name: string): HTMLElement {
+    const input = Object.assign(element("input", ""), {
+      type: "number",
+      min: "0",
+      max: String((this.shape[axis] ?? 1) - 1),
+    });
+    input.id = `axis-${axis}`;
+    input.addEventListener("change", () =>
+      this.moveTo(this.position.with(axis, input.valueAsNumber)),
+    );
+    this.inputs.push(input);
+    return element("label", "", name, input);
+  }
+}

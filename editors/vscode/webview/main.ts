@@ -1,0 +1,42 @@
+import type { Subject } from "../src/pages/messages";
+import { button, type Child, element, failure, fill, header } from "./elements";
+import { ask, listen, send } from "./host";
+import { summary } from "./summary";
+import { tensor, TensorChoices } from "./tensor";
+
+const main = document.querySelector("main") as HTMLElement;
+let choices = new TensorChoices();
+
+async function node(path: string): Promise<Child[]> {
+  const [entry] = (await ask("ls", { path, itself: true })).entries;
+  if (!entry || entry.kind === "directory") return summary(path);
+  if (entry.kind === "tensor") return tensor(entry, choices);
+  const { nodes } = await ask("cat", { path });
+  return [
+    header(entry.path, [entry.type, entry.note, entry.changed && "unsaved"]),
+    element("pre", "", nodes[0]?.text),
+  ];
+}
+
+function contentOf(subject: Subject): Promise<Child[]> {
+  return node(subject.kind === "node" ? subject.path : "/");
+}
+
+listen((message) => {
+  if (message.type === "show") {
+    if (!message.isUpdate) {
+      choices = new TensorChoices();
+      scrollTo(0, 0);
+    }
+    fill(main, contentOf(message.subject));
+  } else if (message.type === "opening") {
+    fill(main, Promise.resolve([element("p", "muted", message.message)]));
+  } else {
+    const retry = button("Open Again", () => send({ type: "retry" }), "primary");
+    const reopen = button("Open in Another Editor", () => send({ type: "reopen" }));
+    fill(
+      main,
+      Promise.resolve([failure(message.message), element("div", "controls", retry, reopen)]),
+    );
+  }
+});

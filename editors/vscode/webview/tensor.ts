@@ -1,0 +1,133 @@
+import type { Entry, Statistics } from "../src/protocol/bindings";
+import { counted, formatCount, formatShape, formatSize } from "../src/protocol/units";
+import { type Child, element, figures, fill, header, section, warnings } from "./elements";
+import { ValueGrid } from "./grid";
+import { heatmap } from "./heatmap";
+import { histogram } from "./histogram";
+import { ask } from "./host";
+import { formatNumber } from "./numbers";
+
+const BINS = 64;
+const HEATMAP_CELLS: [number, number] = [96, 192];
+
+/** What the user has chosen, which outlasts a redraw after an edit. */
+export class TensorChoices {
+  position: number[] = [];
+  isLogarithmic = false;
+  isSliceOnly = false;
+}
+
+function statistics({ min, max, mean, std, zeros, nan, inf, count }: Statistics): HTMLElement {
+  const share = zeros ? ` (${Math.floor((1000 * zeros) / count) / 10}%)` : "";
+  return figures([
+    ["min", formatNumber(min)],
+    ["max", formatNumber(max)],
+    ["mean", formatNumber(mean)],
+    ["std", formatNumber(std)],
+    ["zeros", formatCount(zeros) + share],
+    ["NaN", formatCount(nan), nan ? "bad" : ""],
+    ["Inf", formatCount(inf), inf ? "bad" : ""],
+  ]);
+}
+
+function titled(title: string, option: Child, content: HTMLElement): HTMLElement {
+  const made = section(title, content);
+  if (option) made.firstChild?.after(option);
+  return made;
+}
+
+function checkbox(
+  label: string,
+  checked: boolean,
+  change: (checked: boolean) => void,
+): HTMLElement {
+  const input = Object.assign(element("input", ""), {
+    type: "checkbox",
+    checked,
+    id: label.replaceAll(" ", "-"),
+  });
+  input.addEventListener("change", () => change(input.checked));
+  return element("label", "option", input, label);
+}
+
+function distribution(
+  path: string,
+  isIntegral: boolean,
+  choices: TensorChoices,
+): [HTMLElement, HTMLElement] {
+  const measured = ask("hist", { path, bins: isIntegral ? null : BINS });
+  const chart = element("div", "chart");
+  const draw = () =>
+    fill(
+      chart,
+      measured.then(
+        (found) => [histogram(found, choices.isLogarithmic)],
+        () => [],
+      ),
+    );
+  const scale = checkbox("log scale", choices.isLogarithmic, (checked) => {
+    choices.isLogarithmic = checked;
+    draw();
+  });
+  const numbers = measured.then((found) => [statistics(found.statistics), warnings(found.notices)]);
+  return [fill(element("div", "statistics"), numbers), titled("Histogram", scale, draw())];
+}
+
+function picture(
+  path: string,
+  canSlice: boolean,
+  choices: TensorChoices,
+  grid: ValueGrid,
+): HTMLElement {
+  const chart = element("div", "chart");
+  let [request, drawn] = [new AbortController(), ""];
+
+  function draw(): void {
+    const slice = canSlice && choices.isSliceOnly ? choices.position.slice(0, -2) : [];
+    const part = slice.length ? `${path}[${slice.join(",")}]` : path;
+    if (part === drawn) return;
+    request.abort();
+    [request, drawn] = [new AbortController(), part];
+    const map = ask("heatmap", { path: part, room: HEATMAP_CELLS }, request.signal);
+    fill(
+      chart,
+      map.then((found) => [heatmap(found, (position) => grid.moveTo([...slice, ...position]))]),
+    );
+  }
+
+  grid.onDidMove = draw;
+  draw();
+  const slicing = checkbox("this slice only", choices.isSliceOnly, (checked) => {
+    choices.isSliceOnly = checked;
+    draw();
+  });
+  return titled("Heatmap", canSlice && slicing, chart);
+}
+
+function tensorHeader(entry: Entry): HTMLElement {
+  return header(entry.path, [
+    `${entry.dtype} ${formatShape(entry.shape ?? [])}`,
+    counted(entry.parameters ?? 0, "element"),
+    formatSize(entry.bytes ?? 0),
+    entry.device,
+    entry.type,
+    entry.resident && `resident on ${entry.resident}`,
+    entry.note,
+    entry.changed && "unsaved",
+  ]);
+}
+
+export function tensor(entry: Entry, choices: TensorChoices): Child[] {
+  const { path } = entry;
+  const shape = entry.shape ?? [];
+  if (!entry.parameters) return [tensorHeader(entry), element("p", "muted", "It has no elements.")];
+  // Only a dense tensor takes an index, which also leaves out the tensors below it.
+  const isDense = !entry.type;
+  const alone = entry.directory && isDense ? `${path}[...]` : path;
+  const [numbers, bins] = distribution(alone, /int|bool/.test(entry.dtype ?? ""), choices);
+  const grid = new ValueGrid(path, shape, choices.position);
+  const charts =
+    entry.parameters > 1 &&
+    element("div", "charts", bins, picture(path, isDense && shape.length > 2, choices, grid));
+  return [tensorHeader(entry), numbers, charts, section("Values", grid.element)];
+}
