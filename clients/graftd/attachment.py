@@ -132,6 +132,10 @@ class Attachment:
         """A word as the daemon needs it."""
         if word == "file":
             return disk_path(text)
+        if word == "named file":
+            name, equals, rest = text.partition("=")
+            is_named = equals and not os.path.exists(text)
+            return f"{name}={disk_path(rest)}" if is_named else disk_path(text)
         if word not in ("path", "checkpoint"):
             return text
         file, path = paths.split_file(text)

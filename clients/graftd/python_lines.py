@@ -186,5 +186,7 @@ def run(
     if changed or removed:
         before_change()
         sources, label = [*inherited, *line.fetched], f"py {code}"
-        values.put(attachment, changed, removed, sources, list(line.fetched), label)
+        here = attachment.directory
+        script = [label] if here == "/" else [f"cd {here}", label, "cd /"]
+        values.put(attachment, changed, removed, sources, list(line.fetched), label, script)
     return {"output": output.getvalue(), "changed": [*changed, *removed]}

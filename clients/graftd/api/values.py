@@ -130,6 +130,7 @@ def put(
     computed_from: Sequence[str] = (),
     unchanged: Sequence[str] = (),
     label: str | None = None,
+    script: Sequence[str] = (),
 ) -> None:
     attachment.open()
     uploader = _Uploader(attachment)
@@ -152,6 +153,7 @@ def put(
         "computedFrom": list(computed_from),
         "unchanged": list(unchanged),
         "label": label,
+        "script": list(script),
     }
     attachment.ask("put", params)
     attachment.find_footing()

@@ -88,7 +88,7 @@ class ShellCompleter(Completer):
             return self._nodes(word, command.name == "cd") or [*_disk(word)] * (
                 command.name == "cp"
             )
-        if kind in ("file", "checkpoint"):
+        if kind in ("file", "named file", "checkpoint"):
             return list(_disk(word))
         if kind == "command":
             options = [(name, known.summary) for name, known in self._table.commands.items()]

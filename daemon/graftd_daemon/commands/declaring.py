@@ -19,10 +19,13 @@ import msgspec
 # How the command line treats a word, and what completion offers for it:
 #   path        a node or pattern, made absolute; FILE::PATH is passed on
 #   file        a path on the client's disk
+#   named file  the same, or NAME=FILE
 #   checkpoint  FILE or FILE::PATH
 #   raw         kept with its backslashes, as a regular expression needs
 #   code        the rest of the line, as typed
-Word = Literal["path", "file", "checkpoint", "text", "raw", "code", "dtype", "device", "format"]
+Word = Literal[
+    "path", "file", "named file", "checkpoint", "text", "raw", "code", "dtype", "device", "format"
+]
 
 # query    reads the tree, at once, whatever else is going on
 # edit     one undo step, made in its turn; takes `-n` and `ifRevision`

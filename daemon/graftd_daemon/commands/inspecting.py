@@ -151,17 +151,6 @@ def _ends(low: float | None, high: float | None, least: float, most: float) -> t
     return float(start), float(max(most, start) if high is None else high)
 
 
-def _bin_edges(low: float, high: float, bins: int) -> list[float]:
-    if low == high:
-        return [low, high]
-    step = (high - low) / bins
-    if isfinite(step):
-        inner = [low + number * step for number in range(bins)]
-    else:
-        inner = [low * (1 - number / bins) + high * (number / bins) for number in range(bins)]
-    return sorted({*inner, high})
-
-
 @query("hist", "Inspect", "hist fc/weight", "hist '**/*.bias' --log -o biases.png")
 def histogram(
     call: Call,
@@ -190,7 +179,7 @@ def histogram(
     if discrete:
         edges = [number - 0.5 for number in range(int(total.low), int(total.high) + 2)]
     elif total.finite:
-        edges = _bin_edges(*_ends(min, max, total.low, total.high), bins or usual)
+        edges = statistics.even_edges(*_ends(min, max, total.low, total.high), bins or usual)
     if edges:
         counts = statistics.histogram(tensors, edges)
     label = found[0][0] if len(found) == 1 and not path.endswith("]") else path

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
-from math import frexp, fsum, inf, ldexp, nextafter, sqrt
+from math import frexp, fsum, inf, isfinite, ldexp, nextafter, sqrt
 from typing import NamedTuple
 
 from graftd_daemon.compute.scans.arithmetic import Row
@@ -71,6 +71,17 @@ def moments_of(tensors: Sequence[Tensor]) -> list[Moments]:
 
 def _added(rows: list[Row]) -> Row:
     return tuple(map(sum, zip(*rows, strict=True)))
+
+
+def even_edges(low: float, high: float, bins: int) -> list[float]:
+    if low == high:
+        return [low, high]
+    step = (high - low) / bins
+    if isfinite(step):
+        inner = [low + number * step for number in range(bins)]
+    else:
+        inner = [low * (1 - number / bins) + high * (number / bins) for number in range(bins)]
+    return sorted({*inner, high})
 
 
 def histogram(tensors: Sequence[Tensor], edges: list[float]) -> list[int]:

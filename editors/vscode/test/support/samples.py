@@ -24,7 +24,9 @@ model = nn.Sequential(
     )
 )
 state = model.state_dict()
-state["attention.weight"] = 0.03 * torch.randn(48, 96) + 0.02 * torch.randn(48, 3) @ torch.randn(3, 96)
+state["attention.weight"] = 0.03 * torch.randn(48, 96) + 0.02 * torch.randn(48, 3) @ torch.randn(
+    3, 96
+)
 moments = {name: torch.zeros_like(value) for name, value in model.named_parameters()}
 torch.save({"epoch": 12, "loss": 0.4172, "model": state, "optimizer": moments}, "train.pt")
 
