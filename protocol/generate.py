@@ -51,6 +51,7 @@ def python_results(document: Schema) -> str:
     ]
     schemas = document["components"]["schemas"]
     for name, schema in schemas.items():
+        assert name.isidentifier(), f"two results have one class name: {name}"
         if schema["type"] != "object":
             blocks.append(f"{name} = list[Any]")
             continue
@@ -73,7 +74,7 @@ def _python_parameter(described: Schema, is_last_positional: bool) -> tuple[str,
     name += "_" * keyword.iskeyword(name)
     schema, usage = described["schema"], described.get("x-cli", {})
     kind, value = python_type(schema, sequence="Sequence"), name
-    if usage.get("word") in ("file", "checkpoint"):
+    if usage.get("word") in ("file", "named file", "checkpoint"):
         kind, value = kind.replace("str", "DiskPath"), f"_text({name})"
     if kind.startswith("Sequence"):
         item = kind.removeprefix("Sequence[").rpartition("]")[0]

@@ -23,6 +23,8 @@ usage: graftd FILE                                   the shell; with piped input
        graftd [--json] [--private] FILE -c 'COMMAND; COMMAND'
        graftd demo                                   write a small checkpoint and open it
        graftd daemon start|stop [-f]|status|run|stdio
+       graftd compat tf|distiller|h5 ...             stand-ins for three inspectors
+       graftd completion bash|zsh                    print a completion script
        graftd help [COMMAND]
 
   --json      print each result as one line of JSON
@@ -89,6 +91,14 @@ def _run(words: list[str]) -> int:
         from graftd import daemon_control
 
         return daemon_control.run(rest, "--json" in switches)
+    if first == "compat":
+        from graftd import compat
+
+        return compat.run(rest)
+    if first == "completion":
+        from graftd import system_shells
+
+        return system_shells.run(rest)
     if first == "demo":
         from graftd import demo
 

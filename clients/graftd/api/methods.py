@@ -51,6 +51,33 @@ class Methods:
             ),
         )
 
+    def bypass(
+        self,
+        *paths: str | Sequence[str],
+        from_: str | Sequence[str] = (),
+        force: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Cut out nodes or scopes, and join their data input to their consumers.
+
+        The data input is the one that can match the output's shape and dtype. Nodes that only
+        the cut used go with it.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "bypass",
+                {
+                    "paths": _many(paths),
+                    "from": _many(from_),
+                    "force": force,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def cast(
         self,
         path: str,
@@ -107,6 +134,44 @@ class Methods:
         """End the session for every client, and free its memory and files."""
         return cast(
             "results.Result", self._call("close", {"force": force, "ifRevision": if_revision})
+        )
+
+    def compare(
+        self,
+        other: DiskPath | None = None,
+        *,
+        input: DiskPath | Sequence[DiskPath] = (),
+        value: str | Sequence[str] = (),
+        output: str | Sequence[str] = (),
+        seed: int = 0,
+        pixels: Literal["byte", "caffe", "imagenet", "signed", "unit"] = "unit",
+        labels: DiskPath | None = None,
+        top: int = 5,
+        atol: float = 1e-06,
+        rtol: float = 1e-05,
+    ) -> results.Outcomes:
+        """Run the edited graph and the saved one, or another, on the same input.
+
+        They run on the CPU in TensorFlow or onnxruntime, in a process of their own. Inputs that
+        are not given are random, from the seed.
+        """
+        return cast(
+            "results.Outcomes",
+            self._call(
+                "compare",
+                {
+                    "other": _text(other),
+                    "input": _many(input),
+                    "value": _many(value),
+                    "output": _many(output),
+                    "seed": seed,
+                    "pixels": pixels,
+                    "labels": _text(labels),
+                    "top": top,
+                    "atol": atol,
+                    "rtol": rtol,
+                },
+            ),
         )
 
     def concat(
@@ -317,6 +382,27 @@ class Methods:
             ),
         )
 
+    def graph(
+        self,
+        path: str | None = None,
+        *,
+        depth: int | None = None,
+        all: bool = False,
+        connections: bool = False,
+        dot: bool = False,
+    ) -> results.Drawing:
+        """Draw a scope, or a node's neighbourhood.
+
+        Data flows downward. Constants are named beside the node that reads them.
+        """
+        return cast(
+            "results.Drawing",
+            self._call(
+                "graph",
+                {"path": path, "depth": depth, "all": all, "connections": connections, "dot": dot},
+            ),
+        )
+
     def hash(self, path: str | None = None) -> results.Digests:
         """Print each tensor's SHA-256, which does not depend on the format or the layout.
 
@@ -495,6 +581,10 @@ class Methods:
             ),
         )
 
+    def node(self, path: str) -> results.GraphNode:
+        """Show a node's operation, inputs, consumers, attributes, dtype and shape."""
+        return cast("results.GraphNode", self._call("node", {"path": path}))
+
     def parameters(
         self, path: str | None = None, *, exclude: str | None = None, unique: bool = False
     ) -> results.Parameters:
@@ -502,6 +592,33 @@ class Methods:
         return cast(
             "results.Parameters",
             self._call("parameters", {"path": path, "exclude": exclude, "unique": unique}),
+        )
+
+    def prune(
+        self,
+        *outputs: str | Sequence[str],
+        dtype: str | None = None,
+        shape: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Keep only what these outputs need.
+
+        In an ONNX model they become its outputs; --dtype and --shape declare any that are
+        unknown.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "prune",
+                {
+                    "outputs": _many(outputs),
+                    "dtype": dtype,
+                    "shape": shape,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
         )
 
     def pwd(self, *, path: str | None = None) -> results.Directory:
@@ -562,6 +679,40 @@ class Methods:
                     "replacement": replacement,
                     "path": path,
                     "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
+    def replace(
+        self,
+        node: str,
+        *,
+        const: object = None,
+        placeholder: bool = False,
+        dtype: str | None = None,
+        shape: str | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Turn a node into a constant or a placeholder.
+
+        It keeps its name, dtype and shape, and one number fills the whole shape. Nodes that
+        only it used are removed.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "replace",
+                {
+                    "node": node,
+                    "const": wire.encode(const),
+                    "placeholder": placeholder,
+                    "dtype": dtype,
+                    "shape": shape,
+                    "force": force,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
@@ -630,6 +781,35 @@ class Methods:
         return cast(
             "results.Edited",
             self._call("revert", {"force": force, "dryRun": dry_run, "ifRevision": if_revision}),
+        )
+
+    def rewire(
+        self,
+        node: str,
+        index: int,
+        source: str,
+        *,
+        force: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Feed one input of a node from another source.
+
+        A cycle, another dtype or a shape that is known to differ is refused.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "rewire",
+                {
+                    "node": node,
+                    "index": index,
+                    "source": source,
+                    "force": force,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
         )
 
     def rm(
@@ -819,6 +999,18 @@ class Methods:
     def status(self) -> results.Status:
         """List the unsaved changes, and the other files that they still need."""
         return cast("results.Status", self._call("status", {}))
+
+    def tensorboard(
+        self, logdir: DiskPath, path: str | None = None, *, histograms: bool = False, step: int = 0
+    ) -> results.EventFile:
+        """Write an event file of the graph, or of any checkpoint's weight histograms."""
+        return cast(
+            "results.EventFile",
+            self._call(
+                "tensorboard",
+                {"logdir": _text(logdir), "path": path, "histograms": histograms, "step": step},
+            ),
+        )
 
     def tie(
         self,

@@ -45,6 +45,20 @@ class Company(TypedDict):
     clients: list[Attached]
 
 
+class ComparedOutput(TypedDict):
+    """`equal` is within the tolerances. The figures are over places that are finite in both."""
+
+    name: str
+    edited: Produced | None
+    other: Produced | None
+    equal: bool
+    identical: bool
+    maxDifference: float | None
+    relativeNorm: float | None
+    cosine: float | None
+    nonFinite: int
+
+
 class DaemonState(TypedDict):
     """`worker` is the pid of the torch worker, if it is running."""
 
@@ -144,6 +158,32 @@ class DiskUsage(TypedDict):
     total: Usage
 
 
+class Drawing(TypedDict):
+    """`nodes` has producers before their consumers. `omitted` counts those past the limit."""
+
+    notices: list[str]
+    nodes: list[Drawn]
+    omitted: int
+    focus: str | None
+
+
+class Drawn(TypedDict):
+    """`index` is the node's place in the file, and `inputs` and `controls` are such places.
+
+    A `static` node is computed from constants alone. One that is not `inside` lies beyond the
+    scope that was asked for, and touches it."""
+
+    index: int
+    path: str
+    name: str
+    op: str
+    type: str
+    inputs: list[int]
+    controls: list[int]
+    static: bool
+    inside: bool
+
+
 class Edited(TypedDict):
     """`effects` is filled by a dry run. `moves` are groups of simultaneous moves, in order."""
 
@@ -176,6 +216,20 @@ class Entry(TypedDict):
     changed: NotRequired[bool]
 
 
+class EventFile(TypedDict):
+    notices: list[str]
+    file: str
+    nodes: int
+    histograms: int
+
+
+class Fed(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    source: str
+
+
 class Fetched(TypedDict):
     """`value` is a wire value with three more tags.
 
@@ -202,6 +256,23 @@ class Finding(TypedDict):
     path: str | None
     count: int | None
     index: list[int] | None
+
+
+class Fit(TypedDict):
+    """`ok` means that a strict load would succeed, after any renames that were applied."""
+
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    ok: bool
+    matched: int
+    missing: list[Misfit]
+    unexpected: list[Misfit]
+    misshapen: list[Misfit]
+    renames: list[Proposal]
 
 
 class Flow(TypedDict):
@@ -271,6 +342,13 @@ class Grid(TypedDict):
     totalColumns: int
     values: list[list[Any]]
     revision: int
+
+
+class Hdf5Names(TypedDict):
+    """Wire values, in the order of h5py's `visit`."""
+
+    notices: list[str]
+    names: list[Any]
 
 
 class Health(TypedDict):
@@ -364,8 +442,11 @@ class Location(TypedDict):
 
 
 class Log(TypedDict):
+    """`script` is filled on request."""
+
     notices: list[str]
     entries: list[Logged]
+    script: list[str]
 
 
 class Logged(TypedDict):
@@ -390,6 +471,20 @@ class Matches(TypedDict):
     total: int
 
 
+class Mean(TypedDict):
+    """`weights` sum to 1, and the first is this checkpoint's. `kept` tensors are not floats."""
+
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    averaged: int
+    kept: int
+    weights: list[float]
+
+
 class Measured(TypedDict):
     """`total` takes all the values together, those of tied tensors once."""
 
@@ -405,6 +500,37 @@ class Memory(TypedDict):
     cuda: dict[str, Any] | None
 
 
+class Merged(TypedDict):
+    """`replaced` are the tensors that the adapter holds whole."""
+
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    layers: list[MergedLayer]
+    replaced: list[str]
+    rankStabilised: bool
+
+
+class MergedLayer(TypedDict):
+    """`transposed` means that the weight is stored as inputs by outputs."""
+
+    path: str
+    rank: int
+    scale: float
+    transposed: bool
+
+
+class Misfit(TypedDict):
+    """`shape` is this checkpoint's and `expected` the reference's; each null where it has none."""
+
+    key: str
+    shape: list[int] | None
+    expected: list[int] | None
+
+
 class Opened(TypedDict):
     notices: list[str]
     session: str
@@ -412,6 +538,15 @@ class Opened(TypedDict):
     file: str
     format: str
     unsaved: int
+
+
+class Outcomes(TypedDict):
+    """`equal` says that both graphs have every output, and agree within the tolerances."""
+
+    notices: list[str]
+    inputs: list[Fed]
+    outputs: list[ComparedOutput]
+    equal: bool
 
 
 class Outline(TypedDict):
@@ -430,7 +565,40 @@ class Printed(TypedDict):
     nodes: list[Shown]
 
 
+class Produced(TypedDict):
+    """`top` is of the first row, for an output that has one score for each class."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    top: list[RankedClass]
+
+
+class Proposal(TypedDict):
+    old: str
+    new: str
+    sure: bool
+    applied: bool
+    reason: str
+
+
+class RankedClass(TypedDict):
+    index: int
+    label: str | None
+    score: float
+
+
 Region = list[Any]
+
+
+class Renamed(TypedDict):
+    notices: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    renamed: int
 
 
 class Residence(TypedDict):
@@ -546,6 +714,39 @@ class Status(TypedDict):
     stale: bool
     canUndo: bool
     canRedo: bool
+
+
+class StoredItem(TypedDict):
+    """`key` and `value` are wire values. `type` is the name of the Python class that would load."""
+
+    key: Any
+    path: str
+    type: str
+    hidden: NotRequired[bool]
+    directory: NotRequired[bool]
+    value: NotRequired[Any]
+    text: NotRequired[str]
+    dtype: NotRequired[str]
+    shape: NotRequired[list[int]]
+
+
+class StoredItems(TypedDict):
+    notices: list[str]
+    format: str
+    items: list[StoredItem]
+
+
+class StoredPiece(TypedDict):
+    """Numbers and records come as bytes, which go on at the offset `next`, if that is set.
+
+    A record's NumPy description is `layout`. Strings and ragged items come at once, as a list of
+    wire values. Of a tensor that has none of these, `data` and `items` are both null."""
+
+    notices: list[str]
+    data: builtins.bytes | None
+    next: int | None
+    layout: str | None
+    items: Any
 
 
 class Summary(TypedDict):

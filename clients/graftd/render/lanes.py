@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_ASCII = str.maketrans("●│─├┤╰╯┴┼", "*|-++''++")
+_ASCII = str.maketrans("○●│─├┤╰╯┴┼", "o*|-++''++")
 
 
 def _row(lanes: list[int | None], joined: set[int], ending: set[int], own: int) -> str:
@@ -11,7 +11,7 @@ def _row(lanes: list[int | None], joined: set[int], ending: set[int], own: int) 
     for column, lane in enumerate(lanes):
         side = 0 if column == first else 1 if column == last else 2
         if column == own:
-            mark = "●"
+            mark = "●" if joined else "○"
         elif column in joined:
             mark = ("╰╯┴" if column in ending else "├┤┼")[side]
         else:

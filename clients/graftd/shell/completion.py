@@ -1,111 +1,24 @@
-"""Find the candidates for a suggestion. This runs off the typing thread."""
+"""The shell's completion menu. It is filled off the typing thread."""
 
-import os
 from collections.abc import Iterator
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from graftd.attachment import Attachment
-from graftd.shell.suggestions import Suggestion, suggest
-from graftd_protocol import paths
-from graftd_protocol.errors import Error
+from graftd.shell.candidates import Candidates
+from graftd.shell.suggestions import suggest
 from graftd_protocol.table import Table
-from graftd_protocol.units import counted
-
-_MOST = 300
-
-Candidate = tuple[str, str, str]  # the whole word, what the menu shows, and a remark
-
-
-def _disk(word: str) -> Iterator[Candidate]:
-    folder, slash, start = word.rpartition("/")
-    start = paths.unescape(start)
-    try:
-        found = sorted(
-            os.scandir(os.path.expanduser(paths.unescape(folder + slash)) or "."),
-            key=lambda e: e.name,
-        )
-    except (OSError, ValueError):
-        return
-    for entry in found:
-        if entry.name.startswith(start) and (start or not entry.name.startswith(".")):
-            end = "/" * entry.is_dir()
-            yield (
-                folder + slash + paths.escape(entry.name) + end,
-                paths.printable(entry.name) + end,
-                "",
-            )
 
 
 class ShellCompleter(Completer):
     def __init__(self, attachment: Attachment, table: Table) -> None:
-        self._attachment = attachment
         self._table = table
-
-    def _children(
-        self, typed: str, start: str, separator: str, only_directories: bool
-    ) -> list[Candidate]:
-        """Entries of the directory that `typed` names, which ends in the separator or is empty."""
-        directory = paths.join(
-            self._attachment.directory, typed.removesuffix(".") if separator == "." else typed
-        )
-        prefix = paths.unescape(start)
-        params = {
-            "path": directory,
-            "prefix": prefix,
-            "limit": _MOST,
-            "all": prefix.startswith("_"),
-        }
-        try:
-            listing = self._attachment.peek("ls", params)
-        except Error:
-            return []
-        candidates = []
-        for entry in listing["entries"] if listing["directory"] else ():
-            name = paths.split(entry["path"])[-1] + separator * (entry["kind"] == "directory")
-            if entry["kind"] == "tensor":
-                remark = f"{entry['dtype']} {entry['shape']}"
-            else:
-                remark = entry.get("preview") or counted(entry.get("children", 0), "entry")
-            if entry["directory"] or not only_directories:
-                candidates.append((typed + name, name, remark[:40]))
-        return candidates
-
-    def _nodes(self, word: str, only_directories: bool) -> list[Candidate]:
-        for separator in "/.":
-            start = paths.split(word, separator)[-1]
-            typed = word[: len(word) - len(start)]
-            if (separator == "/" or (typed and "/" not in start)) and (
-                found := self._children(typed, start, separator, only_directories)
-            ):
-                return found
-        return []
-
-    def _candidates(self, suggestion: Suggestion) -> list[Candidate]:
-        kind, word, _, command, parameter = suggestion
-        if kind == "path" and command:
-            return self._nodes(word, command.name == "cd") or [*_disk(word)] * (
-                command.name == "cp"
-            )
-        if kind in ("file", "named file", "checkpoint"):
-            return list(_disk(word))
-        if kind == "command":
-            options = [(name, known.summary) for name, known in self._table.commands.items()]
-        elif kind == "flag" and command:
-            options = [(flag, p.help) for p in command.parameters for flag in p.flags]
-        else:
-            choices = (
-                parameter.choices
-                if parameter and kind == "choice"
-                else self._table.words.get(kind, [])
-            )
-            options = [(choice, "") for choice in choices]
-        return [(name, name, remark) for name, remark in options if name.startswith(word)]
+        self._candidates = Candidates(attachment, table)
 
     def get_completions(
         self, document: Document, complete_event: CompleteEvent
     ) -> Iterator[Completion]:
         suggestion = suggest(document.text_before_cursor, self._table)
-        for text, shown, remark in self._candidates(suggestion):
+        for text, shown, remark in self._candidates.of(suggestion):
             yield Completion(text, -suggestion.typed, shown, remark)

@@ -26,7 +26,7 @@ Tolerance = Annotated[float, Meta(ge=0)]
 Pair = tuple[str | None, str | None]
 
 
-class Compared(Result, kw_only=True):
+class Outcomes(Result, kw_only=True):
     """`equal` says that both graphs have every output, and agree within the tolerances."""
 
     inputs: list[Fed]
@@ -140,7 +140,7 @@ def compare(
     top: Annotated[Count, Flag("--top", "how many classes to show", "N")] = 5,
     atol: Annotated[Tolerance, Flag("--atol", "absolute tolerance", "X")] = 1e-6,
     rtol: Annotated[Tolerance, Flag("--rtol", "relative tolerance", "X")] = 1e-5,
-) -> Compared:
+) -> Outcomes:
     """Run the edited graph and the saved one, or another, on the same input.
 
     They run on the CPU in TensorFlow or onnxruntime, in a process of their own. Inputs that are
@@ -177,4 +177,4 @@ def compare(
     if labels and top and not any(ranked.label is not None for ranked in tops):
         task.notice(f"no output has as many classes as {labels} has labels, so they are not used")
     equal = all(each.equal for each in reply.outputs)
-    return Compared(inputs=reply.inputs, outputs=reply.outputs, equal=equal)
+    return Outcomes(inputs=reply.inputs, outputs=reply.outputs, equal=equal)

@@ -120,7 +120,7 @@ def draw_graph(
     return Drawing(nodes=nodes, omitted=omitted, focus=centre and str(centre))
 
 
-class Logged(Result, kw_only=True):
+class EventFile(Result, kw_only=True):
     file: str
     nodes: int
     histograms: int
@@ -135,7 +135,7 @@ def tensorboard(
     step: Annotated[
         Annotated[int, Meta(ge=0, lt=2**63 - 1)], Flag("--step", "the training step", "N")
     ] = 0,
-) -> Logged:
+) -> EventFile:
     """Write an event file of the graph, or of any checkpoint's weight histograms."""
     from graftd_daemon.compute.scans import statistics
     from graftd_daemon.compute.scans.widening import numeric
@@ -162,7 +162,7 @@ def tensorboard(
             records.append(events.of_histogram(tag, edges, counts, moments.mean, moments.std, step))
     if not records:
         raise UsageError(f"{path} holds no finite numbers, so there is nothing to log")
-    return Logged(
+    return EventFile(
         file=events.write(logdir, records),
         nodes=len(graph.vertices) if graph else 0,
         histograms=len(records) - bool(graph),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Annotated
 
 from graftd_daemon.commands.calling import Call
@@ -29,7 +29,8 @@ Keep = Annotated[bool, Flag("--keep", "keep the sources too")]
 def _places(root: Node, sources: list[str], targets: list[str]) -> Iterator[Batch]:
     """Once for each match of the pattern, if any, that all the words start with."""
     words = [paths.split(word) for word in (*sources, *targets)]
-    shared = len(commonprefix([word[:-1] for word in words]))
+    levels = zip(*(word[:-1] for word in words), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     prefix = "/".join(words[0][:shared])
     is_repeated, missed = selection.is_pattern(prefix), list[NotFoundError]()
     bases = (

@@ -9,10 +9,15 @@ survives and depth costs no nesting. Within a field, a list is a tagged value:
     ["i", hex], ["c", real, imaginary], ["s", bytes]   what msgpack cannot hold
 """
 
+import importlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
+import graftd_daemon
 from graftd_daemon.core.stored import Stored
+
+_OTHER_PROCESSES = frozenset(("__main__", "kernels", "library", "runtimes"))
 
 
 class External(Protocol):
@@ -66,8 +71,25 @@ def stored_classes() -> list[type[Stored]]:
     return classes
 
 
+def import_all() -> None:
+    """Except those modules that are the programs of other processes."""
+    home = Path(graftd_daemon.__file__).parent
+    for file in sorted(home.rglob("*.py")):
+        parts = file.relative_to(home).with_suffix("").parts
+        if not _OTHER_PROCESSES.intersection(parts):
+            importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
+
+
+def _classes_for(names: set[str]) -> dict[str, type[Stored]]:
+    """Modules are imported at first need, and a journal may come before that need."""
+    if not names <= {kind.__name__ for kind in stored_classes()}:
+        import_all()
+    return {kind.__name__: kind for kind in stored_classes()}
+
+
 def decode(encoded: list[Any], external: External) -> Any:
-    classes = {kind.__name__: kind for kind in stored_classes()}
+    records, top = encoded
+    classes = _classes_for({name for name, _ in records if name})
     made: list[object] = []
 
     def visit(value: Any) -> Any:
@@ -90,7 +112,6 @@ def decode(encoded: list[Any], external: External) -> Any:
             return external.fetch(items)
         return tuple(items) if tag == "t" else items
 
-    records, top = encoded
     for name, fields in records:
         if name:
             made.append(classes[name](**{field: visit(item) for field, item in fields.items()}))

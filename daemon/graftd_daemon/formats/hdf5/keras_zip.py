@@ -90,11 +90,20 @@ def _parsed(config: Data) -> Any:
         raise FormatError(f"{CONFIG} is damaged: {error}") from None
 
 
-def read(candidate: Candidate) -> Checkpoint:
-    members = archive.read_members(candidate.file.extent())
+def _members(file: SourceFile) -> dict[str, Data]:
+    members = archive.read_members(file.extent())
     for name in (KERAS_WEIGHTS, CONFIG):
         if name not in members:
             raise FormatError(f"it is a zip file without {name}, so it is not a whole Keras model")
+    return members
+
+
+def weights_in(file: SourceFile) -> Extent:
+    return _in_one_piece(file, _members(file)[KERAS_WEIGHTS])
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    members = _members(candidate.file)
     weights = KerasWeights(members.pop(KERAS_WEIGHTS), [])
     source = _in_one_piece(candidate.file, weights.member)
     root = reading.tree_of(source, lambda data: KerasBytes(data.nbytes, data, weights))

@@ -79,7 +79,9 @@ def stored_config(source: Checkpoint) -> dict[str, Any] | None:
 def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
     """A weights file that was opened by itself has no config in its tree to follow an edit."""
     folder = None if CONFIG in edit.root.children else folder_of(source)
-    if (config := config_on_disk(folder)) and (stale := updates(config, edit.trail, edit.root)):
+    if (config := folder and stored_config(source)) and (
+        stale := updates(config, edit.trail, edit.root)
+    ):
         names = listed([path[-1] for path in stale])
         task.notice(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
 
