@@ -92,8 +92,8 @@ def _edges(graph: Graph, consumer: Vertex, producer: Vertex | None = None) -> li
             signal = UNKNOWN if kind == "control" else graph.signal(port)
             edge = GraphEdge(
                 **_flow(name, signal),
-                path=other and str(other),
-                op=other and printable(other.operation.op),
+                path=str(other) if other else None,
+                op=printable(other.operation.op) if other else None,
                 kind=kind,
                 index=index,
                 output=port.number if port else 0,

@@ -117,7 +117,7 @@ def draw_graph(
         for vertex in order
         if vertex in shown
     ]
-    return Drawing(nodes=nodes, omitted=omitted, focus=centre and str(centre))
+    return Drawing(nodes=nodes, omitted=omitted, focus=str(centre) if centre else None)
 
 
 class EventFile(Result, kw_only=True):

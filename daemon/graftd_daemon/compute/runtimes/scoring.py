@@ -1,6 +1,7 @@
 """How two graphs' outputs differ, and which classes each ranks first."""
 
 import json
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def _produced(name: str, values: Array, labels: list[str], count: int) -> Produc
     return Produced(printable(name), dtype_of(values), list(values.shape), top)
 
 
-def _finite(number: float) -> float | None:
+def _finite(number: Any) -> float | None:
     return float(number) if np.isfinite(number) else None
 
 

@@ -154,9 +154,8 @@ def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
         if old != new and len(new) == 1 and new.isdisjoint(dtypes.FLOAT8):
             parts = {(): config} | {(k,): v for k, v in config.items() if isinstance(v, dict)}
             for at, part in parts.items():
-                yield from (
-                    ((*at, name), *new) for name in ("dtype", "torch_dtype") if name in part
-                )
+                for name in part.keys() & {"dtype", "torch_dtype"}:
+                    yield (*at, name), min(new)
 
 
 def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:

@@ -4,6 +4,7 @@ They name only what differs, so on a rewritten file they keep its new attributes
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -146,7 +147,7 @@ class Splice(GraphChange, frozen=True):
             raise ConflictError(f"it would make a cycle through {looped}")
 
     def touched(self) -> list[Path]:
-        edited = (*self.rewired, *self.controlled, *self.placed)
+        edited: list[tuple[Any, ...]] = [*self.rewired, *self.controlled, *self.placed]
         return [*self.changed, *self.removed, *(edit[0] for edit in edited)]
 
     def describe(self) -> list[str]:

@@ -109,7 +109,7 @@ class Wiring:
             outputs = vertex.operation.outputs
             return Port(vertex, outputs.index(name) if outputs else 0)
         vertex = self.providers.get(self.base(name))
-        return vertex and Port(vertex, split_number(name)[1])
+        return Port(vertex, split_number(name)[1]) if vertex else None
 
     @cached_property
     def readers(self) -> dict[str, list[Vertex]]:

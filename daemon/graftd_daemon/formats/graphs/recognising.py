@@ -16,7 +16,7 @@ _TEXT_MESSAGE = re.compile(_COMMENTS + rb"(?:\w+: *\S+\s+)*+\w+ \{\n")
 
 def _glimpse(raw: bytes) -> tuple[list[tuple[int, bytes]], bool]:
     """The first fields, of which the last may be cut short; and whether all of them were valid."""
-    found, at = [], 0
+    found, at = list[tuple[int, bytes]](), 0
     try:
         while at < len(raw):
             tag, at = read_varint(raw, at)

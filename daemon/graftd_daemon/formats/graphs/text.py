@@ -36,7 +36,7 @@ def read(candidate: Candidate) -> Checkpoint:
         return line.decode()
 
     try:
-        text_format.ParseLines(map(decoded, lines), graph)
+        text_format.ParseLines(map(decoded, lines), graph)  # type: ignore[attr-defined]
     except (text_format.ParseError, ValueError, RecursionError) as error:
         where = error.GetLine() if isinstance(error, text_format.ParseError) else None
         if where and where >= len(lines) > 1 and lines[-1] != b"}":

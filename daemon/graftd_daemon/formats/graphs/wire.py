@@ -219,7 +219,7 @@ def encode(fields: Iterable[Field]) -> Pieces:
         if not tag & 7:
             run += varint(value & (2**64 - 1))
             continue
-        inner = encode(value) if isinstance(value, tuple) else [value]
+        inner: Pieces = encode(value) if isinstance(value, tuple) else [value]
         if isinstance(value, str | Inline):
             inner = [value.encode() if isinstance(value, str) else value.content]
         if tag & 7 == 2:

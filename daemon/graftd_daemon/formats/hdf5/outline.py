@@ -41,8 +41,8 @@ class Member:
     def origin(self) -> Hdf5Origin | None:
         if isinstance(self.value, AnyTensor):
             layout = records.layout_of(self.value)
-            return layout and layout.origin
-        return self.known and self.known.origin
+            return layout.origin if layout else None
+        return self.known.origin if self.known else None
 
     @property
     def is_original(self) -> bool:

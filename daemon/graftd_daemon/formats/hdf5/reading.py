@@ -175,10 +175,10 @@ class _Lifter:
         data = self._guard(self._data(found, stored, nbytes, origin))
         if stored.kind == "numbers":
             return dense(data, stored.dtype, shape, traits=traits)
-        encoding = {"strings": strings.STRING, "records": strings.RECORDS, "items": records.ITEMS}
+        by_kind = {"strings": strings.STRING, "records": strings.RECORDS, "items": records.ITEMS}
         parts = (dense(data, "uint8", (data.nbytes,)),)
         settings = (stored.description,) if stored.description else ()
-        return Encoded(fresh(), encoding[stored.kind], stored.dtype, shape, parts, settings, traits)
+        return Encoded(fresh(), by_kind[stored.kind], stored.dtype, shape, parts, settings, traits)
 
     def _data(self, found: Object, stored: Hdf5Type, nbytes: int, origin: Hdf5Origin) -> Data:
         source = self._source

@@ -80,7 +80,7 @@ def _slice(x: Inputs, a: Attributes) -> Signal:
         if exact((start, end)) is None:
             dims[axis], values = None, None
         else:
-            part = slice(start, end, step)
+            part: slice = slice(start, end, step)
             dims[axis], values = shapes.sliced(dims[axis], part), values and values[part]
     return shaped(dims, values if len(dims) == 1 else None)
 
@@ -89,7 +89,8 @@ def _split(x: Inputs, a: Attributes) -> list[Signal]:
     axis, count, sizes = a.get("axis", 0), a[_OUTPUTS], _given(x, a, 1, "split")
     whole = known(x[0].shape)[axis]
     even = whole // count if isinstance(whole, int) and not whole % count else None
-    return [shapes.resized(x[0].shape, axis, size) for size in sizes or [even] * count]
+    parts: Sequence[int | None] = sizes or [even] * count
+    return [shapes.resized(x[0].shape, axis, size) for size in parts]
 
 
 def _reduce(x: Inputs, a: Attributes) -> Signal:

@@ -37,7 +37,7 @@ def _initializer(message: wire.Message) -> Entry:
         kind=CONSTANT,
         outputs=(name,),
         tensor_fields=others,
-        dtype=tensor and tensor.dtype,
+        dtype=tensor.dtype if tensor else None,
     )
     return operation, tensor
 

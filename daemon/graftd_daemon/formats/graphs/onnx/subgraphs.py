@@ -15,7 +15,7 @@ def bodies(node: Fields) -> list[Fields]:
 
 
 def _defined(graph: Fields) -> set[str]:
-    names = set()
+    names = set[str]()
     for tag, value in graph:
         if tag == schema.NODE:
             names.update(map(wire.text, wire.every(wire.parse(value), schema.NODE_OUTPUT)))

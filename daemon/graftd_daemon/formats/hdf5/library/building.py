@@ -189,7 +189,7 @@ class NewFile:
             array = np.frombuffer(attribute.packed, np.uint8)
             memory = array.size and elements.memory_type(stored)
         created = h5a.create(holder, attribute.name, stored, _space(shape))
-        if shape is not None and prod(shape):
+        if shape is not None and 0 not in shape:
             created.write(array, memory)
 
     def finish(self) -> int:

@@ -100,7 +100,7 @@ _open: dict[tuple[int, ...], Source] = {}
 
 def opened(descriptor: int, identity: list[int]) -> Source:
     key = tuple(identity)
-    source = _open[key] = _open.pop(key, None) or Source(descriptor, *key[-2:])
+    source = _open[key] = _open.pop(key) if key in _open else Source(descriptor, *key[-2:])
     if len(_open) > _MOST_FILES:
         _open.pop(next(iter(_open))).file.close()
     return source

@@ -1,0 +1,89 @@
+import math
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.samples import network, saved
+
+
+def by_path(result):
+    return {difference["path"]: difference for difference in result["differences"]}
+
+
+def test_every_kind_of_difference(opened):
+    torch.manual_seed(0)
+    old = {name: torch.randn(300, 500) for name in ("same", "gone", "was", "cut", "half", "tuned")}
+    new = {
+        "same": old["same"].clone(),
+        "now": old["was"].clone(),
+        "cut": old["cut"][:9].clone(),
+        "half": old["half"].half(),
+        "tuned": old["tuned"] + torch.randn(300, 500) * 0.1,
+        "fresh": torch.ones(2),
+    }
+    saved(old | {"epoch": 3}, "old.pt")
+    result = opened(saved(new | {"epoch": 4}, "new.pt")).diff("old.pt")
+    found = by_path(result)
+    assert {path: each["kind"] for path, each in found.items()} == {
+        "/gone": "removed",
+        "/now": "renamed",
+        "/fresh": "added",
+        **dict.fromkeys(("/cut", "/half", "/tuned", "/epoch"), "changed"),
+    }
+    assert (found["/now"]["old"], result["unchanged"]) == ("/was", 1)
+    assert "shape" in found["/cut"]["aspects"] and "dtype" in found["/half"]["aspects"]
+    assert (found["/epoch"]["before"], found["/epoch"]["after"]) == ("3", "4")
+    a, b = old["tuned"].double().flatten(), new["tuned"].double().flatten()
+    tuned = found["/tuned"]
+    assert tuned["maxAbs"] == pytest.approx(float((a - b).abs().max()), rel=1e-6)
+    assert tuned["relativeNorm"] == pytest.approx(float((a - b).norm() / a.norm()), rel=1e-6)
+    assert tuned["cosine"] == pytest.approx(float(a @ b / a.norm() / b.norm()), rel=1e-6)
+
+
+def test_a_new_nan_differs_and_an_old_one_does_not(daemon):
+    saved({"w": torch.tensor([1.0, 2.0]), "v": torch.tensor([math.nan, 0.0])}, "old.pt")
+    saved({"w": torch.tensor([1.0, math.nan]), "v": torch.tensor([-math.nan, 0.0])}, "new.pt")
+    [found] = daemon.json("new.pt", "diff", "old.pt", "--atol", "1e9", status=1)["differences"]
+    assert (found["path"], found["newNan"]) == ("/w", 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tolerances_are_those_of_isclose(opened, seed):
+    torch.manual_seed(seed)
+    old = torch.randn(400_000, dtype=torch.float64)
+    new = old + torch.randn_like(old) * 1e-3
+    atol, rtol = 1e-3 * seed, 1e-3 * (4 - seed)
+    saved({"w": old}, "old.pt")
+    ckpt = opened(saved({"w": new}, "new.pt"))
+    [found] = ckpt.diff("old.pt", atol=atol, rtol=rtol)["differences"]
+    assert found["changed"] == int((~torch.isclose(new, old, rtol, atol)).sum())
+    assert ckpt.diff("old.pt", atol=0.1)["ok"]
+
+
+def test_across_formats_layouts_and_subtrees(daemon):
+    weights = network().state_dict()
+    save_file(weights, "a.safetensors")
+    turned = {k: v.t().contiguous().t() if v.dim() == 2 else v for k, v in weights.items()}
+    saved({"model": turned, "ema": network(1).state_dict()}, "b.pt")
+    daemon.run("a.safetensors", "diff", "b.pt::model")
+    daemon.run("b.pt", "diff", "a.safetensors", "model")
+    assert "classifier/weight" in daemon.out("b.pt", "diff", "::ema", "model", status=1)
+
+
+def test_without_another_file_it_shows_the_unsaved_changes(opened):
+    ckpt = opened(saved(network().state_dict(), "a.pt"))
+    assert ckpt.diff()["ok"]
+    ckpt.mv("/classifier/weight", "/head")
+    ckpt["/classifier/bias"] = torch.zeros(5)
+    kinds = {path: each["kind"] for path, each in by_path(ckpt.diff()).items()}
+    assert kinds == {"/head": "renamed", "/classifier/bias": "changed"}
+
+
+def test_repeated_layers_are_folded(daemon):
+    for name, value in (("old.pt", 1.0), ("new.pt", 2.0)):
+        saved(
+            {f"layers.{n}.fc.weight": torch.full((3,), value + n) * n for n in range(1, 41)}, name
+        )
+    assert len(daemon.out("new.pt", "diff", "old.pt", status=1).splitlines()) < 8
+    assert len(daemon.out("new.pt", "diff", "old.pt", "-a", status=1).splitlines()) >= 40

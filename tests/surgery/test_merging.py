@@ -1,0 +1,105 @@
+"""Averages are judged by torch, and LoRA merges by PEFT."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import graftd
+from support import corpus
+from support.comparing import assert_same_weights
+from support.daemons import wait_until
+from support.samples import saved
+
+
+def _epoch(seed):
+    torch.manual_seed(seed)
+    table = torch.randn(900, 1000).bfloat16()
+    return {"embed": table, "head": table, "bias": torch.randn(5), "count": torch.tensor(seed)}
+
+
+def test_an_average_is_wide_takes_ties_once_and_leaves_counters(opened):
+    epochs = [_epoch(seed) for seed in (1, 2, 3)]
+    saved(epochs[1], "b.pt")
+    save_file({key: tensor.clone() for key, tensor in epochs[2].items()}, "c.safetensors")
+    ckpt = opened(saved(epochs[0], "a.pt"))
+    ckpt.avg("b.pt", "c.safetensors", weights=[1, 1, 2])
+    wait_until(lambda: not ckpt.status()["dependencies"])
+    os.remove("b.pt")
+    ckpt.save()
+    result, expected = torch.load("a.pt"), {"count": torch.tensor(1)}
+    for key in ("embed", "head", "bias"):
+        a, b, c = (epoch[key].double() for epoch in epochs)
+        expected[key] = ((a + b + 2 * c) / 4).to(epochs[0][key].dtype)
+    assert_same_weights(result, expected)
+    assert result["embed"].data_ptr() == result["head"].data_ptr()
+
+
+@pytest.mark.parametrize("other", [{"w": torch.ones(3)}, {"v": torch.ones(2)}])
+def test_an_average_of_unlike_checkpoints_is_refused(opened, other):
+    saved(other, "b.pt")
+    ckpt = opened(saved({"w": torch.ones(2)}, "a.pt"))
+    with pytest.raises(graftd.Error, match="w"):
+        ckpt.avg("b.pt")
+    assert ckpt.status()["unsaved"] == 0
+
+
+def test_the_reference_adapter_merges_to_the_reference_model(opened):
+    ckpt = opened(corpus.path("generated/hf/lora_base"))
+    ckpt.merge_lora(corpus.path("generated/hf/lora_adapter"))
+    ckpt.save("merged/")
+    expected = load_file(corpus.path("generated/hf/lora_merged/model.safetensors"))
+    assert_same_weights(load_file("merged/model.safetensors"), expected)
+
+
+def _adapted(**options):
+    import peft
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    torch.manual_seed(0)
+    config = GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=30, n_positions=8)
+    base = GPT2ForSequenceClassification(config)
+    base.save_pretrained("base")
+    settings = {"r": 4, "lora_alpha": 12, "target_modules": ["c_attn", "c_proj"], **options}
+    model = peft.get_peft_model(base, peft.LoraConfig(fan_in_fan_out=True, **settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_()
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_rslora": True},
+        {"rank_pattern": {"h.1.attn.c_attn": 2}, "alpha_pattern": {"mlp.c_proj": 3}},
+        {"target_modules": ["wte", "c_fc"]},
+        {"modules_to_save": ["score"]},
+    ],
+)
+def test_a_merge_equals_pefts(daemon, options):
+    expected = _adapted(**options).merge_and_unload().state_dict()
+    done = daemon.run("base", "-c", "merge-lora adapter; save merged/")
+    assert "scale" in done.stdout + done.stderr
+    torch.testing.assert_close(load_file("merged/model.safetensors"), dict(expected))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_that_cannot_be_merged_are_refused_by_name(daemon):
+    _adapted()
+    saved({"other.weight": torch.ones(8, 8)}, "unrelated.pt")
+    assert "c_attn" in daemon.error("unrelated.pt", "merge-lora", "adapter")
+    weights = load_file(file := "adapter/adapter_model.safetensors")
+    save_file(weights | {"base_model.model.ghost.lora_A.weight": torch.ones(4, 8)}, file)
+    assert "ghost" in daemon.error("base", "merge-lora", "adapter")
+    config = Path("adapter/adapter_config.json")
+    for change, name in (({"use_dora": True}, "dora"), ({"peft_type": "IA3"}, "ia3")):
+        config.write_text(json.dumps(json.loads(config.read_text()) | change))
+        assert name in daemon.error("base", "merge-lora", "adapter").lower()
+    assert daemon.json("base", "status")["unsaved"] == 0
