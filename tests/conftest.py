@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("support")
 
 import graftd  # noqa: E402
 from support.daemons import Daemon  # noqa: E402
+from support.tensorflow_process import TensorFlow  # noqa: E402
 from support.terminals import Terminal  # noqa: E402
 
 
@@ -59,6 +60,13 @@ def opened(daemon):
         except graftd.Error:
             pass  # the test removed or broke the file
         checkpoint.exit()
+
+
+@pytest.fixture(scope="session")
+def tensorflow():
+    process = TensorFlow()
+    yield process
+    process.close()
 
 
 @pytest.fixture

@@ -25,13 +25,15 @@ def saved(value, path, **options):
     return path
 
 
-def pretrained(name):
+def pretrained(name, files=None):
     """The folder of a public model, from the local cache or the hub. Skips if neither has it."""
     import pytest
     from huggingface_hub import snapshot_download
 
     wanted = ["model.safetensors", "*.json", "*.txt"]
     try:
+        if files:
+            return snapshot_download(name, allow_patterns=files)
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
     except Exception as error:
         pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")

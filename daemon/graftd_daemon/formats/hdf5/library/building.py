@@ -1,6 +1,5 @@
 """Write a new file. Plain datasets are only given room: the daemon streams their bytes."""
 
-from math import prod
 from typing import Any
 
 import h5py

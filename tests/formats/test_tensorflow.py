@@ -1,0 +1,152 @@
+"""TensorFlow writes each source, and restores each save."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import graftd
+from support import corpus
+from support.samples import saved
+
+
+def read_all(tf, prefix):
+    reader = tf.train.load_checkpoint(prefix)
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def write_tf1(tf, version=2):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        kernel = v1.get_variable("dense/kernel", [4, 3])
+        table = v1.get_variable("table", [9, 2], partitioner=v1.fixed_size_partitioner(3))
+        v1.train.AdamOptimizer().minimize(tf.reduce_sum(kernel) + tf.reduce_sum(table))
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver(write_version=version).save(session, "./model.ckpt")
+        return session.run([kernel, tf.convert_to_tensor(table)])
+
+
+def restore_tf1(tf, kernel_name, table_name, with_slots):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        kernel = v1.get_variable(kernel_name, [4, 3])
+        table = v1.get_variable(table_name, [9, 2], partitioner=v1.fixed_size_partitioner(2))
+        if with_slots:
+            v1.train.AdamOptimizer().minimize(tf.reduce_sum(kernel))
+        v1.train.Saver().restore(session, tf.train.latest_checkpoint("."))
+        return session.run([kernel, tf.convert_to_tensor(table)])
+
+
+def restore_through_meta(tf):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.compat.v1.train.import_meta_graph("model.ckpt.meta").restore(session, "./model.ckpt")
+        return session.run(tf.compat.v1.trainable_variables()[0])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_renamed_variables_keep_their_slots_and_slices(daemon, tensorflow, version):
+    expected = tensorflow(write_tf1, version)
+    daemon.run(".", "-c", "rename '^dense/kernel' fc/weights; mv table words; save")
+    np.testing.assert_equal(tensorflow(restore_tf1, "fc/weights", "words", True), expected)
+    if version == 2:
+        np.testing.assert_equal(tensorflow(restore_through_meta), expected[0])
+
+
+def test_slots_are_removed_and_variables_stay(daemon, tensorflow):
+    expected = tensorflow(write_tf1)
+    daemon.run("model.ckpt.index", "-c", "rm **/Adam*; save small.ckpt")
+    assert not [name for name in tensorflow(read_all, "./small.ckpt") if "Adam" in name]
+    np.testing.assert_equal(tensorflow(restore_tf1, "dense/kernel", "table", False), expected)
+
+
+def write_objects(tf):
+    layer = tf.train.Checkpoint(kernel=tf.Variable(tf.random.normal([4, 3])), bias=tf.Variable(1.0))
+    others = {"names": tf.Variable(["a", "", "é"]), "half": tf.Variable([1.5], dtype=tf.bfloat16)}
+    tf.train.Checkpoint(net=tf.train.Checkpoint(fc=layer), **others).save("./ckpt")
+    return layer.kernel.numpy()
+
+
+def restore_objects(tf):
+    layer = tf.train.Checkpoint(weight=tf.Variable(tf.zeros([3, 4])))
+    names, half = tf.Variable([""] * 3), tf.Variable([0], dtype=tf.bfloat16)
+    root = tf.train.Checkpoint(body=tf.train.Checkpoint(head=layer), names=names, half=half)
+    root.restore(tf.train.latest_checkpoint(".")).assert_consumed()
+    return layer.weight.numpy(), names.numpy().tolist(), float(half[0])
+
+
+def test_the_object_graph_follows_edits(daemon, tensorflow):
+    kernel = tensorflow(write_objects)
+    assert daemon.out(".", "ls", "net/fc") == "bias\nkernel\n"
+    edits = "mv net body; mv body/fc body/head; cd body/head; mv kernel weight; rm bias"
+    daemon.run(".", "-c", f"{edits}; transpose weight; set /half 3; save")
+    weight, names, half = tensorflow(restore_objects)
+    np.testing.assert_equal(weight, kernel.T)
+    assert (names, half) == ([b"a", b"", "é".encode()], 3)
+
+
+def write_saved_model(tf):
+    model = tf.Module()
+    model.scale = tf.Variable([2.0, 3.0])
+    signature = [tf.TensorSpec([2])]
+    model.f = tf.function(lambda x: x * model.scale, input_signature=signature, autograph=False)
+    tf.saved_model.save(model, "model")
+
+
+def run_saved_model(tf, folder):
+    return tf.saved_model.load(folder).f([1.0, 10.0]).numpy().tolist()
+
+
+def test_a_saved_model_takes_values_and_refuses_renames(opened, tensorflow):
+    tensorflow(write_saved_model)
+    ckpt = opened("model")
+    with pytest.raises(graftd.UsageError, match="break the SavedModel"):
+        ckpt.mv("/scale", "/gain")
+    ckpt["/scale"] = ckpt["/scale"] * 2
+    ckpt.save()
+    ckpt.set("/scale", 1)
+    ckpt.save("copy")
+    assert tensorflow(run_saved_model, "model") == [4, 60]
+    assert tensorflow(run_saved_model, "copy") == [1, 10]
+
+
+def test_tensors_cross_to_torch_and_back(daemon, tensorflow):
+    kernel, table = tensorflow(write_tf1)
+    daemon.run("model.ckpt", "export", "/", "all.safetensors")
+    exported = {key.replace("/", "."): value for key, value in load_file("all.safetensors").items()}
+    np.testing.assert_equal([exported["dense.kernel"], exported["table"]], [kernel, table])
+    state = {"fc.weight": torch.randn(2, 3).t(), "steps": torch.tensor(7)}
+    saved(state, "a.pt")
+    daemon.run("a.pt", "export", "/", "new.ckpt", "--format", "tensorflow")
+    daemon.run("model.ckpt", "-c", "cp a.pt::fc /; save")
+    assert tensorflow(read_all, "./new.ckpt")["steps"] == 7
+    np.testing.assert_equal(
+        tensorflow(read_all, "./model.ckpt")["fc/weight"], state["fc.weight"].numpy()
+    )
+
+
+@pytest.mark.parametrize("name", corpus.healthy("tf_checkpoint_v2", "tf_checkpoint_v1"))
+def test_tensorflow_reads_a_saved_reference_checkpoint_as_it_read_the_source(
+    daemon, tensorflow, name
+):
+    daemon.run(corpus.path(name), "save", "copy.ckpt")
+    copy = tensorflow(read_all, "./copy.ckpt")
+    assert sorted(copy) == sorted(tensor["key"][0] for tensor in corpus.ENTRIES[name]["tensors"])
+    if "v1_format" not in name:  # TensorFlow's own reader cannot join V1's slices
+        np.testing.assert_equal(copy, tensorflow(read_all, str(corpus.path(name))))
+
+
+def test_damage_names_the_file_and_the_tensor(daemon, tensorflow):
+    kernel, _ = tensorflow(write_tf1)
+    data = Path("model.ckpt.data-00000-of-00001")
+    content = data.read_bytes()
+    start = content.find(kernel.tobytes())
+    data.write_bytes(content[:start] + bytes([content[start] ^ 1]) + content[start + 1 :])
+    assert "dense/kernel" in daemon.error("--private", "model.ckpt", "save", "copy.ckpt")
+    data.write_bytes(content[: start + 4])
+    message = daemon.error("compat", "tf", "--file_name=model.ckpt")
+    assert "truncated" in message and "dense/kernel" in message
+    os.remove(data)
+    assert f"{data} is missing" in daemon.error("--private", "model.ckpt", "ls")
