@@ -64,17 +64,21 @@ def test_tf_prints_what_the_original_prints(daemon, tensorflow, flags):
     "name",
     [
         "generated/tf_checkpoint/tf2_object/ckpt-1",
-        "generated/tf_checkpoint/v1_plain/model.ckpt",
         "generated/saved_model/tf2/variables/variables",
         "public/tf_checkpoint/fsrcnn_x2_small/fsrcnn_ckpt",
     ],
 )
 def test_tf_prints_reference_checkpoints_as_the_original_does(daemon, tensorflow, name, flags):
     words = [f"--file_name={corpus.path(name)}", *flags]
+    assert daemon.out("compat", "tf", *words) == tensorflow(original, words)
+
+
+@pytest.mark.parametrize("flags", [[], ["--all_tensor_names"], ["--tensor_name=fc/w"]])
+def test_tf_prints_a_v1_file_as_the_original_does(daemon, tensorflow, flags):
+    words = [f"--file_name={corpus.path('generated/tf_checkpoint/v1_plain/model.ckpt')}", *flags]
     ours, theirs = daemon.out("compat", "tf", *words), tensorflow(original, words)
-    if "v1_plain" in name and not flags:  # the original lists V1 files in the order of a hash table
-        ours, theirs = sorted(ours.splitlines()), sorted(theirs.splitlines())
-    assert ours == theirs
+    # The original's plain listing of a V1 file is in the order of a hash table.
+    assert ours == theirs if flags else sorted(ours.split("\n")) == sorted(theirs.split("\n"))
 
 
 def test_tf_without_the_originals_faults(daemon, tensorflow, capsys):

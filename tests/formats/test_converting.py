@@ -42,7 +42,7 @@ TARGETS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("first", "second"), itertools.permutations(TARGETS, 2))
+@pytest.mark.parametrize(("first", "second"), [*itertools.permutations(TARGETS, 2)])
 def test_every_format_converts_to_every_other(opened, first, second):
     checkpoint = opened(saved(network().state_dict(), "source.pt"))
     for step in (first, second):

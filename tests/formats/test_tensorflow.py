@@ -96,7 +96,8 @@ def write_saved_model(tf):
 
 
 def run_saved_model(tf, folder):
-    return tf.saved_model.load(folder).f([1.0, 10.0]).numpy().tolist()
+    model = tf.saved_model.load(folder)
+    return model.f([1.0, 10.0]).numpy().tolist()
 
 
 def test_a_saved_model_takes_values_and_refuses_renames(opened, tensorflow):
@@ -134,7 +135,7 @@ def test_tensorflow_reads_a_saved_reference_checkpoint_as_it_read_the_source(
     daemon.run(corpus.path(name), "save", "copy.ckpt")
     copy = tensorflow(read_all, "./copy.ckpt")
     assert sorted(copy) == sorted(tensor["key"][0] for tensor in corpus.ENTRIES[name]["tensors"])
-    if "v1_format" not in name:  # TensorFlow's own reader cannot join V1's slices
+    if "/v1_" not in name:  # TensorFlow's own V1 reader takes neither slices nor float16
         np.testing.assert_equal(copy, tensorflow(read_all, str(corpus.path(name))))
 
 

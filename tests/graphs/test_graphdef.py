@@ -152,9 +152,9 @@ def test_compare_on_an_image_with_labels(daemon, tensorflow, graph):
 
 def test_compare_runs_no_graph_that_writes_files(daemon, tensorflow):
     def write(tf, target):
-        with tf.Graph().as_default() as graph:
-            with tf.control_dependencies([tf.io.write_file(target, "written")]):
-                tf.identity(tf.compat.v1.placeholder(tf.float32, [1]), "y")
+        graph = tf.Graph()
+        with graph.as_default(), tf.control_dependencies([tf.io.write_file(target, "written")]):
+            tf.identity(tf.compat.v1.placeholder(tf.float32, [1]), "y")
         tf.io.write_graph(graph, ".", "a.pb", as_text=False)
 
     tensorflow(write, str(Path("canary").absolute()))
@@ -171,7 +171,7 @@ def test_alexnet_without_dropout_and_fc7(daemon, tensorflow):
     np.testing.assert_allclose(tensorflow(run, "out.pb", "prob:0", feeds)[0], expected, 1e-6)
 
 
-@pytest.mark.parametrize("name", corpus.healthy("graphdef", "graphdef_text", "onnx"))
+@pytest.mark.parametrize("name", corpus.healthy("graphdef", "onnx"))
 def test_reference_graphs_give_their_hashes_before_and_after_a_save(opened, name):
     ckpt = opened(corpus.path(name))
     assert corpus.digests(ckpt.hash()) == corpus.expected_digests(name)

@@ -152,10 +152,10 @@ def test_one_nan_among_millions_is_marked_and_pictures_open(opened):
         ckpt.hist("/w", output="a.pt", force=True)
 
 
-def test_a_page_of_the_grid(daemon):
+def test_a_page_of_the_grid(daemon, tmp_path):
     tensor = torch.arange(120.0).view(2, 6, 10)
     client = daemon.connect()
-    client.open(saved({"w": tensor}, "a.pt"))
+    client.open(saved({"w": tensor}, tmp_path / "a.pt"))
     page = client.do("grid", path="/w", indices=[1], row=4, column=7, rows=5, columns=2)
     assert page["values"] == tensor[1, 4:, 7:9].tolist()
 
@@ -166,7 +166,7 @@ def test_views_fit_the_terminal_and_show_nan(daemon, terminal, columns, command)
     weight = torch.randn(100, 300)
     weight[5, 5] = math.nan
     file = saved({"fc.weight": weight}, "a.pt")
-    screen = terminal(daemon, file, *command.split(), columns=400, rows=80, env={"X": "1"})
+    screen = terminal(daemon, file, *command.split(), columns=400, rows=80)
     screen.wait_for_exit()
     assert "nan" in screen.text.lower()
     lines = daemon.out(file, *command.split(), env={"COLUMNS": str(columns)}).splitlines()

@@ -6,7 +6,6 @@ import os
 from math import log1p
 
 from graftd_protocol import colours
-from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -151,7 +150,7 @@ def heatmap(console: Console, result: Json) -> None:
         lines.append("   ".join(found))
     if result["pool"] != "value":
         height, width = (-(-edges[-1] // (len(edges) - 1)) for edges in (down, across))
-        size = f"up to {height:,} x {counted(width, 'element')}"
+        size = f"up to {height:,} x {width:,} values"
         lines.append(console.paint(f"a cell is the {result['pool']} of {size}", "dim"))
     if len(shape := result["shape"]) > 2:
         axes = f"rows are {shape[: result['rowAxes']]}, columns {shape[result['rowAxes'] :]}"

@@ -55,7 +55,6 @@ class Shell:
             completer=ThreadedCompleter(ShellCompleter(attachment, interpreter.table)),
             auto_suggest=AutoSuggestFromHistory(),
             bottom_toolbar=self._toolbar,
-            enable_history_search=True,
             enable_suspend=True,
             style=_STYLE,
             color_depth=None if self._console.colour else ColorDepth.MONOCHROME,

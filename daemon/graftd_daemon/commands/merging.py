@@ -210,7 +210,7 @@ def merge_lora(
     Tensors that the adapter holds whole, such as a trained head, replace this checkpoint's. An
     adapter key that fits nothing is an error, and so is any other kind of adapter.
     """
-    checkpoint = others.resolve(call, paths.escape(adapter)).checkpoint
+    checkpoint = others.resolve(call, paths.escape(adapter) + "::/").checkpoint
     found, loan = lora.read(checkpoint), Loan.of(checkpoint)
     top, node = state_dict_at(*selection.select_one(call.root, path), "the base's")
     own = _keyed(top, node)

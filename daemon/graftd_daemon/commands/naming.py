@@ -66,7 +66,7 @@ def rename(
         pattern = re.compile(regex)
         count = _rename(call, path, lambda key, _: pattern.sub(replacement, key))
     except (re.error, IndexError, OverflowError) as error:
-        raise UsageError(f"bad regular expression or replacement: {error}") from None
+        raise UsageError(f"cannot replace {regex!r} by {replacement!r}: {error}") from None
     if not count:
         raise NotFoundError(
             f"{paths.printable(regex)} changes no key at or below {path}; "

@@ -52,7 +52,8 @@ def _first_group(text: str) -> tuple[int, int, list[str] | range] | None:
             marks = [*opened.pop(), token.start()]
             choices = [text[left + 1 : right] for left, right in pairwise(marks)]
             if len(choices) > 1:
-                return marks[0], token.end(), choices
+                ranged = ["{" + c + "}" if _RANGE.fullmatch(c) else c for c in choices]
+                return marks[0], token.end(), ranged
             if bounds := _RANGE.fullmatch(choices[0]):
                 first, last = int(bounds[1]), int(bounds[2])
                 step = 1 if first <= last else -1

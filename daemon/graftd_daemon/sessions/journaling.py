@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 from graftd_daemon.core.history import Record
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.table import FORMATS
 from graftd_daemon.sessions.loans import Copies
 from graftd_daemon.sessions.spool import Spool
 from graftd_daemon.storage import codec, journal, system
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol import locations
-from graftd_protocol.errors import ConflictError, DiskError, Error, FormatError
+from graftd_protocol.errors import CancelledError, ConflictError, DiskError, Error, FormatError
 
 
 class Found(NamedTuple):
@@ -135,6 +134,11 @@ class Journal:
                 os.unlink(self._path)
                 system.sync_folder(self._folder)
             shutil.rmtree(self._folder, ignore_errors=True)
+        self.release()
+
+    def release(self) -> None:
+        """Leave the journal on disk for a later session."""
+        if self._lock is not None:
             os.close(self._lock)
         self._lock, self._begun = None, False
 
@@ -154,12 +158,11 @@ class Journal:
             self.discard()
             return None
         records: list[Record] = []
-        for known in FORMATS:  # a graft may hold records of any format
-            with contextlib.suppress(Error, ImportError):
-                known.load()
         try:
             for frame in frames:
                 records += codec.decode(frame["records"], self._spool) if "records" in frame else ()
+        except CancelledError:
+            raise
         except (Error, LookupError, TypeError) as error:
             return Found(0, [], True, self.set_aside(f"its edits no longer fit the file ({error})"))
         warning = None

@@ -19,7 +19,7 @@ from graftd_daemon.sessions.spool import twins
 from graftd_daemon.sessions.turns import Turn
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol import paths
-from graftd_protocol.errors import ConflictError, Error, SourceChangedError, UsageError
+from graftd_protocol.errors import CancelledError, ConflictError, Error, SourceChangedError, UsageError
 from graftd_protocol.units import counted
 
 Moves = list[list[tuple[str, str]]]
@@ -244,7 +244,14 @@ class Session:
         """Bring back what an earlier daemon had acknowledged and not saved."""
         assert self._journal is not None
         try:
-            found = self._journal.recover()
+            self._recover_from(self._journal)
+        except BaseException:
+            self._journal.release()
+            raise
+
+    def _recover_from(self, journal: Journal) -> None:
+        try:
+            found = journal.recover()
         except ConflictError as error:
             task.notice(str(error))
             return
@@ -257,12 +264,14 @@ class Session:
             self.history = replaying.recovered(
                 root, found.revision, found.records, found.same_files
             )
+        except CancelledError:
+            raise
         except (Error, KeyError) as error:
-            task.notice(self._journal.set_aside(f"its edits no longer fit the file ({error})"))
+            task.notice(journal.set_aside(f"its edits no longer fit the file ({error})"))
             return
         if not self.unsaved_count:
             self.history = History.starting_at(root, self.history.revision)
-            self._journal.restart(self.checkpoint, self.history.revision)
+            journal.restart(self.checkpoint, self.history.revision)
             return
         task.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
         if not found.same_files:

@@ -9,6 +9,7 @@ survives and depth costs no nesting. Within a field, a list is a tagged value:
     ["i", hex], ["c", real, imaginary], ["s", bytes]   what msgpack cannot hold
 """
 
+import contextlib
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 
 import graftd_daemon
 from graftd_daemon.core.stored import Stored
+from graftd_protocol.errors import Error
 
 _OTHER_PROCESSES = frozenset(("__main__", "kernels", "library", "runtimes"))
 
@@ -77,7 +79,8 @@ def import_all() -> None:
     for file in sorted(home.rglob("*.py")):
         parts = file.relative_to(home).with_suffix("").parts
         if not _OTHER_PROCESSES.intersection(parts):
-            importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
+            with contextlib.suppress(ImportError, Error):  # it needs an extra that is missing
+                importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
 
 
 def _classes_for(names: set[str]) -> dict[str, type[Stored]]:
