@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from support.daemons import Daemon
+from support.daemons import Daemon, status_bytes
 
 GRAFTD = str(Path(sys.executable).with_name("graftd"))
 ROWS = []
@@ -28,11 +28,6 @@ def timed(action):
 
 def _duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 0.2 else f"{seconds * 1000:.3g} ms"
-
-
-def _status_mb(pid, field):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 class Bench:
@@ -120,7 +115,7 @@ class Bench:
         pids = [pid for pid in (state["pid"], state["worker"]) if pid]
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the peak so far
-        idle = sum(_status_mb(pid, "VmRSS") for pid in pids)
+        idle = sum(status_bytes(pid, "VmRSS") / 1e6 for pid in pids)
         action()
-        peaks = [_status_mb(pid, "VmHWM") for pid in pids]
+        peaks = [status_bytes(pid, "VmHWM") / 1e6 for pid in pids]
         return sum(peaks) - idle, peaks[0]

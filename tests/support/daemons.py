@@ -31,6 +31,11 @@ def is_running(pid):
         return False
 
 
+def status_bytes(pid, field):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024
+
+
 class Daemon:
     """Started by the first call, as it is for users."""
 

@@ -10,11 +10,11 @@ from support.daemons import GRAFTD
 
 
 class Terminal:
-    def __init__(self, daemon, *words, columns=100, rows=30, env=None):
+    def __init__(self, daemon, *words, columns=100, rows=30, env=None, program=GRAFTD):
         settings = daemon.env | {"TERM": "xterm-256color", **(env or {})}
         for name in ("GRAFTD_AUTHOR", "COLUMNS", "LINES"):
             settings.pop(name, None)
-        command = [*GRAFTD, *map(str, words)]
+        command = [*program, *map(str, words)]
         self.process = pexpect.spawn(
             command[0], command[1:], env=settings, dimensions=(rows, columns)
         )

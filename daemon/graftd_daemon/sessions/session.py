@@ -19,7 +19,13 @@ from graftd_daemon.sessions.spool import twins
 from graftd_daemon.sessions.turns import Turn
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol import paths
-from graftd_protocol.errors import CancelledError, ConflictError, Error, SourceChangedError, UsageError
+from graftd_protocol.errors import (
+    CancelledError,
+    ConflictError,
+    Error,
+    SourceChangedError,
+    UsageError,
+)
 from graftd_protocol.units import counted
 
 Moves = list[list[tuple[str, str]]]

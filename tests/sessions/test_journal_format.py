@@ -1,0 +1,71 @@
+"""Journals that an earlier release wrote keep opening, and damaged ones lose only their tail."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import torch
+
+import graftd
+from graftd_daemon.sessions.registry import session_id
+from graftd_daemon.storage import codec
+from support.fuzzing import ROUNDS, mutated
+
+VERSION_1 = Path(__file__).with_name("journal_v1")
+MODIFIED = 1_700_000_000 * 10**9
+
+
+def _restore(daemon):
+    shutil.copyfile(VERSION_1 / "model.pt", "model.pt")
+    os.utime("model.pt", ns=(MODIFIED, MODIFIED))
+    folder = Path(daemon.home, "sessions", session_id(os.path.realpath("model.pt")))
+    folder.parent.mkdir(0o700, exist_ok=True)
+    shutil.copytree(VERSION_1 / "session", folder, dirs_exist_ok=True)
+    folder.chmod(0o700)
+    return folder / "journal"
+
+
+def test_a_version_1_journal_opens_whole(new_daemon):
+    _restore(new_daemon())
+    ckpt = graftd.open("model.pt")
+    assert ckpt.status()["unsaved"] == 7
+    ckpt.save()
+    result, weight = torch.load("model.pt"), torch.arange(6.0).view(2, 3)
+    assert list(result) == ["head.weight", "epoch", "extra", "copy.weight"]
+    assert torch.equal(result["head.weight"], weight.t().half())
+    assert torch.equal(result["copy.weight"], weight.t().half())
+    assert (result["epoch"], result["extra"].tolist()) == (4, [7, 8])
+
+
+def test_stored_classes_keep_their_names_and_fields():
+    codec.import_all()
+    classes = [kind for kind in codec.stored_classes() if kind.__module__.startswith("graftd")]
+    by_name = {kind.__name__: kind for kind in classes}
+    assert len(by_name) == len(classes), "the journal tells classes apart by name alone"
+    for name, fields in json.loads((VERSION_1 / "classes.json").read_text()).items():
+        kind = by_name[name]
+        required = kind.__struct_fields__[: -len(kind.__struct_defaults__) or None]
+        assert set(required) <= set(fields) <= set(kind.__struct_fields__), name
+
+
+def test_a_mutated_journal_gives_a_prefix_of_its_edits_or_is_kept(new_daemon):
+    daemon, chance = new_daemon(), random.Random(0)
+    _restore(daemon)
+    with graftd.open("model.pt") as ckpt:
+        whole = [entry["command"] for entry in ckpt.log()["entries"]]
+        ckpt.close(force=True)
+    for _ in range(ROUNDS):
+        journal = _restore(daemon)
+        journal.write_bytes(mutated(journal.read_bytes(), chance))
+        try:
+            ckpt = graftd.open("model.pt")
+        except graftd.VersionError:
+            continue
+        commands = [entry["command"] for entry in ckpt.log()["entries"]]
+        assert commands == whole[: len(commands)]
+        kept = [*journal.parents[1].glob("*.torn"), *journal.parents[1].glob("*.unreadable")]
+        assert kept or commands == whole or not commands
+        ckpt.close(force=True)
+        ckpt.exit()

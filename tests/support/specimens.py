@@ -1,0 +1,111 @@
+"""A small checkpoint in each format, written by that format's own library where that is quick."""
+
+import pickle
+
+import h5py
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+import graftd
+from support import foreign
+from support.samples import network, saved, training_state
+
+_ARRAYS = {"a/w": np.eye(3, order="F"), "s": np.array(["x"]), "o": np.array({"k": np.ones(2)})}
+
+_GRAPH = """
+node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
+       attr { key: "shape" value { shape { dim { size: -1 } dim { size: 2 } } } } }
+node { name: "fc/w" op: "Const" attr { key: "dtype" value { type: DT_FLOAT } }
+       attr { key: "value" value { tensor { dtype: DT_FLOAT float_val: 1.5
+              tensor_shape { dim { size: 2 } dim { size: 2 } } } } } }
+node { name: "fc/y" op: "MatMul" input: "x" input: "fc/w"
+       attr { key: "T" value { type: DT_FLOAT } } }
+node { name: "z" op: "Relu" input: "fc/y" input: "^x" attr { key: "T" value { type: DT_FLOAT } } }
+versions { producer: 27 }
+"""
+_MODEL = """
+<ir_version: 9, opset_import: ["" : 18]>
+net (float[N, 2] x) => (float[N, 2] z) <float[2, 2] w = {1, 2, 3, 4}, int64[2] s = {-1, 2}> {
+    [fc] y = MatMul(x, w)
+    r = Reshape(y, s)
+    z = Relu(r)
+}
+"""
+
+
+def _mixed():
+    dense = torch.eye(4)
+    scales = torch.ones(4), torch.zeros(4).long()
+    quantized = torch.quantize_per_channel(dense, *scales, 0, torch.qint8)
+    odd = [dense[1:, ::2], dense.to_sparse(), dense.to_sparse_csr(), quantized, np.ones((2, 2))]
+    return {"odd": odd, "module": network().classifier, "set": {1}, 3: np.float32(1)}
+
+
+def _pickle(path):
+    with open(path, "wb") as file:
+        pickle.dump({"a": np.arange(4), "b": [torch.ones(2), (1.5, "x")]}, file, 2)
+
+
+def _dcp(path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(training_state(), checkpoint_id=path)
+
+
+def _hdf5(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("a/w", data=np.eye(4, dtype="f4"), compression="gzip").attrs["n"] = "x"
+        file["b"], file["s"], file["link"] = np.ones(3), "text", h5py.SoftLink("/b")
+
+
+def _graphdef(path):
+    from google.protobuf import text_format
+    from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+    with open(path, "wb") as file:
+        binary = text_format.Parse(_GRAPH, GraphDef()).SerializeToString()
+        file.write(_GRAPH.encode() if path.endswith("txt") else binary)
+
+
+def _onnx(path):
+    import onnx.parser
+
+    onnx.save(onnx.parser.parse_model(_MODEL), path)
+
+
+def _converted(**options):
+    def write(path):
+        with graftd.open(saved(network().state_dict(), "source.pt"), private=True) as source:
+            source.export("/", path, **options)
+
+    return write
+
+
+WRITERS = {
+    "zip.pt": lambda path: saved(training_state(), path),
+    "mixed.pt": lambda path: saved(_mixed(), path),
+    "legacy.pt": lambda path: saved(_mixed(), path, _use_new_zipfile_serialization=False),
+    "m.safetensors": lambda path: save_file(network().state_dict(), path, {"format": "pt"}),
+    "m.pkl": _pickle,
+    "folder": _converted(shard="300B"),
+    "m.ckpt": _converted(format="tensorflow"),
+    "m.h5": _hdf5,
+    "m.pb": _graphdef,
+    "m.pbtxt": _graphdef,
+    "m.onnx": _onnx,
+    "m.gguf": foreign.write_gguf,
+    "m.msgpack": foreign.write_flax,
+    "script.pt": foreign.write_torchscript,
+    "m.npy": lambda path: np.save(path, np.eye(3, dtype=">f4")),
+    "records.npy": lambda path: np.save(path, np.ones(3, [("a", "<i4"), ("b", "S2", (2,))])),
+    "objects.npy": lambda path: np.save(path, _ARRAYS["o"]),
+    "m.npz": lambda path: np.savez(path, **_ARRAYS),
+    "packed.npz": lambda path: np.savez_compressed(path, **_ARRAYS),
+    "run": _dcp,
+}
+
+
+def write(name):
+    WRITERS[name](name)
+    return name
