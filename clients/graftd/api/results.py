@@ -196,13 +196,16 @@ class Edited(TypedDict):
 
 
 class Entry(TypedDict):
-    """A tensor may also be a directory, of the longer keys that start with its own."""
+    """A tensor may also be a directory, of the longer keys that start with its own.
+
+    `op` is set on the nodes of a graph, which `node` describes."""
 
     name: str
     path: str
     kind: Literal["directory", "tensor", "value"]
     directory: bool
     type: NotRequired[str]
+    op: NotRequired[str]
     children: NotRequired[int]
     dtype: NotRequired[str]
     shape: NotRequired[list[int]]

@@ -6,6 +6,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Record
 from graftd_daemon.core import tree
 from graftd_daemon.core.display import brief
+from graftd_daemon.core.graph.model import operation_of
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container
@@ -16,13 +17,17 @@ _PREVIEW = 120
 
 
 class Entry(Record, kw_only=True, omit_defaults=True):
-    """A tensor may also be a directory, of the longer keys that start with its own."""
+    """A tensor may also be a directory, of the longer keys that start with its own.
+
+    `op` is set on the nodes of a graph, which `node` describes.
+    """
 
     name: str
     path: str
     kind: Literal["directory", "tensor", "value"]
     directory: bool
     type: str | None = None
+    op: str | None = None
     children: int | None = None
     dtype: str | None = None
     shape: list[int] | None = None
@@ -74,6 +79,8 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
         is_flat = isinstance(value, Container) and value.is_sequence and len(node.children) <= 16
         if node.is_leaf or (is_flat and all(child.is_leaf for child in node.children.values())):
             entry.preview = paths.printable(brief(node, _PREVIEW))
+    if operation := operation_of(value):
+        entry.op = paths.printable(operation.op)
     if note := getattr(value, "note", None):
         entry.note = paths.printable(note() or "") or None
     elif sizes and "state" in path[:-1]:

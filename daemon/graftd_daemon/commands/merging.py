@@ -52,7 +52,8 @@ def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str)
     found = [next((key for key in names if key in theirs), None) for names in groups]
     if absent := [names[0] for names, key in zip(groups, found, strict=True) if key is None]:
         raise NotFoundError(f"{file} lacks {listed(absent)}; `fit` compares the keys")
-    for key in filter(None, found):
+    present = [key for key in found if key is not None]  # a bare tensor's key is empty
+    for key in present:
         mine, other = own[key][1], theirs[key][1]
         if mine.shape != other.shape or not _is_real(other):
             raise UsageError(
@@ -61,7 +62,7 @@ def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str)
             )
     if extra := [key for key, (_, tensor) in theirs.items() if key not in own and _is_real(tensor)]:
         task.notice(f"only {file} has {listed(extra)}, which is left out")
-    return list(filter(None, found))
+    return present
 
 
 class Mean(Edited, kw_only=True):

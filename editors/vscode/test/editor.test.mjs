@@ -81,7 +81,7 @@ test("an edit from the command line appears, and the expansion and selection fol
 
 test("F2 renames the focused row, and the command line sees it", async () => {
   await editor.row("weight").click();
-  await editor.press("ArrowDown", "F2");
+  await editor.press("ArrowDown", "ArrowDown", "F2");
   await editor.input.fill("stem");
   await editor.page.getByText("stem already exists here").waitFor();
   await editor.answer("Rename", "classifier");
@@ -114,7 +114,7 @@ test("it follows the theme", async () => {
   const colour = () =>
     editor.view.evaluate((main) => main.ownerDocument.defaultView.getComputedStyle(main).color);
   const light = await colour();
-  editor.server.configure("User", { "workbench.colorTheme": "Dark Modern" });
+  await editor.command("Preferences: Toggle between Light/Dark Themes");
   await eventually(async () => assert.notEqual(await colour(), light));
   await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
   await editor.screenshot("tensor dark");
@@ -191,6 +191,23 @@ test("rows are dragged, copied, pasted and set, and a typed name is literal", as
   });
   await editor.menu("train.pt", "Revert to the Saved File");
   await holds("model/attn", ["bias", "weight"]);
+  await editor.row("loss").waitFor();
+});
+
+test("it is checked, and compared with another file", async () => {
+  await editor.menu("train.pt", "Check Health");
+  await shows(editor.view, "No damage");
+  await graftd("train.pt", "set", "model/stem/bias", "nan");
+  await shows(editor.view.getByRole("region", { name: "Findings" }), "16 NaN");
+  await editor.screenshot("health dark");
+  await editor.menu("train.pt", "Compare with Another File...");
+  await editor.answerWithFile("Compare With", "diverged.pt");
+  const listed = editor.view.getByRole("region", { name: "Differences" });
+  for (const text of ["was /model/attention/weight", "13 → 12", "16 new NaN"])
+    await shows(listed, text);
+  await editor.screenshot("differences dark");
+  await graftd("train.pt", "undo");
+  await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
 });
 
 test("a subtree is exported, and loaded to a device", async () => {
@@ -297,6 +314,20 @@ test("the slice picker, and tensors that are odd", async () => {
   await editor.row("empty").click();
   await shows(editor.view, "It has no elements");
   await graftd("odd.pt", "close");
+});
+
+test("a graph's node links to its inputs and consumers", async () => {
+  await editor.openFromExplorer("net.onnx");
+  await editor.row("project").click();
+  const follow = (region, name) =>
+    editor.view.getByRole("region", { name: region }).getByRole("link", { name }).click();
+  await follow("Consumers", "/activate");
+  await shows(editor.view.getByRole("region", { name: "Attributes" }), "0.25");
+  await editor.screenshot("node dark");
+  await follow("Inputs", "/project");
+  await follow("Inputs", "/kernel");
+  await shows(figure("max"), /^4$/);
+  await graftd("net.onnx", "close");
 });
 
 test("a session from a terminal is listed, and 100,000 entries come a page at a time", async () => {

@@ -1,6 +1,8 @@
 import type { Subject } from "../src/pages/messages";
 import { button, type Child, element, failure, fill, header } from "./elements";
+import { connections } from "./graph";
 import { ask, listen, send } from "./host";
+import { differences, health } from "./reports";
 import { summary } from "./summary";
 import { tensor, TensorChoices } from "./tensor";
 
@@ -10,7 +12,10 @@ let choices = new TensorChoices();
 async function node(path: string): Promise<Child[]> {
   const [entry] = (await ask("ls", { path, itself: true })).entries;
   if (!entry || entry.kind === "directory") return summary(path);
-  if (entry.kind === "tensor") return tensor(entry, choices);
+  const edges = entry.op ? connections(await ask("node", { path })) : [];
+  if (entry.kind === "tensor") return [...tensor(entry, choices), ...edges];
+  if (entry.op)
+    return [header(entry.path, [entry.op, entry.note, entry.changed && "unsaved"]), ...edges];
   const { nodes } = await ask("cat", { path });
   return [
     header(entry.path, [entry.type, entry.note, entry.changed && "unsaved"]),
@@ -19,7 +24,8 @@ async function node(path: string): Promise<Child[]> {
 }
 
 function contentOf(subject: Subject): Promise<Child[]> {
-  return node(subject.kind === "node" ? subject.path : "/");
+  if (subject.kind === "node") return node(subject.path);
+  return subject.kind === "check" ? health() : differences(subject.other);
 }
 
 listen((message) => {

@@ -1,7 +1,18 @@
 /** What the extension and a page's script say to each other. */
 
 /** A page can call these and nothing else, and only on its own session. */
-export const READS = ["ls", "info", "status", "cat", "hist", "heatmap", "grid"] as const;
+export const READS = [
+  "ls",
+  "info",
+  "status",
+  "cat",
+  "hist",
+  "heatmap",
+  "grid",
+  "node",
+  "check",
+  "diff",
+] as const;
 export const ACTIONS = ["save", "find", "check", "showChanges", "compare", "terminal"] as const;
 
 export type Subject =

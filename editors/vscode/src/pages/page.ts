@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import * as vscode from "vscode";
-import type { Change, ParamsOf } from "../protocol/bindings";
+import type { Change } from "../protocol/bindings";
 import { messageOf } from "../protocol/errors";
 import * as paths from "../protocol/paths";
 import { fileName } from "../protocol/units";

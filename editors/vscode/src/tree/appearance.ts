@@ -21,6 +21,7 @@ export function iconOf(entry: Entry): vscode.ThemeIcon {
   if (entry.kind === "tensor") return icon("table", "charts.blue");
   if (entry.kind === "directory")
     return icon(/^(list|tuple)$/.test(entry.type ?? "") ? "symbol-array" : "symbol-namespace");
+  if (entry.op) return icon("symbol-operator", "charts.purple");
   if (entry.type === "str") return icon("symbol-string", "charts.green");
   return icon(
     /^(int|float)/.test(entry.type ?? "") ? "symbol-numeric" : "symbol-constant",

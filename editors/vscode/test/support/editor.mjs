@@ -45,7 +45,7 @@ export class Editor {
     await page.goto(`${address}?folder=${encodeURIComponent(this.workspace.folder)}`);
     await page.locator(".explorer-folders-view [role=treeitem]").first().waitFor();
     this.tree = page.getByRole("tree", { name: "Checkpoints" });
-    this.statusBar = page.locator('[id="graftd.graftd.status"]');
+    this.statusBar = page.locator(".statusbar-item:has(.codicon-database)");
     this.input = page.locator(".quick-input-box input");
     this.view = page
       .locator("iframe.webview.ready:visible")

@@ -4,6 +4,7 @@ import pickle
 from collections import OrderedDict
 from pathlib import Path
 
+import onnx.parser
 import torch
 from torch import nn
 
@@ -43,6 +44,15 @@ odd = {
     "spoilt": torch.tensor([1.0, float("nan"), float("-inf"), 3.0]),
 }
 torch.save(odd, "odd.pt")
+
+GRAPH = """
+<ir_version: 9, opset_import: ["" : 18]>
+net (float[N, 2] x) => (float[N, 2] y) <float[2, 2] kernel = {1, 2, 3, 4}> {
+    [project] hidden = MatMul(x, kernel)
+    [activate] y = LeakyRelu<alpha = 0.25>(hidden)
+}
+"""
+onnx.save(onnx.parser.parse_model(GRAPH), "net.onnx")
 
 Path("wide.pkl").write_bytes(pickle.dumps({"rows": {f"row{n}": n for n in range(100_000)}}))
 Path("broken.pt").write_bytes(Path("train.pt").read_bytes()[:3000])
