@@ -14,6 +14,7 @@ setup: .venv/.ready
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -m compileall -q protocol daemon clients
 	touch $@
 
 demo: setup

@@ -47,11 +47,9 @@ class Bench:
 
     def script(self, code, *arguments):
         """A peer, as a process of its own."""
-        subprocess.run(
-            [sys.executable, "-c", code, *map(str, arguments)],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        assert done.returncode == 0, done.stderr
 
     def warm(self, *names):
         for name in names:

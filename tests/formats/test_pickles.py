@@ -203,3 +203,12 @@ def test_deep_nesting_within_the_limit_works(daemon, tmp_path):
     while inner:
         inner, depth = inner[0], depth + 1
     assert depth == 1900
+
+
+def test_a_storage_of_an_unknown_kind_is_never_given_anothers_bytes(daemon, tmp_path):
+    saved({"a": torch.ones(2), "odd": torch.arange(2), "b": torch.zeros(4)}, "a.pt")
+    content = (tmp_path / "a.pt").read_bytes()
+    (tmp_path / "a.pt").write_bytes(content.replace(b"LongStorage", b"NextStorage"))
+    assert "/odd" in daemon.error("a.pt", "-c", "rm a; save b.pt")
+    daemon.run("a.pt", "-c", "rm odd; save b.pt")
+    assert list(torch.load("b.pt")) == ["a", "b"]

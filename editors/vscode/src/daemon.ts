@@ -52,13 +52,17 @@ export class Daemon implements vscode.Disposable {
   }
 
   /** An edit, a save or other work that later calls on its connection would have to wait for. */
-  async work<M extends Method>(method: M, params: ParamsOf<M>): Promise<ResultOf<M>> {
+  async work<M extends Method>(
+    method: M,
+    params: ParamsOf<M>,
+    token?: vscode.CancellationToken,
+  ): Promise<ResultOf<M>> {
     await this.connect();
     const spare = this.spare?.isOpen ? this.spare : undefined;
     this.spare = undefined;
     const link = spare ?? (await this.spawn());
     try {
-      return await withProgress((watch) => link.call(method, params, watch));
+      return await withProgress((watch) => link.call(method, params, watch), token);
     } finally {
       // These two make their connection a client of a session, which only the main one should be.
       if (this.spare || method === "open" || method === "save") link.close();

@@ -8,7 +8,7 @@ import { fileURLToPath } from "node:url";
 import { Editor, eventually } from "./support/editor.mjs";
 import { GRAFTD, Workspace } from "./support/workspace.mjs";
 
-const MARKUP = "<img src=x onerror=alert(1)> [run](command:graftd.save) $(bug) *";
+const MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *";
 
 const workspace = new Workspace();
 const editor = new Editor(workspace);
@@ -226,13 +226,7 @@ test("a subtree is exported, and loaded to a device", async () => {
   await editor.row("weight").filter({ hasNotText: "resident" }).waitFor();
 });
 
-test("the shell joins the session, and an edit that waits for its batch can be cancelled", async () => {
-  await editor.command("graftd: Open Shell");
-  await shows(editor.page.locator(".xterm-rows"), "train.pt:/>");
-  await shows(editor.statusBar, "1 other client");
-  await editor.page.keyboard.type("exit\n");
-  await editor.statusBar.filter({ hasNotText: "other client" }).waitFor();
-
+test("an edit that waits for a script's batch can be cancelled", async () => {
   const holder = await workspace.holdBatch("train.pt");
   try {
     await editor.row("epoch").click();
@@ -252,6 +246,15 @@ test("the shell joins the session, and an edit that waits for its batch can be c
   await graftd("train.pt", "set", "loss", "1");
   await holds("/", ["epoch", "loss", "model", "optimizer"]);
   await graftd("train.pt", "undo");
+});
+
+test("the shell joins the session", async () => {
+  await editor.command("graftd: Open Shell");
+  await shows(editor.page.locator(".xterm-rows"), "train.pt:/>");
+  await shows(editor.statusBar, "1 other client");
+  await editor.page.keyboard.type("exit\n");
+  await editor.statusBar.filter({ hasNotText: "other client" }).waitFor();
+  await editor.page.locator(".xterm-rows").waitFor({ state: "hidden" });
 });
 
 test("save as asks before it drops values, and moves to the new file", async () => {

@@ -37,6 +37,14 @@ _LEAVES = Scalar, Python2String, Blob, NumpyScalar, Symbol
 _BATCH = 1000
 
 
+def _is_unread_storage(value: Container, node: Node) -> bool:
+    """Written back, its key would name another storage's bytes, since those are renumbered."""
+    if not isinstance(value.recipe, Construction) or value.recipe.opcode != "persistent":
+        return False
+    parts = (child.value for _, child in tree.walk(node, hidden=True))
+    return any(part and part.describe() == "'storage'" for part in parts)
+
+
 class _Survey:
     """A first pass, since a storage can only be trimmed once all its views are known."""
 
@@ -63,6 +71,10 @@ class _Survey:
                 self.labels.setdefault(part.storage.identity, ".".join(self.job.origin + path))
             if value.traits.attributes is not None:
                 self._visit(path, value.traits.attributes)
+        elif isinstance(value, Container) and _is_unread_storage(value, node):
+            self.job.lose(path, "a storage of a kind that graftd does not know")
+            self.lost.add(value)
+            return
         elif isinstance(value, Container):
             task.current().advance()
             self.containers.setdefault(value.identity, node)

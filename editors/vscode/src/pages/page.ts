@@ -135,12 +135,11 @@ export class Page {
     if (!READS.includes(method)) return;
     const source = new vscode.CancellationTokenSource();
     this.asking.set(id, source);
-    const outcome = await this.bench.daemon
-      .compute(method, { ...params, session }, source.token)
-      .then(
-        (result) => ({ result }),
-        (error) => ({ error: messageOf(error) }),
-      );
+    const how = method === "check" ? "work" : "compute";
+    const outcome = await this.bench.daemon[how](method, { ...params, session }, source.token).then(
+      (result) => ({ result }),
+      (error) => ({ error: messageOf(error) }),
+    );
     if (this.asking.get(id) !== source) return;
     this.asking.delete(id);
     this.post({ type: "answer", id, ...outcome });

@@ -1,5 +1,6 @@
 // VS Code in Chromium, driven by mouse and keyboard.
 import { execFileSync } from "node:child_process";
+import { readdirSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
@@ -112,11 +113,13 @@ export class Editor {
   }
 
   async openFromExplorer(name) {
-    const file = this.page
-      .locator(".explorer-folders-view")
-      .getByRole("treeitem", { name, exact: true });
-    if (!(await file.isVisible())) await this.page.getByRole("tab", { name: /^Explorer/ }).click();
-    await file.click();
+    const explorer = this.page.locator(".explorer-folders-view");
+    const file = (name) => explorer.getByRole("treeitem", { name, exact: true });
+    if (!(await explorer.isVisible()))
+      await this.page.getByRole("tab", { name: /^Explorer/ }).click();
+    // Files that were written while it was hidden come late, and move the rows.
+    for (const each of readdirSync(this.workspace.folder)) await file(each).waitFor();
+    await file(name).click();
   }
 
   notification(text) {

@@ -8,7 +8,7 @@ import onnx.parser
 import torch
 from torch import nn
 
-MARKUP = "<img src=x onerror=alert(1)> [run](command:graftd.save) $(bug) *"
+MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *"
 
 
 def block() -> nn.Module:
