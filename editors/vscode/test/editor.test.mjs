@@ -280,13 +280,11 @@ test("markup in a file stays text", async () => {
   const tooltip = editor.page.locator(".monaco-hover", { hasText: "onerror" });
   await tooltip.waitFor();
   assert.equal(await tooltip.locator("a, img, .codicon-bug").count(), 0);
-  await editor.menu(MARKUP, "Load to a Device...");
-  await editor.answer("Load", "cpu");
-  await editor.notification("there is no tensor").waitFor();
-  assert.equal(
-    await editor.notification("there is no tensor").locator("a[href^=command]").count(),
-    0,
-  );
+  await editor.menu(MARKUP, "Rename...");
+  const prompt = editor.page.locator(".quick-input-message", { hasText: "onerror" });
+  await prompt.waitFor();
+  assert.equal(await prompt.locator("a, img").count(), 0);
+  await editor.press("Escape");
   await editor.command("Notifications: Clear All Notifications");
 });
 
