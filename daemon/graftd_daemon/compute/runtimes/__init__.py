@@ -21,7 +21,8 @@ _NEEDS = {"graphdef": ("tensorflow", "tensorflow"), "onnx": ("onnxruntime", "onn
 def require(format: str) -> None:
     module, extra = _NEEDS[format]
     if importlib.util.find_spec(module) is None:
-        raise UsageError(f"running this graph needs {module}: pip install 'graftd[{extra}]'")
+        advice = f'run `pip install ".[{extra}]"` in your clone of graftd'
+        raise UsageError(f"running this graph needs {module}: {advice}")
 
 
 def run(trial: Trial, folder: str) -> Reply:

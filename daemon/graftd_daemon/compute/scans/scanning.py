@@ -13,8 +13,8 @@ import numpy as np
 from graftd_daemon.compute.blocks import place_on_device
 from graftd_daemon.compute.parallel import in_parallel
 from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Row
-from graftd_daemon.compute.scans.shortcuts import SHORTCUTS
-from graftd_daemon.compute.scans.widening import CHUNK_ELEMENTS, Scratch
+from graftd_daemon.compute.scans.shortcuts import SHORTCUTS, narrow_moments
+from graftd_daemon.compute.scans.widening import CHUNK_ELEMENTS, NARROW, Scratch
 from graftd_daemon.compute.worker import WORKER
 from graftd_daemon.core import dtypes, task
 from graftd_daemon.core.contents import readable
@@ -71,7 +71,7 @@ class _Scan:
         on_device = _ON_DEVICE.issuperset(types) and all(
             place_on_device(data, 0, 0) for side in sources for data in side
         )
-        step = _DEVICE_ELEMENTS if on_device else CHUNK_ELEMENTS
+        step = _DEVICE_ELEMENTS if on_device else CHUNK_ELEMENTS << self._is_narrow(types)
         compute = self._on_device if on_device else self._on_host
         width = len(piece.jobs) * sum(dtypes.ITEM_SIZES[dtype] for dtype in types)
         job, end, results = task.current(), piece.first + piece.size, []
@@ -81,6 +81,10 @@ class _Scan:
                 results.append(compute(sources, types, first, count))
                 job.advance(count * width)
         return [self._merge([rows[0] for rows in results])] if results[1:] else results[0]
+
+    def _is_narrow(self, types: list[str]) -> bool:
+        """Such a chunk usually needs no float64 copy, so twice as much of it fits the cache."""
+        return self._name == "moments" and types[0] in NARROW
 
     def _on_host(
         self, sources: list[list[Data]], types: list[str], first: int, count: int
@@ -93,6 +97,9 @@ class _Scan:
             nbytes, raw = count * size, scratch.raw
             for row, data in enumerate(side):
                 data.read_into(first * size, raw[row * nbytes : (row + 1) * nbytes])
+        is_narrow = rows == 1 and self._is_narrow(types)
+        if is_narrow and (found := narrow_moments(buffers[0].unordered(types[0], count))):
+            return found
         operands = [buffers[0].operand(types[0], rows * count, rows)]
         if sources[1:]:
             is_same = types[0] == types[1] and buffers[0].equals(buffers[1], rows * nbytes)

@@ -15,6 +15,9 @@ _ONES = np.ones((_RUN, 1))
 _TINY, _HUGE = 1e-200, 1e200
 # A variance this much smaller than the mean square has lost too many digits to cancellation.
 _CANCELLATION = 1e-6
+_NARROW_RUN = 256
+_NARROW_ONES = np.ones(_NARROW_RUN, np.float32)
+_NARROW_TINY, _NARROW_HUGE = 1e-25, 1e25
 
 
 def _dot(left: Any, right: Any = None) -> float:
@@ -43,6 +46,21 @@ def moments(operand: Operand) -> list[Row] | None:
         return None
     zeros = int(np.count_nonzero(exact == 0)) if low <= 0 <= high else 0
     return [(count, low, high, mean, sqrt(variance), zeros, 0, 0)]
+
+
+def narrow_moments(values: Any) -> list[Row] | None:
+    """For values of at most 11 significant bits, whose short sums float32 holds almost exactly."""
+    if len(values) % _NARROW_RUN:
+        return None
+    runs, count = values.reshape(-1, _NARROW_RUN), len(values)
+    squares = float((runs[:, None] @ runs[:, :, None]).sum(dtype=np.float64)) / count
+    if not _NARROW_TINY < squares < _NARROW_HUGE:
+        return None
+    mean = float((runs @ _NARROW_ONES).sum(dtype=np.float64)) / count
+    if mean * mean > squares / 2:
+        return None
+    low, high, zeros = values.min().item(), values.max().item(), np.count_nonzero(values == 0)
+    return [(count, low, high, mean, sqrt(squares - mean * mean), int(zeros), 0, 0)]
 
 
 def difference(before: Operand, after: Operand, atol: float, rtol: float) -> list[Row] | None:

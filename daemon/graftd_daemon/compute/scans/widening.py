@@ -15,6 +15,7 @@ from graftd_daemon.core.tensors import AnyTensor, Tensor, dense
 
 # With its float32 and float64 copies, a chunk of this many elements stays in a core's cache.
 CHUNK_ELEMENTS = 1 << 17
+NARROW = ("bfloat16", "float16", *dtypes.FLOAT8)
 
 _FLOAT4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
@@ -68,7 +69,7 @@ class Scratch:
     def __init__(self) -> None:
         self._bytes = bytearray(16 * CHUNK_ELEMENTS)
         self.raw = memoryview(self._bytes)
-        self._single = np.empty(CHUNK_ELEMENTS, np.float32)
+        self._single = np.empty(2 * CHUNK_ELEMENTS, np.float32)
         self._double = np.empty(2 * CHUNK_ELEMENTS, np.float64)
 
     def equals(self, other: "Scratch", nbytes: int) -> bool:
@@ -101,6 +102,15 @@ class Scratch:
         return np.frombuffer(
             self.raw, dtypes.to_numpy("uint8" if dtype == "bool" else dtype), count
         )
+
+    def unordered(self, dtype: str, count: int) -> Any:
+        """The elements of a type in `NARROW` as float32, in any order."""
+        if dtype != "bfloat16" or count % 2:
+            return self._exact(dtype, count)
+        pairs, bits = np.frombuffer(self.raw, np.uint32, count // 2), self._single.view(np.uint32)
+        np.left_shift(pairs, 16, out=bits[: count // 2])
+        np.bitwise_and(pairs, 0xFFFF0000, out=bits[count // 2 : count])
+        return self._single[:count]
 
     def operand(self, dtype: str, count: int, rows: int = 1) -> Operand:
         """The first `count` elements of `raw`."""
