@@ -87,3 +87,19 @@ def test_repeated_layers_are_folded(daemon):
         )
     assert len(daemon.out("new.pt", "diff", "old.pt", status=1).splitlines()) < 8
     assert len(daemon.out("new.pt", "diff", "old.pt", "-a", status=1).splitlines()) >= 40
+
+
+def test_renumbered_layers_are_renames_although_their_new_names_were_taken(opened):
+    torch.manual_seed(0)
+    saved({f"layers.{n}.weight": torch.randn(99) for n in range(4)}, "old.pt")
+    ckpt = opened("old.pt")
+    ckpt.rm("/layers/1", renumber=True)
+    unsaved = ckpt.diff()
+    ckpt.save("new.pt")
+    for result in (unsaved, ckpt.diff("old.pt")):
+        assert sorted((d["kind"], d["path"], d.get("old")) for d in result["differences"]) == [
+            ("removed", "/layers/1/weight", None),
+            ("renamed", "/layers/1/weight", "/layers/2/weight"),
+            ("renamed", "/layers/2/weight", "/layers/3/weight"),
+        ]
+        assert result["unchanged"] == 1

@@ -22,8 +22,8 @@ def _ranges(numbers: list[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    texts = [f"{{{a}..{b}}}" if b > a + 1 else f"{a},{b}" if b > a else str(a) for a, b in runs]
-    return texts[0] if len(texts) == 1 and ".." in texts[0] else "{" + ",".join(texts) + "}"
+    texts = [f"{a}..{b}" if b > a + 1 else f"{a},{b}" if b > a else str(a) for a, b in runs]
+    return "{" + ",".join(texts) + "}"
 
 
 def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: int) -> list[Group]:
@@ -39,7 +39,7 @@ def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: 
         joined.setdefault((template, likeness(group[1][0])), []).append((int(number or 0), group))
     folded = []
     for (template, _), members in joined.items():
-        if len(members) < 3 or "\0" not in template:
+        if len(members) < 2 or "\0" not in template:
             folded += [group for _, group in members]
         else:
             label = template.replace("\0", _ranges([number for number, _ in members]))

@@ -2,7 +2,7 @@
 
 import os
 from math import inf, isfinite
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
 
 from msgspec import Meta
 
@@ -23,6 +23,7 @@ from graftd_protocol.units import counted
 
 if TYPE_CHECKING:
     from graftd_daemon.compute.scans.comparing import Distance
+    from graftd_daemon.compute.scans.matching import Matched
 
 Tolerance = Annotated[float, Meta(ge=0)]
 Aspect = Literal["shape", "dtype", "device", "values", "value"]
@@ -147,14 +148,18 @@ def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
 
 
 def _tensor_changes(
-    at: Path, pairs: list[tuple[Path, AnyTensor, AnyTensor]], atol: float, rtol: float, tags: bool
+    at: Path, matched: "Matched", atol: float, rtol: float, tags: bool
 ) -> list[Difference]:
     from graftd_daemon.compute.scans import comparing
     from graftd_daemon.compute.scans.widening import numeric
 
-    unequal = comparing.unequal([pair[1:] for pair in pairs])
+    pairs = [
+        (path, cast("AnyTensor", old.value), cast("AnyTensor", new.value))
+        for _, old, path, new in matched.differing + matched.identical
+    ]
+    unequal = range(len(matched.differing))
     measurable: dict[int, tuple[Tensor, Tensor]] = {}
-    for number in sorted(unequal):
+    for number in unequal:
         before, after = map(numeric, pairs[number][1:])
         if before and after and before.shape == after.shape:
             measurable[number] = before, after
@@ -227,10 +232,11 @@ def diff(
     pairs += matching.take_pairs(old.leaves, new.leaves, lambda path, _: ".".join(path))
     pairs += matching.take_pairs(old.inner, new.inner, lambda path, _: path)
     tensors, found = [], []
-    for _, before, relative, after in pairs:
+    for pair in pairs:
+        _, before, relative, after = pair
         was, now = before.value, after.value
         if isinstance(was, Tensor | Encoded) and isinstance(now, Tensor | Encoded):
-            tensors.append((relative, was, now))
+            tensors.append(pair)
         elif not is_same_value(before, after, atol, rtol) or (
             other is None
             and isinstance(was, Container)
@@ -238,9 +244,10 @@ def diff(
             and was.type_label() != now.type_label()
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
-    changes = _tensor_changes(at, tensors, atol, rtol, tags=other is None)
+    matched = matching.match_tensors(old.leaves, new.leaves, tensors)
+    changes = _tensor_changes(at, matched, atol, rtol, tags=other is None)
     found += changes
-    for source, target in matching.take_renames(old.leaves, new.leaves):
+    for source, target in matched.renames:
         was_at = paths.spell(base.path + source)
         found.append(
             Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
@@ -266,5 +273,5 @@ def diff(
         before=base.label,
         after=paths.printable(call.session.path) + f"::{paths.spell(at)}" * bool(at),
         differences=found,
-        unchanged=len(tensors) - len(changes),
+        unchanged=len(matched.identical) + len(matched.differing) - len(changes),
     )

@@ -1,11 +1,12 @@
 """Pair the leaves of two trees: by name, and then tensors by content."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graftd_daemon.compute.parallel import by_size
-from graftd_daemon.compute.scans.comparing import is_untouched, layout
+from graftd_daemon.compute.scans.comparing import is_untouched, layout, unequal
 from graftd_daemon.core import task, tree
+from graftd_daemon.core.contents import readable
 from graftd_daemon.core.fingerprints import sha256
 from graftd_daemon.core.follow import module_metadata
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
@@ -15,6 +16,9 @@ from graftd_protocol.paths import Path
 
 Leaves = dict[Path, Node]
 Key = Callable[[Path, Node], Hashable]
+Pair = tuple[Path, Node, Path, Node]
+
+_SAMPLE_BYTES = 256
 
 
 class Side(NamedTuple):
@@ -51,7 +55,7 @@ def side_of(top: Node, with_hidden: bool) -> Side:
     return side
 
 
-def take_pairs(old: Leaves, new: Leaves, key: Key) -> list[tuple[Path, Node, Path, Node]]:
+def take_pairs(old: Leaves, new: Leaves, key: Key) -> list[Pair]:
     """Remove from both sides those with equal keys, pairing repeats in order. None is no key."""
     waiting: dict[Hashable, list[Path]] = {}
     for path in reversed(old):
@@ -84,7 +88,7 @@ def _by_likeness(
     return renames
 
 
-def take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
+def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
     """Remove the tensors that both sides hold, bit for bit, under different names."""
     before, after = _tensors(old), _tensors(new)
     by_tie = {tensor.tie: tensor for tensor in before.values()}
@@ -102,3 +106,53 @@ def take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
 
     digests = dict(by_size(digest, work, lambda item: item[1].nbytes))
     return renames + _by_likeness(old, new, digests)
+
+
+def _sample(node: Node) -> Hashable:
+    """Equal for equal tensors. None for one that starts with one value repeated, as many do."""
+    if not isinstance(node.value, Tensor):
+        return None
+    head = readable(node.value).read(0, _SAMPLE_BYTES)
+    return None if head[8:] == head[:-8] and len(head) > 8 else (layout(node.value), head)
+
+
+def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:
+    """The pairs that seem to hold another name's values, as when layers are renumbered."""
+    sides = [old | {p[0]: p[1] for p in differing}, new | {p[2]: p[3] for p in differing}]
+    before, after = ({path: _sample(node) for path, node in side.items()} for side in sides)
+    shared = set(before.values()) & set(after.values()) - {None}
+    return [
+        pair
+        for pair in differing
+        if before[pair[0]] != after[pair[2]] and {before[pair[0]], after[pair[2]]} & shared
+    ]
+
+
+class Matched(NamedTuple):
+    """`differing` have one name and other bytes. What found no partner is left in the leaves."""
+
+    identical: list[Pair]
+    differing: list[Pair]
+    renames: list[tuple[Path, Path]]
+
+
+def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair]) -> Matched:
+    """`pairs` are the tensors that both sides have under one name."""
+    numbers = unequal(
+        [cast("tuple[AnyTensor, AnyTensor]", (p[1].value, p[3].value)) for p in pairs]
+    )
+    differing = [pair for number, pair in enumerate(pairs) if number in numbers]
+    displaced = _displaced(old, new, differing) if differing else []
+    old |= {pair[0]: pair[1] for pair in displaced}
+    new |= {pair[2]: pair[3] for pair in displaced}
+    renames, parted = _take_renames(old, new), set()
+    for before, _, after, _ in displaced:
+        if before in old and after in new:
+            del old[before], new[after]
+        else:
+            parted.add(after)
+    return Matched(
+        [pair for number, pair in enumerate(pairs) if number not in numbers],
+        [pair for pair in differing if pair[2] not in parted],
+        renames,
+    )
