@@ -8,7 +8,7 @@ import graftd_protocol
 from graftd import launching
 from graftd.connection import Connection, SharedConnection
 from graftd_protocol import paths, urls
-from graftd_protocol.errors import DaemonError, Error, FormatError
+from graftd_protocol.errors import DaemonError, Error, FormatError, VersionError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,13 +77,22 @@ class Attachment:
     def _connected(self) -> Connection:
         if self.connection and self.connection.is_open and self._pid == os.getpid():
             return self.connection
+        # A lost batch stays open, and so fails every call until it is ended.
         had_state, self.session = self.in_batch or (self.private and self.unsaved), None
-        self.in_batch, self.connection, self._pid = False, None, os.getpid()
+        self.connection, self._pid = None, os.getpid()
         if had_state:
             self.unsaved = 0
             raise DaemonError(
                 "the daemon stopped, and the edits of this batch or private session are gone"
             )
+        try:
+            return self._connect()
+        except VersionError:
+            raise
+        except DaemonError:  # a daemon that is dying still accepts connections
+            return self._connect()
+
+    def _connect(self) -> Connection:
         connection = (SharedConnection if self._shared else Connection)(
             launching.connect(), self._heard
         )

@@ -65,6 +65,9 @@ def _show(console: Console, state: dict[str, Any]) -> None:
         console.write(
             f"  {console.disk_path(session['file'])}  {console.paint(', '.join(facts), 'dim')}"
         )
+    for file in state["recoverable"]:
+        remark = console.paint("unsaved edits, which come back when it is opened", "dim")
+        console.write(f"  {console.disk_path(file)}  {remark}")
     for budget in state["budgets"]:
         used, limit = format_size(budget["used"]), format_size(budget["limit"])
         console.write(f"resident on {budget['device']}: {used} of a budget of {limit}")

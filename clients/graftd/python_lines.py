@@ -11,7 +11,7 @@ from typing import Any
 
 from graftd.api import values
 from graftd.attachment import Attachment
-from graftd_protocol import paths
+from graftd_protocol import paths, wire
 from graftd_protocol.errors import Error, NotFoundError, UsageError
 
 _MODULES = {"torch": "torch", "np": "numpy"}
@@ -68,6 +68,10 @@ class Line:
         return changed, [path for path, value in final.items() if value is _REMOVED]
 
 
+def _dotted(path: str, directory: str) -> str:
+    return ".".join(paths.parse(path)[len(paths.parse(directory)) :])
+
+
 class Directory:
     """Its entries are attributes and items, fetched when they are used."""
 
@@ -91,6 +95,8 @@ class Directory:
         try:
             return self[name]
         except KeyError as error:
+            if method := self._dict_method(name):
+                return method
             raise AttributeError(*error.args) from None
 
     def __setitem__(self, name: object, value: object) -> None:
@@ -104,12 +110,35 @@ class Directory:
     __setattr__ = __setitem__
     __delattr__ = __delitem__
 
-    def __iter__(self) -> Iterator[str]:
-        listing = self.__dict__["_line"].attachment.peek("ls", {"path": self.__dict__["_path"]})
-        return (paths.parse(entry["path"])[-1] for entry in listing["entries"])
+    def _keys(self) -> list[Any]:
+        path = self.__dict__["_path"]
+        listing = self.__dict__["_line"].attachment.peek("storedItems", {"path": path})
+        return [
+            key if isinstance(key := wire.decode(item["key"]), int) else _dotted(item["path"], path)
+            for item in listing["items"]
+            if not item.get("hidden")
+        ]
+
+    def _dict_method(self, name: str) -> Callable[..., Any] | None:
+        """Looked for only after the entries, since one may be called `keys` or `values`."""
+        methods: dict[str, Callable[..., Any]] = {
+            "keys": self._keys,
+            "values": lambda: [self[key] for key in self._keys()],
+            "items": lambda: [(key, self[key]) for key in self._keys()],
+            "get": lambda key, default=None: self[key] if key in self else default,  # noqa: SIM401
+        }
+        return methods.get(name)
+
+    def __contains__(self, name: object) -> bool:
+        return self.__dict__["_line"].entry(self._child(name)) is not None
+
+    def __iter__(self) -> Iterator[Any]:
+        entry = self.__dict__["_line"].entry(self.__dict__["_path"])
+        is_sequence = entry.get("type") in ("list", "tuple")
+        return (self[key] if is_sequence else key for key in self._keys())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._keys())
 
     def __repr__(self) -> str:
         shown = self.__dict__["_line"].attachment.peek("cat", {"path": self.__dict__["_path"]})

@@ -102,7 +102,9 @@ class Bench:
         )
 
     def limit(self, job, value, most, unit):
-        self._print(job, f"{value:.3g} {unit}", "", "", f"{most} {unit}", value <= most)
+        self._print(
+            job, f"{value:,.{int(value < 10)}f} {unit}", "", "", f"{most} {unit}", value <= most
+        )
 
     def skip(self, job, reason):
         print(f"| {job} | not run: {reason} | | | | |", flush=True)

@@ -29,20 +29,20 @@ def _uncache(*files):
 
 @row
 def tensors(bench):
-    for name in ("many.pt", "many.safetensors"):
-        large = _tenfold(bench, name)
-        bench.compare(
-            f"open {name} with ten times the tensors",
-            lambda large=large: bench.graftd(large, "ls"),
-            "the usual size",
-            lambda name=name: bench.graftd(bench.file(name), "ls"),
-            GROWTH,
-            before=bench.restart,
-        )
-        bench.restart()
-        _, peak = bench.memory(lambda large=large: bench.graftd(large, "ls"))
-        bench.limit("the daemon's peak with that open", peak, 4000, "MB")
-        bench.remove("10x-" + name)
+    """Only many.pt: the header would be more than safetensors allows."""
+    large = _tenfold(bench, "many.pt")
+    bench.compare(
+        "open many.pt with ten times the tensors",
+        lambda: bench.graftd(large, "ls"),
+        "the usual size",
+        lambda: bench.graftd(bench.file("many.pt"), "ls"),
+        GROWTH,
+        before=bench.restart,
+    )
+    bench.restart()
+    _, peak = bench.memory(lambda: bench.graftd(large, "ls"))
+    bench.limit("the daemon's peak with that open", peak, 4000, "MB")
+    bench.remove("10x-many.pt")
 
 
 @row

@@ -1,6 +1,8 @@
+import argparse
 import inspect
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -116,3 +118,63 @@ def test_torch_is_imported_only_for_tensors(checkpoint):
     ).stdout.split()
     assert words[0] == "4"
     assert {"torch", "numpy", "pygls", "prompt_toolkit"}.isdisjoint(words)
+
+
+def test_a_directory_is_assigned_entry_by_entry(opened):
+    model, state = network(), training_state()
+    ckpt = opened(saved(state | {"module": model, "args": argparse.Namespace(lr=1.0)}, "a.pt"))
+    ckpt["/model/classifier"] = {key: t * 2 for key, t in ckpt["/model/classifier"].items()}
+    for path in ("/module/classifier", "/model", "/optimizer"):
+        ckpt[path] = ckpt[path]
+    ckpt["/args"] = ckpt["/args"] | {"lr": 2.0}
+    ckpt.save()
+    result = torch.load("a.pt", weights_only=False)
+    for name in ("weight", "bias"):
+        state["model"][f"classifier.{name}"] *= 2
+    assert_same(result, state | {"module": model, "args": argparse.Namespace(lr=2.0)})
+
+
+def _step(value):
+    return saved({"a": torch.full((2,), value), "b": torch.full((2,), value + 1)}, "a.pt")
+
+
+def test_a_value_from_before_the_file_was_rewritten_is_refused(opened):
+    ckpt = opened(_step(1.0))
+    old = ckpt["/a"]
+    _step(5.0)
+    with pytest.raises(graftd.ConflictError, match="rewritten"):
+        ckpt["/a"] = old * 2
+    ckpt["/a"] = ckpt["/a"] * 2
+    assert ckpt["/a"].tolist() == [10, 10]
+
+
+@pytest.mark.parametrize(("rewritten", "expected"), [(5.0, [5, 6]), (1.0, [2, 4])])
+def test_every_assignment_in_a_loop_remembers_its_source(opened, rewritten, expected):
+    ckpt = opened(_step(1.0))
+    for key, tensor in ckpt.state_dict().items():
+        ckpt[key] = tensor * 2
+    _step(rewritten)
+    ckpt.reload(force=True)
+    assert [ckpt[key][0] for key in "ab"] == expected
+
+
+def test_another_threads_edit_is_not_part_of_a_batch(opened):
+    ckpt = opened(_step(1.0))
+    other = threading.Thread(target=ckpt.set, args=("/b", 42))
+    with pytest.raises(KeyError), ckpt.batch():
+        other.start()
+        other.join(0.3)
+        raise KeyError
+    other.join()
+    assert ckpt["/b"][0] == 42
+
+
+def test_a_batch_that_lost_its_daemon_fails_to_its_end(new_daemon):
+    daemon, ckpt = new_daemon(), graftd.open(_step(1.0))
+    with pytest.raises(graftd.DaemonError), ckpt.batch():
+        ckpt.rm("/a")
+        daemon.kill()
+        for _ in range(3):
+            with pytest.raises(graftd.DaemonError):
+                ckpt.rm("/b")
+    assert list(ckpt) == ["/a", "/b"]

@@ -68,3 +68,9 @@ def test_py_takes_the_rest_of_its_line_as_typed(daemon):
     saved({"name": "x"}, "a.pt")
     daemon.run("a.pt", "-c", "py name = 'a;\\t# \"b\"'; name *= 1")
     assert daemon.json("a.pt", "py", "print(repr(name))")["output"] == "'a;\\t# \"b\"'\n"
+
+
+def test_directories_act_as_dicts_and_lists(daemon):
+    file = saved({"sd": {"fc.weight": torch.ones(2), "n": 3}, "sizes": [4, 5]}, "a.pt")
+    code = "print(list(sd.keys()), dict(sd.items())['n'], 'fc.weight' in sd, list(sizes))"
+    assert daemon.out(file, "py", code) == "['fc.weight', 'n'] 3 True [4, 5]\n"

@@ -31,7 +31,10 @@ def shell(daemon, terminal):
 )
 def test_completion(shell, typed, offered):
     saved({}, "older run.pt")
-    shell.type(typed + "\t" * typed.endswith("old"))
+    shell.type(typed)
+    if typed.endswith("old"):
+        shell.wait_for("older run.pt")
+        shell.type("\t")
     shell.wait_for(offered)
 
 

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import graftd
 from support import ranks, samples
 from support.comparing import assert_same_weights
+from support.samples import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -200,3 +201,8 @@ def test_damage_is_named(opened, accident, cause):
 def test_a_tensor_with_a_hole_is_refused(opened):
     with pytest.raises(graftd.FormatError, match="hold 12 of its 24 elements"):
         opened(tiled("run", torch.ones(4, 6), [[0, 4], [0, 3, 6]], skip=1))
+
+
+def test_another_format_is_not_written_beside_a_distributed_checkpoint(daemon):
+    daemon.run(saved({"w": torch.ones(2)}, "a.pt"), "export", "/", "run", "--format", "dcp")
+    assert "--format dcp" in daemon.error("a.pt", "save", "run")

@@ -117,3 +117,39 @@ def test_keras_loads_edited_layers_with_the_right_weights(
     expected = tensorflow(keras_outputs, package, "write", file, ["a", "b", "c"])
     daemon.run(file, "-c", f"{script}; save")
     np.testing.assert_equal(tensorflow(keras_outputs, package, "read", file, ["z", "c"]), expected)
+
+
+def test_dimension_scales_stay_attached_and_a_string_can_be_set(daemon):
+    with h5py.File("a.h5", "w") as file:
+        file["values"], file["x"], file["note"] = np.ones(3), np.arange(3), "old"
+        file["x"].make_scale("x")
+        file["values"].dims[0].attach_scale(file["x"])
+    daemon.run("a.h5", "-c", "mv x time; set note new; save")
+    with h5py.File("a.h5") as file:
+        assert (file["values"].dims[0][0].name, file["note"][()]) == ("/time", b"new")
+
+
+def test_edits_that_keras_would_misread_are_refused_or_told(daemon, tensorflow):
+    tensorflow(keras_outputs, "tf_keras", "write", "model.h5", ["a", "b", "c"])
+    message = daemon.error("model.h5", "-c", "cd model_weights; cp a a2; save")
+    assert "rm /optimizer_weights" in message
+    tensorflow(keras_outputs, "keras", "write", "model.keras", ["a", "b", "c"])
+    assert "looks for layers" in daemon.run("model.keras", "-c", "mv layers blocks; save").stderr
+
+
+def language_model(tf, package, is_written):
+    keras = __import__(package)
+    if is_written:
+        inner = [keras.layers.Dense(4, name=name) for name in ("i1", "i2")]
+        body = keras.Sequential([keras.Input((5, 4)), *inner], name="body")
+        ends = keras.layers.Embedding(10, 4, name="emb"), keras.layers.Dense(10, name="out")
+        keras.Sequential([keras.Input((5,)), ends[0], body, ends[1]]).save("lm.h5")
+    model = keras.models.load_model("lm.h5")
+    return model(np.zeros((1, 5))).shape[-1], [layer.name for layer in model.layers[1].layers]
+
+
+@pytest.mark.parametrize("package", ["tf_keras", "keras"])
+def test_a_kernel_follows_new_tokens_and_a_nested_model_loses_a_layer(daemon, tensorflow, package):
+    tensorflow(language_model, package, True)
+    daemon.run("lm.h5", "-c", "resize **/embeddings* 12; rm **/i1; save")
+    assert tensorflow(language_model, package, False) == (12, ["i2"])

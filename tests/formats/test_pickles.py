@@ -212,3 +212,24 @@ def test_a_storage_of_an_unknown_kind_is_never_given_anothers_bytes(daemon, tmp_
     assert "/odd" in daemon.error("a.pt", "-c", "rm a; save b.pt")
     daemon.run("a.pt", "-c", "rm odd; save b.pt")
     assert list(torch.load("b.pt")) == ["a", "b"]
+
+
+def test_python_2_names_are_translated_for_a_newer_protocol(daemon, tmp_path):
+    value = {"counts": collections.defaultdict(int, a=1), "steps": range(3)}
+    daemon.run(saved(value, "a.pt"), "export", "/", "a.pkl")
+    assert pickle.loads((tmp_path / "a.pkl").read_bytes()) == value
+
+
+def test_a_size_and_a_dtype_are_set_as_a_whole(daemon):
+    file = saved({"size": torch.Size([2, 3]), "dtype": torch.half}, "a.pt")
+    assert "as a whole" in daemon.error(file, "set", "size/0", "7")
+    daemon.run(file, "-c", "set size [7,3]; set dtype torch.float32; save")
+    assert_same(torch.load(file), {"size": torch.Size([7, 3]), "dtype": torch.float32})
+
+
+def test_a_shared_object_stays_one_or_is_said_to_part(daemon):
+    shared = {"lr": 0.1}
+    file = saved({"x": shared, "y": shared}, "a.pt")
+    assert "separate objects" in daemon.run(file, "-c", "set x/lr 5; save b.pt").stderr
+    daemon.run(file, "-c", "set */lr 5; save")
+    assert (result := torch.load(file))["x"] is result["y"]

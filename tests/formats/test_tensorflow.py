@@ -151,3 +151,34 @@ def test_damage_names_the_file_and_the_tensor(daemon, tensorflow):
     assert "truncated" in message and "dense/kernel" in message
     os.remove(data)
     assert f"{data} is missing" in daemon.error("--private", "model.ckpt", "ls")
+
+
+def test_an_export_does_not_become_the_latest_checkpoint(daemon, tensorflow):
+    tensorflow(write_objects)
+    state = Path("checkpoint").read_text()
+    daemon.run(".", "export", "net", "part", "--format", "tensorflow")
+    assert Path("checkpoint").read_text() == state
+
+
+def test_slots_take_their_variables_new_shape(daemon, tensorflow):
+    tensorflow(write_tf1)
+    daemon.run(".", "-c", "resize dense/kernel 6; transpose dense/kernel; save")
+    stored = tensorflow(read_all, "./model.ckpt")
+    assert {stored[f"dense/kernel{slot}"].shape for slot in ("", "/Adam", "/Adam_1")} == {(3, 6)}
+
+
+def keras_kernels(tf, depth, is_written):
+    import tf_keras
+
+    layers = [tf_keras.layers.Dense(4) for _ in range(depth)]
+    model = tf_keras.Sequential([tf_keras.Input((4,)), *layers])
+    model.save_weights("./ck") if is_written else model.load_weights("./ck")
+    return [layer.kernel.numpy() for layer in layers]
+
+
+def test_keras_layers_are_renumbered(daemon, tensorflow):
+    kernels = tensorflow(keras_kernels, 4, True)
+    gapped = daemon.run("ck", "-c", "rm layer_with_weights-1; export / gapped.ckpt; undo")
+    assert "--renumber" in gapped.stderr
+    daemon.run("ck", "-c", "rm --renumber layer_with_weights-1; save")
+    np.testing.assert_equal(tensorflow(keras_kernels, 3, False), kernels[:1] + kernels[2:])

@@ -133,3 +133,31 @@ def test_unsaved_edits_are_checked(opened):
 def test_each_broken_reference_file_has_its_cause_named(daemon, name):
     messages = " ".join(f["message"] for f in findings(daemon, corpus.path(name), 1))
     assert re.search(corpus.ENTRIES[name]["error"], messages, re.I), messages
+
+
+def test_masks_may_be_infinite_and_parameters_named_like_them_may_not(daemon):
+    names = "attn.bias", "causal_mask", "val_loss_min", "mask_token", "mask_head.bias"
+    file = saved({name: torch.full((2, 2), -math.inf) for name in names}, "a.pt")
+    assert {f["path"] for f in findings(daemon, file, 1)} == {"/mask_token", "/mask_head/bias"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit", "told"),
+    [
+        ("T5ForConditionalGeneration", "rm encoder/block/2", "num_layers = 3"),
+        ("BartModel", "rm decoder/layers/2", "decoder_layers = 3"),
+        ("LlamaForCausalLM", "slice lm_head/weight :11", "11 rows"),
+        ("LlamaForCausalLM", "rm lm_head", "there is none"),
+        ("LlamaForCausalLM", "rm model/layers/1/self_attn", "has no self_attn"),
+        ("LlamaForCausalLM", "slice **/down_proj/weight :,:5", "intermediate_size"),
+    ],
+)
+def test_tensors_that_their_config_does_not_describe(daemon, kind, edit, told):
+    import transformers
+
+    model = getattr(transformers, kind)
+    sizes = {"vocab_size": 20, "num_hidden_layers": 3, "hidden_size": 32}
+    sizes |= {"decoder_layers": 3} if "Bart" in kind else {}
+    model(model.config_class(**sizes, num_attention_heads=2)).save_pretrained("model")
+    assert findings(daemon, "model", 0) == []
+    assert told in daemon.out("model", "-c", f"{edit} --no-follow; check", status=None)

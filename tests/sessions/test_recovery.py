@@ -169,3 +169,12 @@ def test_kills_at_random_moments(new_daemon, layout):
     daemon.run(layout.path, "save")
     assert generation(layout.load()) - acknowledged in (0, 1)
     assert os.listdir() == [layout.path]
+
+
+def test_edits_that_wait_for_their_file_are_listed(new_daemon):
+    daemon = new_daemon()
+    daemon.run(saved({"a": 1}, "a.pt"), "rm", "a")
+    daemon.kill()
+    os.rename("a.pt", "b.pt")
+    assert "edits are kept" in daemon.error("a.pt", "ls")
+    assert daemon.json("daemon", "status")["recoverable"] == [os.path.realpath("a.pt")]

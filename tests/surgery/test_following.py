@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -177,3 +178,85 @@ def test_distilgpt2_with_fewer_layers_and_more_tokens_runs(daemon):
     tokens = torch.tensor([[464, 3290, 318]])
     expected = reference(tokens, use_cache=False).logits
     torch.testing.assert_close(model(tokens).logits[..., :50257], expected)
+
+
+def _named_layers(order=None, scheduled=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(OrderedDict((name, nn.Linear(4, 4)) for name in ("enc", "mid", "dec")))
+    groups = [[*getattr(model, name).named_parameters(name)] for name in order or ()]
+    if scheduled:
+        optimizer = torch.optim.Adam([{"params": g, "lr": n + 1} for n, g in enumerate(groups)])
+    else:
+        optimizer = torch.optim.Adam([p for group in groups for p in group] or model.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    return torch.load(saved({k: v.state_dict() for k, v in parts.items()} | {"n": 1}, "a.pt"))
+
+
+@pytest.mark.parametrize(
+    ("order", "script", "slots"),
+    [
+        (("dec", "enc", "mid"), "rm n", [0, 1, 2, 3, 4, 5]),
+        (("dec", "enc", "mid"), "rm model/enc", [0, 1, 4, 5]),
+        (None, "cd model; mv enc t; mv dec enc; mv t dec", [4, 5, 2, 3, 0, 1]),
+        (None, "rm model/enc; cp a.pt::model/enc model/enc", [None, None, 2, 3, 4, 5]),
+    ],
+)
+def test_slots_keep_the_places_that_the_model_gives_them(daemon, order, script, slots):
+    old = _named_layers(order)["optimizer"]["state"]
+    daemon.run("a.pt", "-c", f"{script}; save b.pt")
+    new = torch.load("b.pt")["optimizer"]["state"]
+    for number, source in enumerate(slots):
+        assert_same_weights(new.get(number, {}), old.get(source, {}))
+
+
+def test_a_scheduler_drops_the_group_that_its_optimizer_drops(daemon):
+    _named_layers(("enc", "mid", "dec"), scheduled=True)
+    daemon.run("a.pt", "-c", "rm model/mid; save")
+    scheduler = torch.load("a.pt")["scheduler"]
+    assert scheduler["base_lrs"] == [1, 3] and len(scheduler["lr_lambdas"]) == 2
+
+
+def test_a_cast_to_float16_spares_the_moments(daemon):
+    _named_layers()
+    assert "underflow" in daemon.run("a.pt", "-c", "cast / float16; save").stderr
+    result = torch.load("a.pt")
+    assert result["model"]["enc.bias"].dtype == torch.half
+    assert result["optimizer"]["state"][0]["exp_avg_sq"].dtype == torch.float
+
+
+SMALL = {"vocab_size": 20, "num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
+T5 = {"vocab_size": 20, "num_layers": 3, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "script", "wanted"),
+    [
+        ("T5Model", T5, "rm --renumber decoder/block/1", {"num_layers": 3}),
+        ("T5Model", T5, "rm --renumber encoder/block/1", {"num_decoder_layers": 3}),
+        ("BertForSequenceClassification", SMALL, "resize classifier 5", {"num_labels": 5}),
+        ("MambaForCausalLM", SMALL, "resize backbone/embeddings 25", {"vocab_size": 25}),
+        (
+            "OPTModel",
+            SMALL,
+            "resize decoder/embed_positions 3002",
+            {"max_position_embeddings": 3000},
+        ),
+    ],
+)
+def test_other_architectures_load_after_an_edit(daemon, kind, settings, script, wanted):
+    import transformers
+
+    model = getattr(transformers, kind)
+    model(model.config_class(**settings)).save_pretrained("model")
+    config = Path("model/config.json")
+    older = {k: v for k, v in json.loads(config.read_text()).items() if k != "num_decoder_layers"}
+    config.write_text(json.dumps(older))
+    saved({}, "model/optimizer.pt")
+    assert "optimizer.pt is as it was" in daemon.run("model", "-c", f"{script}; save").stderr
+    loaded, report = model.from_pretrained("model", output_loading_info=True)
+    assert not any(report.values())
+    assert {name: getattr(loaded.config, name) for name in wanted} == wanted
+    assert daemon.json("model", "check")["findings"] == []

@@ -103,3 +103,35 @@ def test_adapters_that_cannot_be_merged_are_refused_by_name(daemon):
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
         assert name in daemon.error("base", "merge-lora", "adapter").lower()
     assert daemon.json("base", "status")["unsaved"] == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {"target_modules": ["attn.c_proj", "lm_head"]}),
+        (True, {"target_modules": ["c_fc"], "modules_to_save": ["wte"]}),
+    ],
+)
+def test_a_merged_language_model_computes_what_the_adapted_one_does(daemon, tied, options):
+    import peft
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=30, tie_word_embeddings=tied)
+    (base := GPT2LMHeadModel(config)).save_pretrained("base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_()
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    daemon.run("base", "-c", "merge-lora adapter; save merged/")
+    tokens, merged = torch.arange(5)[None], GPT2LMHeadModel.from_pretrained("merged")
+    torch.testing.assert_close(merged(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_an_average_passes_over_a_trainers_callbacks(opened):
+    for name, value in (("a.pt", 1.0), ("b.pt", 3.0)):
+        scores = {"best_k_models": {name: torch.tensor(value)}}
+        saved({"state_dict": {"w": torch.tensor(value)}, "callbacks": scores}, name)
+    (ckpt := opened("a.pt")).avg("b.pt")
+    assert ckpt["/state_dict/w"] == 2

@@ -97,3 +97,10 @@ def test_the_log_replays_on_another_checkpoint(daemon):
     replayed, direct = torch.load("b.pt"), torch.load("c.pt")
     assert_same_weights(replayed["model"], direct["model"])
     assert replayed["epoch"] == 9 and "my head.weight" in replayed["model"]
+
+
+def test_fit_is_not_sure_of_a_layer_that_only_has_the_shape(opened):
+    saved({"predict.dense.weight": torch.ones(4, 4), "words": torch.ones(9)}, "other.pt")
+    ckpt = opened(saved({"pooler.dense.weight": torch.ones(4, 4), "head": torch.ones(2)}, "a.pt"))
+    ckpt.fit("other.pt", apply=True)
+    assert "/pooler" in ckpt

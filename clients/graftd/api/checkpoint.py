@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -30,8 +31,10 @@ class Checkpoint(Methods):
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._fetched: set[str] = set()  # since the last assignment
+        self._fetched: set[str] = set()  # the latest run of fetches
+        self._has_assigned = False
         self._ever_fetched: set[str] = set()
+        self._editing = threading.RLock()  # a batch is one thread's, and others' edits wait
         self._watches = watches = weakref.WeakSet[Watch]()
         self._variables: Any = None
 
@@ -78,12 +81,14 @@ class Checkpoint(Methods):
 
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         attachment = self._attachment
-        was_in_batch = attachment.in_batch
         given = {key: value for key, value in params.items() if value is not None or key == "value"}
-        with self._interruptible():
-            result = attachment.run(_table().commands[name], given)
-        if name == "save" and was_in_batch and not attachment.in_batch:
-            attachment.begin(one_step=True)
+        command = _table().commands[name]
+        is_change = command.kind in ("edit", "control")
+        with self._editing if is_change else contextlib.nullcontext(), self._interruptible():
+            was_in_batch = attachment.in_batch
+            result = attachment.run(command, given)
+            if name == "save" and was_in_batch and not attachment.in_batch:
+                attachment.begin(one_step=True)
         return result
 
     def py(self, code: str) -> None:
@@ -91,7 +96,8 @@ class Checkpoint(Methods):
         from graftd import python_lines
 
         self._variables = self._variables or python_lines.Variables()
-        python_lines.run(self._attachment, code, self._variables, lambda: None, capture=False)
+        with self._editing:
+            python_lines.run(self._attachment, code, self._variables, lambda: None, capture=False)
 
     def exit(self) -> None:
         """Detach. A later call attaches again."""
@@ -105,16 +111,17 @@ class Checkpoint(Methods):
 
         Other clients see none of them until the end, and their own edits wait.
         """
-        if self._attachment.in_batch:
-            yield self
-            return
-        self._attachment.begin(one_step=True)
-        try:
-            yield self
-        except BaseException:
-            self._attachment.end(keep=False)
-            raise
-        self._attachment.end(keep=True)
+        with self._editing:
+            if self._attachment.in_batch:
+                yield self
+                return
+            self._attachment.begin(one_step=True)
+            try:
+                yield self
+            except BaseException:
+                self._attachment.end(keep=False)
+                raise
+            self._attachment.end(keep=True)
 
     def watch(self, timeout: float | None = None) -> Iterator[Change]:
         """Changes by any client from now on. It ends after `timeout` seconds without one."""
@@ -127,6 +134,8 @@ class Checkpoint(Methods):
         return paths.join(self._attachment.directory, path)
 
     def _fetch(self, path: str, **options: Any) -> Any:
+        if self._has_assigned:
+            self._fetched, self._has_assigned = set(), False
         with self._interruptible():
             return values.fetch(
                 self._attachment, self._absolute(path), fetched_paths=self._fetched, **options
@@ -137,16 +146,21 @@ class Checkpoint(Methods):
         return self._fetch(path)
 
     def __setitem__(self, path: str, value: object) -> None:
-        """The value is taken to depend on what was fetched since the last assignment.
+        """The value is taken to depend on the latest fetches, and on any of the node itself.
 
-        If a trainer rewrites the file and those values differ there, `reload` names a conflict.
+        If a trainer rewrites the file and those values differ there, that is a conflict.
         """
         path = self._absolute(path)
         self._ever_fetched |= self._fetched
-        sources = self._fetched | ({paths.spell(paths.parse(path))} & self._ever_fetched)
-        with self._interruptible():
+        names = paths.parse(path)
+        holders = {paths.spell(names[:depth]) for depth in range(len(names) + 1)}
+        # Of a directory that was fetched, only the assigned part counts: a loop assigns them all.
+        sources = self._fetched - holders
+        sources |= {paths.spell(names)} if holders & self._ever_fetched else set()
+        with self._editing, self._interruptible():
             values.put(self._attachment, {path: value}, computed_from=sorted(sources))
-        self._fetched = set()
+        self._fetched -= holders
+        self._has_assigned = True
 
     def __delitem__(self, path: str) -> None:
         self.rm(path)

@@ -90,8 +90,8 @@ class Methods:
         """Convert tensors to another dtype, and report values that overflow it.
 
         In a directory or a pattern, floats become floats and integers become integers; the rest
-        and an optimizer's step counts are left alone. A tensor named by itself is converted as
-        told.
+        and an optimizer's step counts are left alone. So are its moments, in a cast to float16
+        or float8, unless PATH lies in it. A tensor named by itself is converted as told.
         """
         return cast(
             "results.Edited",

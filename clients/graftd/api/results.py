@@ -60,7 +60,9 @@ class ComparedOutput(TypedDict):
 
 
 class DaemonState(TypedDict):
-    """`worker` is the pid of the torch worker, if it is running."""
+    """`worker` is the pid of the torch worker, if it is running.
+
+    `recoverable` are files with edits from an earlier daemon, which opening brings back."""
 
     notices: list[str]
     pid: int
@@ -70,6 +72,7 @@ class DaemonState(TypedDict):
     worker: int | None
     sessions: list[SessionState]
     budgets: list[DeviceBudget]
+    recoverable: list[str]
 
 
 class Dependency(TypedDict):

@@ -175,6 +175,6 @@ def tensor_digest(value: Any) -> object:
     return (
         value.dtype,
         value.shape,
-        value.layout,
+        value.stride() if value.layout == torch.strided else value.layout,
         hashlib.sha256(flat.view(torch.uint8).numpy().data).digest(),
     )

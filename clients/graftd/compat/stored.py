@@ -55,11 +55,20 @@ class StoredFile:
             piece = last = self.attachment.ask("storedPiece", params)
             raw += binascii.a2b_base64(last["data"] or "")
         if last["items"] is not None:
-            elements = wire.decode(last["items"])
+            elements = list(map(_as_h5py_gives, wire.decode(last["items"])))
             return np.fromiter(elements, object, len(elements)).reshape(item["shape"])
         if last["data"] is None:
             return None
         return np.frombuffer(raw, _dtype(item["dtype"], last["layout"])).reshape(item["shape"])
+
+
+def _as_h5py_gives(element: Any) -> Any:
+    import numpy as np
+
+    if isinstance(element, dict):
+        return "<HDF5 object reference>"
+    is_row = isinstance(element, list) and all(isinstance(x, int | float) for x in element)
+    return np.array(element) if is_row else element
 
 
 def _dtype(name: str, layout: str | None) -> Any:

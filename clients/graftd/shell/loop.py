@@ -49,6 +49,7 @@ class Shell:
         attachment.on_event = lambda method, event: self._events.put((method, event))
         attachment.open()
         history = os.path.join(locations.make_private(locations.state_folder()), "history")
+        os.close(os.open(history, os.O_CREAT, 0o600))
         self._prompt: PromptSession[str] = PromptSession(
             self._message,
             history=_History(history),

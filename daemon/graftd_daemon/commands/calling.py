@@ -63,7 +63,7 @@ class Call:
 
     @cached_property
     def edit(self) -> Edit:
-        return Edit(self.root)
+        return Edit(self.root, self.history.saved.root)
 
     @cached_property
     def text(self) -> str:

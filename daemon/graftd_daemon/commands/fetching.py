@@ -20,6 +20,7 @@ from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
+from graftd_daemon.sessions.clients import Read
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import DeviceError, UsageError
 from graftd_protocol.paths import Path
@@ -233,7 +234,9 @@ def fetch(
         ticket=None,
     )
     _deliver(call, encoder, cuda, result)
-    call.client.reads.setdefault(call.session, {})[at] = tree.get(call.root, at)
+    reads = call.client.reads.setdefault(call.session, {})
+    reads.pop(at, None)
+    reads[at] = Read(tree.get(call.root, at), call.session.reloads)
     return result
 
 

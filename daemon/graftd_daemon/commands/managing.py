@@ -8,6 +8,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, service
 from graftd_daemon.commands.sharing import Attached, attached
 from graftd_daemon.compute.worker import WORKER
+from graftd_daemon.sessions import journaling
 from graftd_protocol import locations
 
 
@@ -34,7 +35,10 @@ class DeviceBudget(Record, kw_only=True):
 
 
 class DaemonState(Result, kw_only=True):
-    """`worker` is the pid of the torch worker, if it is running."""
+    """`worker` is the pid of the torch worker, if it is running.
+
+    `recoverable` are files with edits from an earlier daemon, which opening brings back.
+    """
 
     pid: int
     version: str
@@ -43,6 +47,7 @@ class DaemonState(Result, kw_only=True):
     worker: int | None
     sessions: list[SessionState]
     budgets: list[DeviceBudget]
+    recoverable: list[str]
 
 
 @service("daemonStatus", None)
@@ -64,6 +69,7 @@ def daemon_status(call: Call) -> DaemonState:
         )
         for session in registry.sessions
     ]
+    shared = {state.file for state in sessions if not state.private}
     return DaemonState(
         pid=os.getpid(),
         version=graftd_protocol.__version__,
@@ -71,6 +77,7 @@ def daemon_status(call: Call) -> DaemonState:
         started=registry.started,
         worker=WORKER.pid,
         sessions=sessions,
+        recoverable=[file for file in journaling.files_with_edits() if file not in shared],
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

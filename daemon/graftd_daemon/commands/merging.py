@@ -1,5 +1,6 @@
 """Commands that merge other checkpoints into this one."""
 
+import re
 from collections import Counter
 from math import isfinite, prod
 from typing import Annotated
@@ -13,14 +14,15 @@ from graftd_daemon.commands.fitting import state_dict_at
 from graftd_daemon.compute.casting import cast
 from graftd_daemon.compute.merging import Average, Delta, LowRankUpdate
 from graftd_daemon.core import dtypes, selection, task, tree
-from graftd_daemon.core.changes import Put, tensor_at
+from graftd_daemon.core.changes import Copy, Put, tensor_at
 from graftd_daemon.core.contents import contents
 from graftd_daemon.core.deriving import derived, require_dense
 from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.ordering import is_number
 from graftd_daemon.core.tensors import AnyTensor, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.uploads import Substitute
-from graftd_daemon.formats.hf import lora
+from graftd_daemon.formats.hf import companions, lora
 from graftd_daemon.sessions.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -34,12 +36,12 @@ _MOST_CHECKPOINTS = 1000
 
 
 def _keyed(path: Path, node: Node) -> Keyed:
-    """The tensors by dotted key, without optimizers, whose state belongs to one run."""
-    optimizers = [at for at, part in anatomy.parts_of(node) if anatomy.is_optimizer(part)]
+    """The tensors by dotted key, without the state that belongs to one run."""
+    skipped = [at for at, part in anatomy.parts_of(node) if anatomy.is_bookkeeping(at, part)]
     return {
         ".".join(at): (path + at, tensor)
         for at, tensor in tree.tensors(node)
-        if not any(at[: len(optimizer)] == optimizer for optimizer in optimizers)
+        if not any(at[: len(part)] == part for part in skipped)
     }
 
 
@@ -59,6 +61,11 @@ def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str)
             raise UsageError(
                 f"{paths.spell(own[key][0])} is {mine.dtype} {list(mine.shape)} here, "
                 f"and {other.dtype} {list(other.shape)} in {file}"
+            )
+    for names in groups:
+        if len({theirs[key][1].tie for key in names if key in theirs}) > 1:
+            task.notice(
+                f"{listed(names)} are tied here and not in {file}, so only the first counts"
             )
     if extra := [key for key, (_, tensor) in theirs.items() if key not in own and _is_real(tensor)]:
         task.notice(f"only {file} has {listed(extra)}, which is left out")
@@ -115,7 +122,7 @@ def average(
     operands = tuple((own[key][0], tensors) for names, tensors in rows for key in names)
     call.edit.apply(Average(operands, tuple(shares)))
     if len(own) < len(tree.tensors(node)):
-        task.notice("the optimizer's state is not averaged")
+        task.notice("the state of optimizers, schedulers and callbacks is not averaged")
     normalised = [share / sum(shares) for share in shares]
     return Mean(averaged=len(groups), kept=len(own) - len(operands), weights=normalised)
 
@@ -148,8 +155,12 @@ def _rebased(names: list[str], own: Keyed, file: str) -> tuple[str, str]:
 
     fitting = [option for option in options if not absent(option)]
     if not fitting:
-        lacking = listed(min(map(absent, options), key=len))
-        raise NotFoundError(f"{file} adapts {lacking}, which this checkpoint does not have")
+        lacking = min(map(absent, options), key=len)
+        heads = [name for name in lacking if anatomy.is_head(tuple(name.split(".")))]
+        advice = f"; if it is tied, first `untie {heads[0]}`" if heads else ""
+        raise NotFoundError(
+            f"{file} adapts {listed(lacking)}, which this checkpoint does not have{advice}"
+        )
     if len(fitting) > 1 and fitting[0] != ("", ""):
         raise UsageError(f"{file} fits in several places; choose one with --path")
     return fitting[0]
@@ -178,18 +189,44 @@ def _delta(
     return Delta(_matrix(left, flip), _matrix(right, flip), scale), flip
 
 
-def _replace_whole(call: Call, top: Path, own: Keyed, tensors: dict[str, Tensor]) -> list[Path]:
-    """A head that was trained by itself is no longer tied to the token table."""
+def _is_transposed(at: Path, root: Node, shown: dict[Path, bool], stated: bool) -> bool:
+    """For a square weight. PEFT records only the layout of the last layer that it adapted."""
+    if not any(map(is_number, at)):
+        return stated
+    layouts = {flip for path, flip in shown.items() if any(map(is_number, path))}
+    fused = tree.find(root, (*at[:-2], "c_attn", "weight"))  # GPT-2's is always oblong
+    if fused and isinstance(fused.value, Tensor) and len(shape := fused.value.shape) == 2:
+        layouts = {shape[0] < shape[1]}
+    if len(layouts) > 1:
+        raise UsageError(f"{paths.spell(at)} is square, and its neighbours have both layouts")
+    return layouts.pop() if layouts else stated
+
+
+def _omits_tied_head(call: Call, own: Keyed) -> bool:
+    config = companions.stored_config(call.session.checkpoint) or {}
+    has_head = re.search("LM|ConditionalGeneration", str(config.get("architectures")))
+    is_stored = any(anatomy.is_head(at) for at, _ in own.values())
+    return bool(has_head and config.get("tie_word_embeddings", True) and not is_stored)
+
+
+def _replace_whole(
+    call: Call, top: Path, own: Keyed, tensors: dict[str, Tensor], trained_apart: set[str]
+) -> list[Path]:
+    """A head or a token table that was trained by itself is no longer tied to the other."""
     names = Counter(tensor.tie for _, tensor in own.values())
     in_place, apart = {}, {}
+    tables = [own[key][0] for key in trained_apart & own.keys()]
+    tables = [at for at in tables if set(at[-2:-1]) & {*anatomy.TOKEN_TABLES}]
+    if tables and "lm_head.weight" not in tensors and _omits_tied_head(call, own):
+        call.edit.apply(Copy(((tables[0], (*top, "lm_head", "weight")),)))
     for key, tensor in tensors.items():
         at, old = own.get(key) or (top + tuple(key.split(".")), None)
-        is_head = not set(at[-2:-1]).isdisjoint(anatomy.HEADS)
+        is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
             task.notice(f"{paths.spell(at)} is new to this checkpoint")
         if old is not None and _is_real(old) and _is_real(tensor):
             tensor = cast(tensor, old.dtype, paths.spell(at))
-        if old is None or (is_head and names[old.tie] > 1):
+        if old is None or ((is_head or key in trained_apart) and names[old.tie] > 1):
             apart[at] = Node(tensor)
         else:
             in_place[at] = tensor
@@ -221,13 +258,23 @@ def merge_lora(
         return require_dense(loan.borrow(located[1], located[0]), located[0])
 
     whole = {add + key.removeprefix(drop): borrowed(item) for key, item in found.whole.items()}
-    replaced = _replace_whole(call, top, own, whole)
+    apart = {add + key.removeprefix(drop) for key in found.trained_apart}
+    replaced = _replace_whole(call, top, own, whole, apart)
+    bases = {key: own[add + key.removeprefix(drop)] for key in found.factors}
+    shown = {
+        at: base.shape[0] != factors.b[1].shape[0]
+        for (at, base), factors in zip(bases.values(), found.factors.values(), strict=True)
+        if len(base.shape) == 2 and base.shape[0] != base.shape[1] and not factors.is_embedding
+    }
     layers, rounds, uses = [], list[list[tuple[Path, Delta]]](), Counter[object]()
     for key, factors in found.factors.items():
-        at = own[add + key.removeprefix(drop)][0]
+        at = bases[key][0]
         base = require_dense(tensor_at(call.edit.root, at), at)
-        a, b, flip = borrowed(factors.a), borrowed(factors.b), found.transposed
-        delta, flip = _delta(at, base, a, b, factors.scale, flip or factors.is_embedding)
+        a, b = borrowed(factors.a), borrowed(factors.b)
+        flip = factors.is_embedding or shown.get(at)
+        if flip is None:
+            flip = len(base.shape) == 2 and _is_transposed(at, call.root, shown, found.transposed)
+        delta, flip = _delta(at, base, a, b, factors.scale, flip)
         rounds += [[]] * (uses[base.tie] == len(rounds))  # each name of a tie adds its own update
         rounds[uses[base.tie]].append((at, delta))
         uses[base.tie] += 1

@@ -8,18 +8,19 @@ from msgspec import Meta
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Result, edit, service
 from graftd_daemon.commands.spelling import UNREPEATABLE
-from graftd_daemon.core import dtypes, selection, tree
-from graftd_daemon.core.changes import Change, Put, Remove
+from graftd_daemon.core import dtypes, selection, tree, uploads
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.fingerprints import fingerprint
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import Encoded, Tensor, dense
+from graftd_daemon.core.tensors import dense
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.uploads import Premises, Substitute
+from graftd_daemon.core.uploads import Premises
 from graftd_daemon.formats import archive, plain_pickle, torch_zip
+from graftd_daemon.sessions.clients import Read
 from graftd_daemon.sessions.transfers import Upload
 from graftd_protocol import paths as spelling
 from graftd_protocol.errors import ConflictError, SourceChangedError, UsageError
+from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 Size = Annotated[int, Meta(ge=0)]
@@ -61,25 +62,40 @@ def _unpickled(data: Data) -> list[Node]:
     return [Node(node.value, node.children) for _, node in tree.entries(root)]
 
 
+def _as_read(call: Call, path: Path) -> Read | None:
+    """A node as this client last had it, by itself or within a directory."""
+    reads = call.client.reads.get(call.session, {})
+    holders = {path[:depth] for depth in range(len(path) + 1)} & reads.keys()
+    at = next((at for at in reversed(reads) if at in holders), None) if holders else None
+    if at is None or at == path:
+        now = tree.find(call.root, path)
+        return reads.get(path) or (Read(now, call.session.reloads) if now else None)
+    node = tree.find(reads[at].node, path[len(at) :])
+    return Read(node, reads[at].reloads) if node else None
+
+
 def _premises(call: Call, sources: tuple[str, ...], unchanged: tuple[str, ...]) -> Premises:
     """Fingerprints of values as this client last fetched them, which a later `reload` compares."""
-    reads, premises = call.client.reads.get(call.session, {}), []
+    premises = []
     for text in dict.fromkeys(sources + unchanged):
         path = spelling.parse(text)
-        now = tree.find(call.root, path)
-        fetched = reads.get(path, now)
-        if fetched is None:
+        now, read = tree.find(call.root, path), _as_read(call, path)
+        if read is None:
             continue
-        same = now is not None and now.value is fetched.value and now.children is fetched.children
+        same = (
+            now is not None and now.value is read.node.value and now.children is read.node.children
+        )
         try:
-            digest = fingerprint(fetched, path)
+            digest = read.digest = read.digest or fingerprint(read.node, path)
         except SourceChangedError:
             if same:
                 raise
             digest = "overwritten"
-        is_current = same or (now is not None and fingerprint(now, path) == digest)
-        if text in unchanged and not is_current:
-            raise ConflictError(f"{text} changed after it was read; try again")
+        is_outdated = read.reloads != call.session.reloads
+        must_hold = (text in unchanged or is_outdated) and not same
+        if must_hold and (now is None or fingerprint(now, path) != digest):
+            cause = "the file was rewritten" if is_outdated else "it was edited"
+            raise ConflictError(f"{text} changed after it was read, as {cause}; read it again")
         premises += [(path, digest)] if now is not None else []
     return Premises(tuple(premises))
 
@@ -104,7 +120,7 @@ def put(
 
     Without `dtype`, the bytes are a list of values as `torch.save` or `pickle` writes it, and are
     read as inertly as any file. A tensor that replaces another keeps its ties, its device tag and
-    its being a parameter.
+    its being a parameter. A dict that is given for a directory updates its entries.
     """
     received, root = _received(call, upload, data), call.root
     if dtype is None:
@@ -124,23 +140,9 @@ def put(
             )
     targets = [selection.destination(root, text) for text in paths]
     removed = [selection.select_one(root, text)[0] for text in remove]
-    tensors, others = {}, {}
-    for path, node in zip(targets, nodes, strict=True):
-        old = tree.find(root, path)
-        if (
-            old
-            and isinstance(old.value, Tensor | Encoded)
-            and isinstance(node.value, Tensor | Encoded)
-        ):
-            tensors[path] = node.value
-        else:
-            others[path] = node
-    changes: list[Change] = [_premises(call, computed_from, unchanged)]
-    changes += [Substitute(tuple(tensors), tuple(tensors.values()))] if tensors else []
-    replaced = tuple(path for path in others if tree.find(root, path))
-    changes += [Put(tuple(others.items()), replaced=replaced)] if others else []
-    changes += [Remove(tuple(removed))] if removed else []
-    for change in changes if targets or removed else ():
+    assignments = uploads.assignments(root, list(zip(targets, nodes, strict=True)), removed)
+    changes = [_premises(call, computed_from, unchanged), *assignments]
+    for change in changes if assignments else ():
         call.edit.apply(change)
     call.text = spelling.printable(
         label or f"put {listed(list(map(spelling.spell, targets + removed)))}"

@@ -185,7 +185,7 @@ def untie(
             targets.append(at)
     if not targets:
         hint = "; name the head, as in `untie lm_head/weight`" * (
-            anatomy.CONFIG in call.root.children
+            anatomy.CONFIG in call.root.children and not any(anatomy.is_head(at) for at, _ in found)
         )
         raise UsageError(f"nothing at or below {path} is tied{hint}")
     call.edit.apply(Untie(tuple(reversed(targets))))

@@ -11,7 +11,7 @@ from graftd_daemon.core.changes import Put, Retag
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.values import Container
+from graftd_daemon.core.values import Container, Symbol
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -69,7 +69,11 @@ def set_value(
             new = given if isinstance(given, str) else parsed
         else:
             new = parsed
-        values.append((at, literals.like(old, new)))
+        values.append((at, node := literals.like(old, new)))
+        if old and isinstance(old.value, Container | Symbol) and node.value:
+            was, now = old.value.type_label(), node.value.type_label()
+            if was != now:
+                task.notice(f"{paths.spell(at)} was a {was}, and is now a {now}")
         replaced += [at] if old else []
     if tensors:
         call.edit.apply(literals.Fill(tuple(tensors), from_python(parsed), summary))

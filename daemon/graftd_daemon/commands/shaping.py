@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, edit
 from graftd_daemon.compute import casting
-from graftd_daemon.core import dtypes, selection, task, tree
+from graftd_daemon.core import dtypes, selection, task
 from graftd_daemon.core.deriving import axis_of, require_dense
 from graftd_daemon.core.follow import anatomy, vocabulary
 from graftd_daemon.core.shaping import Reshape, Resize, Slice, Transpose
@@ -79,11 +79,17 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
             casting.notice_overflow(paths.spell(path), dtype)
 
 
-def _is_counter(root: Node, path: Path) -> bool:
-    """An optimizer counts its steps in a float, and bfloat16 cannot count past 256."""
-    return path[-1:] == ("step",) and any(
-        anatomy.is_optimizer(tree.get(root, path[:depth])) for depth in range(len(path))
-    )
+def _spared(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
+    """An optimizer's steps, which bfloat16 cannot count past 256; and moments that would be 0."""
+    spared = set()
+    for at in (at for at, node in anatomy.parts_of(root) if anatomy.is_optimizer(node)):
+        inside = [path for path in found if path[: len(at)] == at]
+        is_named = all(match[: len(at)] == at for match in matches)
+        if inside and not is_named and dtype in ("float16", *dtypes.FLOAT8):
+            task.notice(f"{paths.spell(at)} is left alone, since its moments would underflow")
+            spared.update(inside)
+        spared.update(path for path in inside if path[-1] == "step")
+    return spared
 
 
 @edit("cast", "Tensors", "cast / bfloat16", "cast '**/*.weight' float16", follows=True)
@@ -95,7 +101,8 @@ def cast(
     """Convert tensors to another dtype, and report values that overflow it.
 
     In a directory or a pattern, floats become floats and integers become integers; the rest and
-    an optimizer's step counts are left alone. A tensor named by itself is converted as told.
+    an optimizer's step counts are left alone. So are its moments, in a cast to float16 or float8,
+    unless PATH lies in it. A tensor named by itself is converted as told.
     """
     dtype = dtypes.parse(dtype)
     if dtype not in _CASTABLE:
@@ -105,7 +112,8 @@ def cast(
     if selection.is_pattern(path) or [at for at, _ in found] != [matches[0][0]]:
         kinds = (dtypes.FLOATS, dtypes.INTEGERS, dtypes.COMPLEX_PARTS, _CASTABLE & {"bool"})
         kind = next(kind for kind in kinds if dtype in kind)
-        alike = [(at, t) for at, t in found if t.dtype in kind and not _is_counter(call.root, at)]
+        spared = _spared(call.root, [at for at, _ in matches], [at for at, _ in found], dtype)
+        alike = [(at, t) for at, t in found if t.dtype in kind and at not in spared]
         if not alike:
             raise UsageError(f"there is no tensor like {dtype} at or below {path}")
         if odd := [paths.spell(at) for at, tensor in alike if isinstance(tensor, Encoded)]:

@@ -1,9 +1,13 @@
 """One edit in the making: a command's changes, and those that follow from them."""
 
-from graftd_daemon.core.changes import Change
+from graftd_daemon.core import tree
+from graftd_daemon.core.changes import Change, Copy, Move, Put, Remove
 from graftd_daemon.core.follow import DEPENDANTS, RULES
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
+from graftd_daemon.core.values import Container
+from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 
@@ -20,14 +24,27 @@ class Remark(Change, frozen=True):
         return []
 
 
+def _refuse_arguments(root: Node, change: Change) -> None:
+    """What a torch.Size or an enum is made from has no meaning that graftd could keep."""
+    for parent in {path[:-1] for path in change.touched() if path}:
+        home, holder = tree.owner(root, (*parent, ""))
+        if isinstance(holder.value, Container) and holder.value.kind == "call":
+            raise UsageError(
+                f"{paths.spell(home)} is a {holder.value.type_label()}, which is one value; "
+                "`set` it as a whole"
+            )
+
+
 class Edit:
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, saved: Node) -> None:
         self.root = root
         self.changes: list[Change] = []
-        self.trail = Trail(root)  # the command's own changes
+        self.trail = Trail(root, saved)  # the command's own changes
 
     def apply(self, change: Change) -> None:
         before = self.root
+        if isinstance(change, Put | Move | Remove | Copy):
+            _refuse_arguments(before, change)
         self._add(change)
         self.trail.applied.append((before, change))
         for rule in RULES:

@@ -92,10 +92,25 @@ class _Matcher:
                 self.accept(old, new, True, reason)
 
 
+def _doubted(
+    pairings: list[Pairing], trusted: set[tuple[Key, Key]], is_partial: bool
+) -> list[Pairing]:
+    """One layer's shape is thin evidence, if the models differ or the names are siblings'."""
+    rules = [_substitution(pairing.old, pairing.new) for pairing in pairings]
+    support, result = Counter(rules), []
+    for pairing, rule in zip(pairings, rules, strict=True):
+        old, new = (key[-1] if key else "" for key in rule)
+        are_siblings = len(old) == len(new) and sum(map(str.__ne__, old, new)) == 1
+        is_thin = rule not in trusted and (are_siblings or (is_partial and support[rule] <= 2))
+        result.append(pairing._replace(sure=False) if is_thin else pairing)
+    return result
+
+
 def pair_up(unexpected: Shapes, missing: Shapes) -> list[Pairing]:
     """A pairing is sure only if it has no rival, and keeps any layer numbers."""
     matcher = _Matcher(unexpected, missing)
     matcher.by_prefix()
+    by_prefix = {_substitution(pairing.old, pairing.new) for pairing in matcher.pairings}
     matcher.by_example()
     for length in range(max(map(len, unexpected), default=0), 0, -1):
 
@@ -110,4 +125,4 @@ def pair_up(unexpected: Shapes, missing: Shapes) -> list[Pairing]:
         if len(olds) == len(news):
             for old, new in zip(olds, news, strict=True):
                 matcher.accept(old, new, False, "the same shape, in the same order")
-    return matcher.pairings
+    return _doubted(matcher.pairings, by_prefix, bool(matcher.unexpected and matcher.missing))

@@ -6,16 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import dtypes
+from graftd_daemon.core import dtypes, strings
 from graftd_daemon.core.building import from_python
 from graftd_daemon.core.changes import Rewrite
 from graftd_daemon.core.contents import with_contents
 from graftd_daemon.core.data import Repeated
 from graftd_daemon.core.keys import NotLiteralError, to_python
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.values import Blob, Container, NumpyScalar, Python2String, Scalar
+from graftd_daemon.core.values import Blob, Container, NumpyScalar, Python2String, Scalar, Symbol
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -87,6 +87,8 @@ def like(old: Node | None, value: object) -> Node:
         return Node(replace(kept, raw=raw))
     elif isinstance(kept, Python2String) and isinstance(value, str) and value.isascii():
         return Node(Python2String(value.encode()))
+    elif isinstance(kept, Symbol) and isinstance(value, str) and _is_torch_constant(kept, value):
+        return Node(Symbol("torch", value.removeprefix("torch.")))
     elif isinstance(kept, Container) and old is not None:
         return _like_container(old, kept, value)
     return from_python(value)
@@ -97,10 +99,18 @@ def _like_container(old: Node, kept: Container, value: object) -> Node:
         return from_python(list(value) if kept.kind == "list" else tuple(value))
     # A path or a device is its class called with strings, and takes one string just as well.
     rebuilt_from_text = kept.type_name.startswith("pathlib.") or kept.type_name == "torch.device"
-    if kept.kind == "call" and rebuilt_from_text and isinstance(value, str):
-        argument = Node(Scalar(value), slot=next(iter(old.children.values()), old).slot)
+    if kept.type_name == "torch.Size" and isinstance(value, list | tuple):
+        fits, value = all(type(size) is int for size in value), tuple(value)
+    else:
+        fits = rebuilt_from_text and isinstance(value, str)
+    if kept.kind == "call" and fits:
+        argument = replace(from_python(value), slot=next(iter(old.children.values()), old).slot)
         return Node(replace(kept, identity=fresh()), {"0": argument})
     return from_python(value)
+
+
+def _is_torch_constant(old: Symbol, text: str) -> bool:
+    return old.module == "torch" and text.removeprefix("torch.") in dtypes.ITEM_SIZES
 
 
 class Fill(Rewrite, frozen=True):
@@ -114,6 +124,11 @@ class Fill(Rewrite, frozen=True):
             value = to_python(self.literal)
         except NotLiteralError:
             value = None
+        if isinstance(tensor, Encoded) and tensor.encoding == strings.STRING and not tensor.shape:
+            text = (
+                value if isinstance(value, bytes) else str(value).encode("utf-8", "surrogateescape")
+            )
+            return replace(strings.pack([text], ()), traits=tensor.traits)
         shape = tensor.shape if isinstance(value, list | tuple) else ()
         raw = encode(value, tensor.dtype, shape) if isinstance(tensor, Tensor) else None
         if raw is None or not isinstance(tensor, Tensor):

@@ -30,6 +30,44 @@ def reordered(root: Node, home: Path, order: list[Path]) -> Node:
     return draft.finish()
 
 
+class SortEntries(Change, frozen=True):
+    """Store some of a directory's entries in this order among themselves."""
+
+    directory: Path
+    names: tuple[str, ...]
+
+    def apply(self, root: Node) -> Node:
+        home, holder = tree.owner(root, (*self.directory, ""))
+        prefix, old = (
+            self.directory[len(home) :],
+            [relative for relative, _ in tree.entries(holder)],
+        )
+        blocks: dict[str, list[Path]] = {}
+        for relative in old:
+            if relative[: len(prefix)] == prefix and relative[len(prefix) :]:
+                blocks.setdefault(relative[len(prefix)], []).append(relative)
+        named = [name for name in self.names if name in blocks]
+        wanted, members = iter(named), set(named)
+        order = [next(wanted) if name in members else name for name in blocks]
+        if order == list(blocks):
+            return root
+        moved = {relative for block in blocks.values() for relative in block}
+        new = [relative for relative in old if relative not in moved]
+        start = old.index(next(iter(blocks.values()))[0])
+        new[start:start] = [relative for name in order for relative in blocks[name]]
+        return reordered(root, home, new)
+
+    def touched(self) -> list[Path]:
+        return []
+
+    def describe(self) -> list[str]:
+        return [f"store the entries of {paths.spell(self.directory)} in the order that they had"]
+
+
+def stored_names(directory: Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(relative[0] for relative, _ in tree.entries(directory)))
+
+
 class SortLayers(Change, frozen=True):
     """Store a directory's numbered layers together, in the order of their numbers."""
 

@@ -31,7 +31,7 @@ class Regroup(Change, frozen=True):
         raise NotImplementedError
 
     def apply(self, root: Node) -> Node:
-        draft, arrivals, consumed = Draft(root), [], dict[Path, list[Tensor]]()
+        draft, arrivals, consumed = Draft(root), [], dict[Path, Tensor]()
         for batch in self.batches:
             sources, targets = batch
             tensors = [require_dense(tensor_at(root, path), path) for path in sources]

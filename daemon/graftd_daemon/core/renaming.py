@@ -1,10 +1,10 @@
 """Plan new keys, as the framework spells them, as moves."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 
 from graftd_daemon.core import keys, tree
 from graftd_daemon.core.changes import Move
-from graftd_daemon.core.ordering import is_number
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container, Scalar
 from graftd_protocol import paths
@@ -13,6 +13,8 @@ from graftd_protocol.paths import Path
 
 # Given a key and the character that joins its segments, the new key.
 Renamer = Callable[[str, str], str]
+
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")  # 3, or layer_3
 
 
 def _has_text_key(node: Node) -> bool:
@@ -85,27 +87,23 @@ def renames(
 
 def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
     """Each later number goes down by those removed before it, so a Sequential keeps its gaps."""
-    gone: dict[Path, list[int]] = {}
+    gone: dict[tuple[Path, str], list[int]] = {}
     for path in removed:
-        if not is_number(path[-1]):
+        if not (found := _NUMBERED.fullmatch(path[-1])):
             raise UsageError(
                 f"--renumber takes numbered layers, and {paths.spell(path)} is not one"
             )
-        gone.setdefault(path[:-1], []).append(int(path[-1]))
+        gone.setdefault((path[:-1], found[1]), []).append(int(found[2]))
     moves = []
-    for stack in sorted(gone, key=lambda stack: -len(stack)):
-        node, numbers = tree.get(root, stack), gone[stack]
+    for (stack, stem), numbers in sorted(gone.items(), key=lambda item: -len(item[0][0])):
+        node, pairs = tree.get(root, stack), []
         if isinstance(node.value, Container) and node.value.is_sequence:
             continue  # a list has no gaps
-        shifts = {
-            name: sum(number < int(name) for number in numbers)
-            for name in tree.listing(node)
-            if is_number(name) and int(name) not in numbers
-        }
-        pairs = [
-            ((*stack, name), (*stack, f"{int(name) - shift:0{len(name) * (name[0] == '0')}}"))
-            for name, shift in shifts.items()
-            if shift
-        ]
+        for name in tree.listing(node):
+            found = _NUMBERED.fullmatch(name)
+            if found and found[1] == stem and (own := int(found[2])) not in numbers:
+                shift = sum(number < own for number in numbers)
+                width = len(found[2]) * (found[2][0] == "0")
+                pairs += [((*stack, name), (*stack, f"{stem}{own - shift:0{width}}"))] * bool(shift)
         moves += [Move(tuple(pairs))] * bool(pairs)
     return moves

@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import dtypes, task, tree
-from graftd_daemon.core.changes import Change, rewrite_tied, tensor_at
+from graftd_daemon.core import dtypes, keys, task, tree
+from graftd_daemon.core.changes import Change, Put, Remove, rewrite_tied, tensor_at
 from graftd_daemon.core.fingerprints import fingerprint
-from graftd_daemon.core.tensors import AnyTensor, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import NO_CHILDREN, Located, Node
+from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
@@ -82,3 +83,65 @@ class Substitute(Change, frozen=True):
             f"set {paths.spell(path)} to a {tensor.dtype} tensor of shape {list(tensor.shape)}"
             for path, tensor in zip(self.targets, self.tensors, strict=True)
         ]
+
+
+def _by_key(node: Node) -> dict[str, Located]:
+    entries = (entry for entry in tree.entries(node) if not entry[1].slot.hidden)
+    return {repr(keys.key_of(at, child, node)): (at, child) for at, child in entries}
+
+
+def _updates_entries(old: Node, new: Node) -> bool:
+    """A program gets a directory as a plain dict or list, which must not replace its class."""
+    given, kept = new.value, old.value
+    if not isinstance(given, Container) or given.kind not in ("dict", "list", "tuple"):
+        return False
+    if kept is None or (isinstance(kept, Container) and kept.kind in ("module", "object")):
+        return given.kind == "dict"
+    if not isinstance(kept, Container) or kept.kind != given.kind:
+        return False
+    return given.type_name in ("", kept.type_name, "collections.OrderedDict") and list(
+        _by_key(old)
+    ) == list(_by_key(new))
+
+
+def _is_same_literal(old: Node, new: Node) -> bool:
+    try:
+        return repr(keys.to_python(old)) == repr(keys.to_python(new))
+    except keys.NotLiteralError:
+        return False
+
+
+def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[Change]:
+    """The changes that give nodes these values, and keep all that the values do not speak of."""
+    tensors, others, gone = dict[Path, AnyTensor](), dict[Path, Node](), list(removed)
+
+    def assign(path: Path, new: Node, is_part: bool) -> None:
+        old = tree.find(root, path)
+        if (
+            old
+            and isinstance(old.value, Tensor | Encoded)
+            and isinstance(new.value, Tensor | Encoded)
+        ):
+            tensors[path] = new.value
+        elif old and _updates_entries(old, new):
+            before = _by_key(old)
+            for key, (at, child) in _by_key(new).items():
+                at = before.pop(key)[0] if key in before else at
+                below = child.children if isinstance(child.value, Container) else NO_CHILDREN
+                assign(path + at, Node(child.value, below), True)
+            gone.extend(path + at for at, _ in before.values())
+        elif not (old and is_part and _is_same_literal(old, new)):
+            if old and isinstance(old.value, Container) and old.value.type_name:
+                label = new.value.type_label() if new.value else ""
+                if label != old.value.type_name:
+                    task.notice(
+                        f"{paths.spell(path)} was a {old.value.type_name}, and is now a {label}"
+                    )
+            others[path] = new
+
+    for path, node in values:
+        assign(path, node, False)
+    changes: list[Change] = [Substitute(tuple(tensors), tuple(tensors.values()))] * bool(tensors)
+    replaced = tuple(path for path in others if tree.find(root, path))
+    changes += [Put(tuple(others.items()), replaced=replaced)] * bool(others)
+    return changes + [Remove(tuple(gone))] * bool(gone)

@@ -60,9 +60,8 @@ class Server:
             self._last_busy = time.monotonic()
 
     async def _listen(self, listener: socket.socket) -> asyncio.Server:
-        return await asyncio.start_unix_server(
-            self._accept, sock=listener, backlog=1024, limit=1 << 20
-        )
+        # `start_unix_server` would look the address up again, and from 3.13 remove it on closing.
+        return await asyncio.start_server(self._accept, sock=listener, backlog=1024, limit=1 << 20)
 
     async def _serve(self) -> None:
         server, loop = await self._listen(self._listener), asyncio.get_running_loop()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,13 @@ Notify = Callable[[str, dict[str, object]], None]
 _numbers = itertools.count(1)
 
 
+@dataclass
+class Read:
+    node: "Node"
+    reloads: int  # of its session at the time
+    digest: str | None = None
+
+
 class Client:
     def __init__(self, notify: Notify, pid: int | None = None) -> None:
         self.id = next(_numbers)
@@ -23,5 +31,5 @@ class Client:
         self.pid = pid
         self.notify = notify  # safe to call from any thread, and never waits
         self.uploads: dict[int, Upload] = {}
-        # Each node as it last fetched it, since a value that it puts may be computed from these.
-        self.reads: dict[Session, dict[Path, Node]] = {}
+        # Each node as it last fetched it, oldest first: what it puts may be computed from these.
+        self.reads: dict[Session, dict[Path, Read]] = {}

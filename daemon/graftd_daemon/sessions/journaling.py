@@ -6,6 +6,7 @@ save was about to replace those files.
 
 import contextlib
 import fcntl
+import glob
 import os
 import shutil
 from typing import Any, NamedTuple
@@ -30,6 +31,15 @@ class Found(NamedTuple):
 
 def folder_for(session_id: str) -> str:
     return os.path.join(locations.state_folder(), "sessions", session_id)
+
+
+def files_with_edits() -> list[str]:
+    """The checkpoints that have a journal, whether or not a daemon has opened it yet."""
+    files = []
+    for path in sorted(glob.glob(os.path.join(glob.escape(folder_for("")), "?" * 16, "journal"))):
+        with contextlib.suppress(Error, OSError, LookupError, TypeError, ValueError):
+            files.append(os.fsdecode(journal.first_frame(path)["file"]))
+    return files
 
 
 def _versions(stamps: dict[str, Stamp]) -> list[list[Any]]:

@@ -29,6 +29,15 @@ def session_id(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
+def _read(path: str, identifier: str) -> Checkpoint:
+    try:
+        return opening.read(path)
+    except NotFoundError as error:
+        if not os.path.isdir(journaling.folder_for(identifier)):
+            raise
+        raise NotFoundError(f"{error}. Its unsaved edits are kept until it is back") from None
+
+
 class Registry:
     def __init__(self) -> None:
         self.budget = Budget()
@@ -91,7 +100,7 @@ class Registry:
             session = self._sessions.get(identifier)
             if session is None:
                 task.current().begin(f"opening {os.path.basename(path)}")
-                checkpoint = known or opening.read(path)
+                checkpoint = known or _read(path, identifier)
                 session = Session(
                     identifier, checkpoint, Residency(self.budget), self._announce, private
                 )

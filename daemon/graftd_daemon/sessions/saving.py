@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graftd_daemon.core import task
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats import opening, table, writing
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
 from graftd_daemon.formats.planning import Job
 from graftd_daemon.sessions.clients import Client
@@ -61,6 +61,17 @@ def _target(session: Session, request: Request, root: Node, origin: Path) -> tup
         target = table.named(source.format)
     elif is_folder and not (request.format and target.writes_folders):
         job.shard_format, target = request.format, table.named("hf")
+    if target.writes_folders and not is_own and os.path.isdir(destination):
+        for other in table.FORMATS:
+            if (
+                other.writes_folders
+                and other is not target
+                and other.claims(Candidate(destination))
+            ):
+                raise UsageError(
+                    f"{destination} holds {other.title}, and this would write {target.title} "
+                    f"beside it; choose another folder, or add `--format {other.name} -f`"
+                )
     if request.shard_bytes is not None and target.name != "hf":
         raise UsageError("--shard needs a folder: give a destination that ends in /")
     if request.shard_bytes == 0:
@@ -152,6 +163,18 @@ def export(
     return _write(registry, session, request, target, job)
 
 
+def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool) -> None:
+    """A trainer may have pointed `last.pt` at another file since the edits were made."""
+    folder = os.path.dirname(session.path)
+    waiting = [
+        other.path
+        for other in registry.sessions
+        if other.unsaved_count and not other.private and os.path.dirname(other.path) == folder
+    ]
+    if waiting and not had_edits:
+        task.notice(f"there were no edits to save here; there are some in {listed(waiting)}")
+
+
 def save(
     registry: Registry, client: Client, session: Session, request: Request, command: str
 ) -> tuple[Written, Session]:
@@ -168,6 +191,7 @@ def save(
         if others:
             task.notice(f"this save includes edits by {listed(others)}")
         if written.checkpoint.path == session.path:
+            _mention_edits_nearby(registry, session, bool(history.state.unsaved))
             session.adopt_save(client, written.checkpoint, session, command)
             return written, session
         new = registry.open(client, written.checkpoint.path, session.private, written.checkpoint)

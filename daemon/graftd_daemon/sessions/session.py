@@ -90,6 +90,7 @@ class Session:
         self.last_used = time.monotonic()
         self.closed = False
         # Set while recovered edits do not fit the file. The tree is then the file's own.
+        self.reloads = 0
         self.conflict: str | None = None
         self._announce = announce
         self._batch: Batch | None = None
@@ -141,6 +142,7 @@ class Session:
         before, self.history = self.history, history
         if batch := self._batch:
             batch.history = history
+        self.reloads += any(record.action == "reload" for record in records)
         is_new_file = records[-1].action in ("save", "reload")
         event = {
             "revision": history.revision,

@@ -288,7 +288,7 @@ test("markup in a file stays text", async () => {
   await editor.command("Notifications: Clear All Notifications");
 });
 
-test("the slice picker, and tensors that are odd", async () => {
+test("the slice picker, odd tensors, and a copy to another checkpoint", async () => {
   await editor.row("counting").click();
   await editor.view.getByLabel("this slice only").check();
   for (const [label, index] of [
@@ -314,6 +314,13 @@ test("the slice picker, and tensors that are odd", async () => {
   await shows(figure("max"), /^1$/);
   await editor.row("empty").click();
   await shows(editor.view, "It has no elements");
+  await graftd("diverged.pt", "ls");
+  await editor.menu("spoilt", "Copy");
+  await editor.menu("diverged.pt", "Paste");
+  await eventually(async () =>
+    assert.ok((await workspace.names("diverged.pt", "/")).includes("spoilt")),
+  );
+  await graftd("diverged.pt", "close", "-f");
   await graftd("odd.pt", "close");
 });
 

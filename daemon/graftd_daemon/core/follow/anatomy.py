@@ -11,12 +11,24 @@ from graftd_protocol.paths import Path
 CONFIG = "__config__"
 STACKS = ("layers", "layer", "h", "blocks", "block", "resblocks")
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-TOKEN_TABLES = ("embed_tokens", "word_embeddings", "wte", "shared", "tok_embeddings", "embed_in")
+TOKEN_TABLES = (
+    "embed_tokens",
+    "word_embeddings",
+    "wte",
+    "shared",
+    "tok_embeddings",
+    "embed_in",
+    "embeddings",
+)
+SIDE_COUNTS = {"decoder": ("decoder_layers", "num_decoder_layers"), "encoder": ("encoder_layers",)}
 HEADS = ("lm_head", "embed_out", "proj_out", "output_projection", "decoder")
 WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 _SHADOW = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|best|teacher|target|shadow)(?![a-z])")
 _NOT_A_MODEL = re.compile(r"mask|sched|scaler|rng|random|callbacks|loops")
+_BOOKKEEPING = re.compile(
+    r"callbacks|loops|masks_dict|(\w+_)?(sched(uler)?s?|scaler|rng|random)(_states?|_state_dict)?"
+)
 
 # A checkpoint's parts are few and near its top, so looking for them never walks a whole model.
 _MOST_PARTS = 256
@@ -30,6 +42,15 @@ def is_kind(node: Node | None, *kinds: str) -> bool:
 def is_optimizer(node: Node) -> bool:
     parts = node.children
     return is_kind(parts.get("state"), "dict") and is_kind(parts.get("param_groups"), "list")
+
+
+def is_head(path: Path) -> bool:
+    return not set(path[-2:-1]).isdisjoint(HEADS)
+
+
+def is_bookkeeping(path: Path, node: Node) -> bool:
+    """Whether a part of a checkpoint belongs to one run, and not to the model."""
+    return is_optimizer(node) or bool(path and _BOOKKEEPING.fullmatch(path[-1]))
 
 
 def parts_of(root: Node) -> list[Located]:

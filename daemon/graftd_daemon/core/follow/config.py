@@ -11,8 +11,8 @@ from graftd_daemon.core.follow import anatomy
 from graftd_daemon.core.follow.anatomy import CONFIG
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.ordering import is_number
-from graftd_daemon.core.shaping import Shaping
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core.shaping import Resize, Shaping
+from graftd_daemon.core.tensors import AnyTensor, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -21,8 +21,9 @@ from graftd_protocol.units import listed
 Config = dict[str, Any]
 Setting = tuple[Path, object]
 
-_SIDES = {"decoder": ("decoder_layers", "num_decoder_layers"), "encoder": ("encoder_layers",)}
 _POSITION_TABLES = ("wpe", "position_embeddings")
+_OFFSET_POSITION_TABLES = ("embed_positions",)  # OPT and BART keep two more rows
+_CLASSIFIERS = ("classifier", "score")
 _POSITION_COUNTS = ("n_positions", "max_position_embeddings")
 # Lists that may happen to be as long as the model is deep.
 _NOT_PER_LAYER = ("architectures", "token", "conv_", "label", "image", "out_", "stage_", "rope_s")
@@ -64,8 +65,12 @@ def _origins(trail: Trail, stack: Path) -> dict[int, int]:
     return origins
 
 
+def _inner_names(root: Node, stack: Path) -> set[str]:
+    return {".".join(path[1:]) for path, _ in tree.tensors(tree.get(root, stack))}
+
+
 def _count_names(section: Config, stack: Path) -> list[str]:
-    for side, names in _SIDES.items():
+    for side, names in anatomy.SIDE_COUNTS.items():
         if side in stack and (own := [name for name in names if name in section]):
             return own + ["num_hidden_layers"] * (side == "encoder")  # an alias of the encoder's
     return list(anatomy.LAYER_COUNTS)
@@ -79,6 +84,16 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
     if old == new and all(was == now for now, was in origins.items()):
         return
     names = [name for name in _count_names(section, stack) if section.get(name) == count]
+    if names == ["num_layers"] and section.get("num_decoder_layers") is None:
+        # T5 takes its decoder to be as deep as its encoder, unless it is told.
+        if "decoder" in stack and _layers(
+            root, tuple(n.replace("decoder", "encoder") for n in stack)
+        ):
+            names = ["num_decoder_layers"]
+        elif "encoder" in stack and _layers(
+            root, tuple(n.replace("encoder", "decoder") for n in stack)
+        ):
+            yield (*prefix, "num_decoder_layers"), count
     if not names:
         task.notice(
             f"the config is left as it is: it does not count {count} layers in any usual way"
@@ -91,6 +106,10 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
         )
     yield from (((*prefix, name), new[-1] + 1) for name in names)
     sources = [origins.get(number, min(number, count - 1)) for number in range(new[-1] + 1)]
+    if type(dense := section.get("first_k_dense_replace")) is int:
+        yield (*prefix, "first_k_dense_replace"), sum(source < dense for source in sources)
+    if lost := _inner_names(trail.before, stack) - _inner_names(root, stack):
+        task.notice(f"no layer has {listed(sorted(lost))} any more, and the model may need it")
     for name, value in section.items():
         if not isinstance(value, list) or any(word in name for word in _NOT_PER_LAYER):
             continue
@@ -115,9 +134,10 @@ def _named(root: Node, modules: tuple[str, ...]) -> list[tuple[Path, AnyTensor]]
 
 
 def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    for modules, names in (
-        (anatomy.TOKEN_TABLES, ("vocab_size",)),
-        (_POSITION_TABLES, _POSITION_COUNTS),
+    for modules, names, spare in (
+        (anatomy.TOKEN_TABLES, ("vocab_size",), 0),
+        (_POSITION_TABLES, _POSITION_COUNTS, 0),
+        (_OFFSET_POSITION_TABLES, _POSITION_COUNTS, 2),
     ):
         for path, old in _named(trail.before, modules):
             prefix, section = _section(config, path)
@@ -125,8 +145,36 @@ def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting
                 rows = tensor_at(root, path).shape[:1]
                 for name in names if rows and rows != old.shape[:1] else ():
                     for at, part in {prefix: section, (): config}.items():
-                        if part.get(name) == old.shape[0]:
-                            yield (*at, name), rows[0]
+                        if part.get(name) == old.shape[0] - spare:
+                            yield (*at, name), rows[0] - spare
+                            if name == "vocab_size":
+                                _notice_misfits(part, root, rows[0])
+
+
+def _notice_misfits(section: Config, root: Node, words: int) -> None:
+    if heads := [paths.spell(at) for at, t in _named(root, ("lm_head",)) if t.shape[0] != words]:
+        task.notice(f"{listed(heads)} does not have {words:,} rows, so the model will not load")
+    for name, value in section.items():
+        if name.endswith("_token_id") and type(value) is int and value >= words:
+            task.notice(f"the config's {name} is {value}, which is no longer a token; `set` it")
+
+
+def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    """Labels are kept where the rows were added or dropped at the end."""
+    is_resized = all(isinstance(change, Resize) for change in trail.changes)
+    for path, old in _named(trail.before, _CLASSIFIERS):
+        new, labels = tree.find(root, path), config.get("id2label")
+        rows = (
+            new.value.shape[0] if new and isinstance(new.value, Tensor) and new.value.shape else 0
+        )
+        labels = labels if isinstance(labels, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
+        if rows in (0, old.shape[0]) or len(labels) != old.shape[0]:
+            continue
+        kept = labels if is_resized else {}
+        names = [kept.get(str(number), f"LABEL_{number}") for number in range(rows)]
+        yield ("id2label",), {str(number): name for number, name in enumerate(names)}
+        yield ("label2id",), {str(name): number for number, name in enumerate(names)}
+        yield from [(("num_labels",), rows)] * ("num_labels" in config)
 
 
 def _is_tied(root: Node) -> bool | None:
@@ -140,7 +188,14 @@ def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
     for stack in _touched_stacks(trail):
         yield from _layer_settings(config, trail, root, stack)
     modules = {name for path in trail.touched for name in path[-2:]}
-    if modules & {*anatomy.TOKEN_TABLES, *anatomy.HEADS, *_POSITION_TABLES}:
+    if modules & {*_CLASSIFIERS}:
+        yield from _label_settings(config, trail, root)
+    if modules & {
+        *anatomy.TOKEN_TABLES,
+        *anatomy.HEADS,
+        *_POSITION_TABLES,
+        *_OFFSET_POSITION_TABLES,
+    }:
         yield from _size_settings(config, trail, root)
         if (tied := _is_tied(root)) not in (None, _is_tied(trail.before)):
             yield ("tie_word_embeddings",), tied

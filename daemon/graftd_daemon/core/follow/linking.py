@@ -24,6 +24,7 @@ SlotKey = int | str
 _BUFFER = re.compile(
     r"running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids|weight_(mask|u)"
 )
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z]).*/.*/")
 _TRAINABLE = dtypes.FLOATS | dtypes.COMPLEX_PARTS.keys()
 
 
@@ -87,7 +88,9 @@ def parameters_in(root: Node, weights: Weights) -> Weights:
     for path, tensor in weights.items():
         if is_parameter(root, path, tensor):
             first.setdefault(tensor.tie, path)
-    return {path: weights[path] for path in first.values()}
+    # Lightning keeps a running average of the model in the same state dict.
+    trained = [path for path in first.values() if not _AVERAGE.search("/".join(path))]
+    return {path: weights[path] for path in trained or first.values()}
 
 
 def _by_names(slots: list[Slot], home: Path, weights: Weights) -> list[list[Path]] | None:

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from graftd_daemon.core import task, tree
 from graftd_daemon.core.changes import Change
-from graftd_daemon.core.follow import anatomy, linking
+from graftd_daemon.core.follow import anatomy, linking, schedulers
 from graftd_daemon.core.follow.linking import Link, Slot, Weights
 from graftd_daemon.core.follow.reseating import Reseat, Seat
 from graftd_daemon.core.follow.trail import Heir, Trail
-from graftd_daemon.core.ordering import SortLayers, is_number
+from graftd_daemon.core.ordering import SortEntries, SortLayers, is_number, stored_names
 from graftd_daemon.core.shaping import Resize
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
@@ -58,14 +59,27 @@ class _Follower:
         return list(dict.fromkeys(v.most_common(1)[0][0] for v in votes.values() if v))
 
     def sorts(self) -> list[Change]:
-        """A model lists its layers by number, so the stored order must, for the next edit."""
-        stacks: dict[Path, None] = {}
+        """The stored order must be the model's, for the next edit.
+
+        A model lists its layers by number, and a name that comes back has the place that it had.
+        """
+        stacks, parents = dict[Path, None](), dict[Path, None]()
         arrivals = [h.path for old, heirs in self.heirs.items() for h in heirs if h.path != old]
-        for path in arrivals + [path for path in self.trail.touched if tree.find(self.root, path)]:
+        arrivals += [path for path in self.trail.touched if tree.find(self.root, path)]
+        saved, before = self.trail.saved, self.trail.before
+        prefixes = {path[:depth] for path in arrivals for depth in range(1, len(path) + 1)}
+        arrived = {path for path in prefixes if not tree.find(before, path)} | set(
+            self.trail.touched
+        )
+        for path in arrivals:
             home = anatomy.home_of(self.root, (*path, ""))
             for depth in range(len(home), len(path)) if home in self.homes else ():
-                stacks |= {path[:depth]: None} if is_number(path[depth]) else {}
-        sorts = [SortLayers(stack) for stack in stacks]
+                if is_number(path[depth]):
+                    stacks[path[:depth]] = None
+                elif path[: depth + 1] in arrived and tree.find(saved, path[: depth + 1]):
+                    parents[path[:depth]] = None
+        sorts: list[Change] = [SortLayers(stack) for stack in stacks]
+        sorts += [SortEntries(at, stored_names(tree.get(saved, at))) for at in parents]
         return [sort for sort in sorts if sort.apply(self.root) is not self.root]
 
     def look_at(self, root: Node) -> None:
@@ -104,7 +118,21 @@ class _Follower:
                 if key not in found or is_unchanged:
                     found[key] = claim
         claims = [*found.values(), *self._newcomers()]
-        return sorted(claims, key=lambda claim: (self._group(claim), self.order[claim.heir.path]))
+        return sorted(claims, key=self._place)
+
+    @cached_property
+    def _own_order(self) -> dict[Path, int]:
+        """Each parameter's slot, if the stored names show an order other than the model's."""
+        rank = {path: position for position, path in enumerate(self.link.weights)}
+        pairs = zip(self.link.slots, self.link.choices, strict=True)
+        ranks = [(slot.group, rank[choices[0]]) for slot, choices in pairs]
+        if self.link.slots[0].name is None or ranks == sorted(ranks):
+            return {}
+        return {choices[0]: number for number, choices in enumerate(self.link.choices)}
+
+    def _place(self, claim: _Claim) -> tuple[int, int, int]:
+        own, path = self._own_order, claim.heir.path
+        return self._group(claim), own.get(path, own.get(claim.old, len(own))), self.order[path]
 
     def _newcomers(self) -> list[_Claim]:
         known = {heir.path for heirs in self.heirs.values() for heir in heirs}
@@ -257,5 +285,11 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             continue
         seats = follower.seats(claims)
         if report := _report(link, claims, seats):
+            groups = len(node.children["param_groups"].children)
             root = apply(Reseat(at, tuple(seats)))
-            task.notice(f"{label} follows: {', '.join(report)}")
+            is_assumed = link.slots[0].name is None or any(not claim.slot for claim in claims)
+            assumed = "; its parameters are taken to be in the order of the keys" * is_assumed
+            task.notice(f"{label} follows: {', '.join(report)}{assumed}")
+            emptied = {slot.group for slot in link.slots} - {seat.group for seat in seats}
+            for change in schedulers.without_groups(trail.before, root, groups, emptied):
+                root = apply(change)

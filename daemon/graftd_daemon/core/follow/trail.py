@@ -83,8 +83,9 @@ def _regrouping(change: Regroup) -> Step:
 
 
 class Trail:
-    def __init__(self, before: Node) -> None:
+    def __init__(self, before: Node, saved: Node) -> None:
         self.before = before
+        self.saved = saved  # the tree of the file
         self.applied: list[tuple[Node, Change]] = []  # each with the tree that it was made on
 
     @property

@@ -40,6 +40,11 @@ def companions(root: Node, change: Resize) -> Iterator[Resize]:
     weights = anatomy.weights_of(home, tree.get(root, home))
     if path not in weights:
         return
+    weights = {  # what lies below a tensor is its slot, which follows by itself
+        at: tensor
+        for at, tensor in weights.items()
+        if at == path or not any(at[:depth] in weights for depth in range(len(at)))
+    }
     rows = weights[path].shape[0]
     alike = {at: tensor for at, tensor in weights.items() if tensor.shape[:1] == (rows,)}
     own = [at for at, tensor in alike.items() if tensor.tie == weights[path].tie]
@@ -52,7 +57,8 @@ def companions(root: Node, change: Resize) -> Iterator[Resize]:
     wide = [
         at
         for at, tensor in weights.items()
-        if is_vocabulary and tensor.shape == (1, rows) and "logits" in at[-1]
+        if is_vocabulary and len(tensor.shape) == 2 and tensor.shape[1] == rows != tensor.shape[0]
+        if "logits" in at[-1] or (at[-1].startswith("kernel") and is_head(at))
     ]
     if followers:
         yield replace(change, targets=tuple(followers))

@@ -8,6 +8,7 @@ from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.formats.hdf5 import keras_config, succession
 from graftd_daemon.formats.hdf5.keras_config import Json
 from graftd_daemon.formats.hdf5.outline import Member
+from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
 _LAYERS, _WEIGHTS = "layer_names", "weight_names"
@@ -68,9 +69,13 @@ def _settle_weights(group: Member) -> None:
 
 def _settle_nested(layer: Member, model: Json, old_weights: list[str]) -> None:
     """A model within a model has one list of weights, in which its layers are name scopes."""
-    scopes = {name.partition("/")[0] for name in old_weights}
+    scopes, prefix, holder = {name.partition("/")[0] for name in old_weights}, "", layer
     order = list(map(keras_config.name_of, keras_config.layers_of(model)))
-    change = succession.layers(layer, [name for name in order if name in scopes])
+    if len(scopes) == 1 and scopes.isdisjoint(order) and (top := min(scopes)) in layer.members:
+        prefix, holder = f"{top}/", layer.members[top]  # Keras 3 starts with the model's own name
+        old_weights = [name.removeprefix(prefix) for name in old_weights]
+        scopes = {name.partition("/")[0] for name in old_weights}
+    change = succession.layers(holder, [name for name in order if name in scopes])
     keras_config.follow(model, change._replace(added=dict.fromkeys(change.added)))
     inner = {keras_config.name_of(each): each for each in keras_config.layers_of(model)}
     places = {name: number for number, name in enumerate(inner)}
@@ -80,7 +85,7 @@ def _settle_nested(layer: Member, model: Json, old_weights: list[str]) -> None:
     for old, name in change.kept.items():
         count = sum(weight.startswith(f"{old}/") for weight in old_weights)
         if not keras_config.layers_of(inner[name]):
-            _refit(layer, inner[name], count, f"{name}/")
+            _refit(layer, inner[name], count, f"{prefix}{name}/")
 
 
 def _refit(layer: Member, config: Json, count: int, scope: str = "") -> None:
@@ -96,6 +101,25 @@ def _parsed(root: Member, attribute: str) -> Json:
         return json.loads(str(root.attributes[attribute]))
     except (KeyError, ValueError, RecursionError):
         return None
+
+
+def _refuse_shifted_slots(root: Member, holder: Member, weighted: list[str]) -> None:
+    """A new layer has no slots, and would be given those of the next one that does."""
+    optimizer = root.members.get("optimizer_weights")
+    slots = ["/".join(at) for at, member in optimizer.walk() if member.value] if optimizer else []
+
+    def has_slots(name: str) -> bool:
+        layer = holder.members[name]
+        name = succession.former_name(holder, layer) or name if layer.is_original else name
+        return any(f"/{name}/" in f"/{slot}" or f"/{name}_" in f"/{slot}" for slot in slots)
+
+    new = [n for n, name in enumerate(weighted) if not holder.members[name].is_original]
+    bare = [n for n in new if not has_slots(weighted[n])]
+    if bare and any(map(has_slots, weighted[bare[0] :])):
+        raise UsageError(
+            f"the optimizer has no state for {weighted[bare[0]]}, so Keras would give it that of "
+            "the next layer; `rm /optimizer_weights`, then save"
+        )
 
 
 def _settle_layers(root: Member, holder: Member, old: list[str]) -> None:
@@ -125,6 +149,7 @@ def _settle_layers(root: Member, holder: Member, old: list[str]) -> None:
             weighted = [[name for name in each if old_weights[name]] for each in (was, names)]
             if weighted[0] != weighted[1] and "optimizer_weights" in root.members:
                 raise keras_config.reordered("optimizer_weights")
+    _refuse_shifted_slots(root, holder, [name for name in names if old_weights[name]])
     _set_list(holder, _LAYERS, names)
     for attribute, config in configs.items():
         if config != _parsed(root, attribute):

@@ -113,6 +113,13 @@ class _Settler:
 
     def saveable(self, path: Path, group: Member, config: Json) -> None:
         variables = group.members.get(_VARIABLES)
+        missing = set(group.known.members if group.known else ()) - {*group.members, "optimizer"}
+        if variables and variables.known and all(map(str.isdecimal, variables.known.members)):
+            numbers = set(map(str, range(len(variables.members)))) - variables.members.keys()
+            missing |= {f"{_VARIABLES}/{number}" for number in numbers}
+        if missing:
+            names = listed(["/".join((*path, name)) for name in sorted(missing)])
+            task.notice(f"Keras looks for {names} by that name, and may not load this without it")
         if variables and variables.known and path[:1] != ("optimizer",):
             weights = [variables.members[n] for n in sorted(variables.members, key=tree.natural)]
             shapes = succession.changed_shapes(variables, weights, len(variables.known.members))

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from graftd_daemon.core import keys, task
+from graftd_daemon.core import keys, task, tree
 from graftd_daemon.core.editing import Edit
 from graftd_daemon.core.follow.anatomy import CONFIG
 from graftd_daemon.core.follow.config import updates
@@ -22,6 +22,7 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|tf_model|flax_model|rust_model)"
     r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
 )
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 _NOT_THE_MODEL = (".git", ".cache", ".graftd-")
 
 
@@ -84,6 +85,18 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
     ):
         names = listed([path[-1] for path in stale])
         task.notice(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
+
+
+def notice_stale_optimizer(job: Job, folder: str) -> None:
+    """A trainer's folder has its optimizer in a file of its own, which no edit reaches."""
+    names = [name for name in _OPTIMIZER_FILES if os.path.isfile(os.path.join(folder, name))]
+    if names:
+        old, new = (
+            [(path, tensor.shape) for path, tensor in tree.tensors(root)]
+            for root in (job.source.root, job.root)
+        )
+        if old != new:
+            task.notice(f"{listed(names)} is as it was, and may not fit the edited weights")
 
 
 def config_of(job: Job) -> dict[str, Any] | None:

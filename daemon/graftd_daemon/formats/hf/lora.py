@@ -51,6 +51,7 @@ class Adapter(NamedTuple):
     whole: dict[str, Located]
     transposed: bool
     stabilised: bool
+    trained_apart: list[str]  # of `whole`: copies that were trained, and so lost any tie
 
 
 def _config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -114,6 +115,7 @@ def read(checkpoint: Checkpoint) -> Adapter:
         alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
         scale = alpha / (sqrt(rank) if config.get("use_rslora") else rank)
         factors[f"{module}.weight"] = Factors(half["A"], half["B"], scale, module in embeddings)
-    return Adapter(
-        factors, whole, bool(config.get("fan_in_fan_out")), bool(config.get("use_rslora"))
-    )
+    saved = () if config.get("ensure_weight_tying") else config.get("modules_to_save") or ()
+    apart = [key for key in whole if any(f".{name}." in f".{key}" for name in saved)]
+    flags = bool(config.get("fan_in_fan_out")), bool(config.get("use_rslora"))
+    return Adapter(factors, whole, *flags, apart)

@@ -177,6 +177,8 @@ def plan(job: Job) -> FolderPlan:
 
     origin = None if job.origin else companions.folder_of(job.source)
     files = companions.plan_copies(job, origin) if origin and origin != folder else {}
+    if origin:
+        companions.notice_stale_optimizer(job, origin)
     stored = companions.stored_config(job.source) if origin else None
     if config is not None and json.dumps(config) != json.dumps(stored):
         files[CONFIG_FILE] = companions.json_file(config)

@@ -95,6 +95,8 @@ def _same(one: Node, other: Node) -> bool:
     if first is not second:
         if isinstance(first, Tensor | Encoded) and isinstance(second, Tensor | Encoded):
             return first.identity == second.identity and first.tie == second.tie
+        if isinstance(first, Scalar) and isinstance(second, Scalar):
+            return first.describe() == second.describe() and first.value == second.value
         if not (isinstance(first, Container) and isinstance(second, Container)):
             return False
     return one.children is other.children or (
@@ -119,14 +121,22 @@ class Dumper:
         flattening.notice_dropped_annotations(job.root)
         self.emitter = Emitter(protocol)
         self._survey = survey = _Survey(job)
-        self._tensors = TensorDumper(
-            self.emitter, survey.views, survey.labels, emit_storage, self._dump
-        )
+
+        def tensor_dumper() -> TensorDumper:
+            return TensorDumper(self.emitter, survey.views, survey.labels, emit_storage, self._dump)
+
+        self._tensors = tensor_dumper()
         self._class_sources = dict(class_sources or {})
         self._written: dict[int, list[tuple[Node, bytes]]] = {}
         self._enclosing: dict[int, bytes] = {}
         self._depth = 0
         self._dump(job.root)
+        if protocol < 3 <= self.emitter.needs:  # from 3 on, Python 2's names are not translated
+            self.emitter = Emitter(self.emitter.needs)
+            self._tensors = tensor_dumper()
+            self._written.clear()
+            self._class_sources = dict(class_sources or {})
+            self._dump(job.root)
         self.storages = list(self._tensors.storages.values())
         del self._tensors, self._survey, self._written
 
@@ -181,6 +191,11 @@ class Dumper:
             self._tensors.dump(value)
             self._written.setdefault(value.identity, []).append((node, self.emitter.remember()))
             return
+        if value.identity in self._written and value.identity not in self._enclosing:
+            task.notice(
+                f"a {value.type_label()} that had several names was edited through only some of "
+                "them, so it is now saved as separate objects"
+            )
         self._depth += 1
         if self._depth > 2 * MAX_DEPTH:
             raise Error("an object is made from itself, or is nested too deeply to be pickled")

@@ -2,6 +2,7 @@
 
 import pickle as op
 import struct
+from _compat_pickle import NAME_MAPPING
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats.pickles import latin1
 
 # Python only translates these old names while it reads protocols below 3.
-_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "exceptions": "builtins"}
+_RENAMED: dict[tuple[str, str], tuple[str, str]] = NAME_MAPPING
 _ENCODE = Symbol("_codecs", "encode")
 _STREAM_FROM = 4096
 
@@ -24,7 +26,7 @@ class Emitter:
     def __init__(self, protocol: int) -> None:
         self.protocol = max(protocol, 2)
         self.out = bytearray()
-        self._needs = self.protocol
+        self.needs = self.protocol
         self._pieces: list[bytearray | Data | _Latin1Text] = [self.out]
         self._memo_size = 0
         self._shared: dict[object, bytes] = {}
@@ -35,7 +37,7 @@ class Emitter:
         return 3 + sum(sizes)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        yield op.PROTO + bytes([self._needs])
+        yield op.PROTO + bytes([self.needs])
         for piece in self._pieces:
             if isinstance(piece, bytearray):
                 yield memoryview(piece)
@@ -53,7 +55,7 @@ class Emitter:
             self._pieces += piece, self.out
 
     def require(self, protocol: int) -> None:
-        self._needs = max(self._needs, protocol)
+        self.needs = max(self.needs, protocol)
 
     def remember(self) -> bytes:
         """Memoize the top of the stack, and return the opcode that fetches it."""
@@ -90,7 +92,7 @@ class Emitter:
             self.out += self._shared[key]
             return
         if self.protocol >= 3:
-            module = _RENAMED_MODULES.get(module, module)
+            module, name = _RENAMED.get(key, (_RENAMED_MODULES.get(module, module), name))
         if "." in name or "\n" in module + name or not (module + name).isprintable():
             self.require(4)
             self.text(module)

@@ -1,6 +1,7 @@
 """A TensorFlow checkpoint: the files that share a prefix. V1 and V2 are read, and V2 is written."""
 
 import os
+import re
 
 from graftd_daemon.core import strings, task, tree
 from graftd_daemon.core.data import Data, inline, verify
@@ -13,6 +14,8 @@ from graftd_daemon.formats.tf.bundle import Variables
 from graftd_daemon.formats.tf.naming import OBJECT_GRAPH, TensorFlowNames
 from graftd_protocol.errors import Error, FormatError, UsageError
 from graftd_protocol.units import listed
+
+_KERAS_LAYER = re.compile(r"(.*layer_with_weights-)([0-9]{1,6})/")
 
 
 def read(candidate: Candidate) -> Checkpoint:
@@ -93,16 +96,27 @@ def _meta_graph(
 
 
 def _state(job: Job, folder: str, stem: str) -> Data | None:
-    """A new checkpoint becomes the folder's latest. Saving one in place does not reorder them."""
+    """A new checkpoint becomes the folder's latest. An export or a save in place does not."""
     old, latest = state.read(folder), state.latest(folder)
     if stem == state.NAME or (latest is None and os.path.lexists(os.path.join(folder, state.NAME))):
         task.notice(f"no state file is written, since the name `{state.NAME}` is taken there")
         return None
-    as_latest = latest is None or job.destination != job.source.path
+    as_latest = latest is None or not (job.exporting or job.destination == job.source.path)
     if as_latest and latest is not None and os.path.basename(latest) != stem:
         task.notice(f"{stem} is now the latest checkpoint of its folder, in place of {latest}")
     new = state.naming(old, stem, as_latest)
     return None if new == old else inline(new)
+
+
+def _notice_gaps(variables: Variables) -> None:
+    """Keras finds each layer's weights by a count, and loads a wrong one without a word."""
+    layers = {found.groups() for key in variables if (found := _KERAS_LAYER.match(key))}
+    for parent, number in sorted(layers):
+        if int(number) and (parent, str(int(number) - 1)) not in layers:
+            task.notice(
+                f"nothing comes before {parent}{number}, so Keras will give weights to the wrong "
+                "layers; remove layers with `rm --renumber`"
+            )
 
 
 def plan(job: Job) -> FolderPlan:
@@ -111,6 +125,7 @@ def plan(job: Job) -> FolderPlan:
         raise UsageError(f"{prefix} is a folder; give a prefix, such as {prefix}/model.ckpt")
     folder, stem = os.path.split(prefix)
     variables, origins = variables_of(job)
+    _notice_gaps(variables)
     files: dict[str, PlannedFile] = {}
     if meta := _meta_graph(job, f"{stem}.meta", variables, origins):
         files[f"{stem}.meta"] = copied(meta, f"{stem}.meta")

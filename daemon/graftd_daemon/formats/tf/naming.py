@@ -79,6 +79,9 @@ class TensorFlowNames(conventions.Conventions, frozen=True):
                 f"that would break the SavedModel: the graph in saved_model.pb {misfit}. Only "
                 "values can change here; for other edits, first `save PREFIX --format tensorflow`"
             )
+        if alike := dependants.reshaped_alike(before, change):
+            task.notice(f"slots follow: {listed(['/'.join(at) for at in alike.targets])}")
+            yield alike
         if not isinstance(change, Move) or self.is_saved_model:
             return
         yield _renamed(before, change)

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from graftd_daemon.core import keys, tree
-from graftd_daemon.core.follow.anatomy import CONFIG, LAYER_COUNTS, STACKS, TOKEN_TABLES
+from graftd_daemon.core.follow.anatomy import (
+    CONFIG,
+    LAYER_COUNTS,
+    SIDE_COUNTS,
+    STACKS,
+    TOKEN_TABLES,
+    is_head,
+)
 from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
@@ -73,6 +80,18 @@ def gaps(stacks: Stacks) -> Iterator[Finding]:
             yield Finding("warning", "layers", text, paths.spell(path))
 
 
+def hollow_layers(stacks: Stacks) -> Iterator[Finding]:
+    """One layer without the attention or the MLP that each of the others has."""
+    for path, layers in stacks.items():
+        for part in ("self_attn", "attn", "attention", "mlp"):
+            lacking = [number for number, layer in layers.items() if part not in layer.children]
+            if len(lacking) == 1 and len(layers) > 2:
+                known = {name for n in layers if n not in lacking for name in layers[n].children}
+                if layers[lacking[0]].children.keys() < known:
+                    at = paths.spell((*path, str(lacking[0])))
+                    yield Finding("warning", "layers", f"only this layer has no {part}", at)
+
+
 def config_of(root: Node, checkpoint: Checkpoint) -> dict[str, Any]:
     if CONFIG in root.children:
         try:
@@ -87,9 +106,21 @@ def _stated(config: dict[str, Any], names: tuple[str, ...]) -> tuple[str, int] |
     return next(((name, config[name]) for name in names if type(config.get(name)) is int), None)
 
 
-def _layer_count(config: dict[str, Any], stacks: Stacks) -> Iterator[Finding]:
-    stated = _stated(config, LAYER_COUNTS)
+def _layer_counts(config: dict[str, Any], stacks: Stacks) -> Iterator[Finding]:
     stacks = {path: layers for path, layers in stacks.items() if path[-1] in STACKS}
+    sides = {side: {p: s for p, s in stacks.items() if p[-2:-1] == (side,)} for side in SIDE_COUNTS}
+    if all(sides.values()) and config.get("is_encoder_decoder"):
+        for side, names in SIDE_COUNTS.items():
+            usual = "num_layers" in config and config.get("model_type") in ("t5", "mt5", "umt5")
+            yield from _layer_count(config, sides[side], names + ("num_layers",) * usual)
+    else:
+        yield from _layer_count(config, stacks, LAYER_COUNTS)
+
+
+def _layer_count(
+    config: dict[str, Any], stacks: Stacks, names: tuple[str, ...]
+) -> Iterator[Finding]:
+    stated = _stated(config, names)
     if stated is None or not stacks or "depths" in config:
         return
     (name, count), path = stated, max(stacks, key=lambda path: len(stacks[path]))
@@ -124,6 +155,22 @@ def _sizes(config: dict[str, Any], tensors: Tensors) -> Iterator[Finding]:
             yield Finding(
                 "damage" if is_certain else "warning", "config", text, paths.spell(wrong[0][0])
             )
+        elif heads := [item for item in wrong if item not in tables]:
+            rows = heads[0][1].shape[0]
+            if rows not in config.values() and "quantization_config" not in config:
+                text = f"the config has vocab_size = {words[1]}, and this has {rows} rows"
+                yield Finding("damage", "config", text, paths.spell(heads[0][0]))
+        is_untied = config.get("tie_word_embeddings") is False
+        has_head = "ForCausalLM" in str(config.get("architectures"))
+        others = [path for path, t in tensors if words[1] in t.shape or is_head(path)]
+        if is_untied and has_head and not wrong and len(others) == len(tables):
+            yield Finding("damage", "config", "the config ties no head, and there is none")
+    if (inner := _stated(config, ("intermediate_size",))) and "quantization_config" not in config:
+        found = [(at, t) for at, t in named("down_proj") if at[-3:-2] == ("mlp",)]
+        sizes = {t.shape[1] for _, t in found}
+        if found and not any(size * n in config.values() for size in sizes for n in (0.5, 1, 2)):
+            text = f"the config has intermediate_size = {inner[1]}, and this has {min(sizes)}"
+            yield Finding("warning", "config", text, paths.spell(found[0][0]))
     width = _stated(config, _WIDTHS)
     if tables and width and not any(width[1] in tensor.shape for _, tensor in tensors):
         text = f"the config has {width[0]} = {width[1]}, and no tensor has an axis of that size"
@@ -133,7 +180,7 @@ def _sizes(config: dict[str, Any], tensors: Tensors) -> Iterator[Finding]:
 def against_config(config: dict[str, Any], stacks: Stacks, tensors: Tensors) -> Iterator[Finding]:
     section = config.get("text_config")
     section = section if isinstance(section, dict) else config
-    yield from _layer_count(section, stacks)
+    yield from _layer_counts(section, stacks)
     if section:
         yield from _sizes(section, tensors)
 
@@ -144,5 +191,6 @@ def examine(root: Node, checkpoint: Checkpoint) -> list[Finding]:
         *problems(checkpoint),
         *shard_index(checkpoint),
         *gaps(stacks),
+        *hollow_layers(stacks),
         *against_config(config, stacks, tree.tensors(root) if config else []),
     ]

@@ -19,7 +19,11 @@ from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
 
 # Attention masks, quantization observers and best-so-far scores hold infinities on purpose.
-_MEANT_TO_BE_INFINITE = re.compile(r"mask|(min|max)_val|best|kth_value|attn_bias|logit_bias", re.I)
+_MEANT_TO_BE_INFINITE = re.compile(
+    r"mask(s|ed_bias|s?/[0-9]+)?$|(min|max)_val|(?<![a-z])(min|max)$|best|kth_value|logit_bias",
+    re.I,
+)
+_ATTENTION_BIAS = re.compile(r"att(entio)?n[_/]bias$")
 _WEIGHT_NAMES = ("weight", "weights", "kernel", "kernel:0", "embeddings", "embedding")
 
 
@@ -49,6 +53,12 @@ def _is_weight(path: Path, tensor: AnyTensor) -> bool:
     return is_matrix and bool(names) and names[-1].rpartition(".")[2] in _WEIGHT_NAMES
 
 
+def _is_meant_to_be_infinite(path: Path, tensor: AnyTensor) -> bool:
+    name = "/".join(path[-2:])
+    is_mask = len(tensor.shape) > 1 and _ATTENTION_BIAS.search(name)
+    return bool(is_mask or _MEANT_TO_BE_INFINITE.search(name)) and not _is_weight(path, tensor)
+
+
 def _zeros(path: Path) -> Finding:
     return Finding("warning", "zeros", "every value of this weight is zero", paths.spell(path))
 
@@ -76,13 +86,8 @@ def _counted(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
             findings.append(_zeros(path))
         if found.nan:
             searches.append((Finding("damage", "nan", "NaN", at, found.nan), values))
-        if found.inf:
-            is_meant = _MEANT_TO_BE_INFINITE.search("/".join(path[-2:])) and not _is_weight(
-                path, tensor
-            )
-            searches += (
-                [] if is_meant else [(Finding("damage", "inf", "Inf", at, found.inf), values)]
-            )
+        if found.inf and not _is_meant_to_be_infinite(path, tensor):
+            searches.append((Finding("damage", "inf", "Inf", at, found.inf), values))
     indices = surveying.first_indices([(values, finding.kind) for finding, values in searches])
     for (finding, values), index in zip(searches, indices, strict=True):
         where = f", the first at {index}" if index else ""

@@ -128,6 +128,7 @@ class RemoteFile(SourceFile):
         self.path, self.store = path, store
         self.changed = self.superseded = False
         self._owner = object()
+        self._reader: task.Task | None = None
         try:
             first = _wait(_request(store, path, 0, _SMALLEST))
         except FailureError as failure:
@@ -143,11 +144,19 @@ class RemoteFile(SourceFile):
             arrived.set_result(first)
             with _cache.lock:
                 _cache.add(_Span(self._owner, 0, _SMALLEST, arrived))
-            if not first.version:
-                task.notice(
-                    "the server gives no ETag or date, so a change to the file is noticed only "
-                    "if its size changes"
-                )
+            self._begin_reading()
+
+    def _begin_reading(self) -> None:
+        """Without a version, what an earlier command fetched may be of another file."""
+        if not self._version:
+            job = task.current()
+            if self._reader not in (None, job):
+                _cache.drop(self._owner)
+            self._reader = job
+            job.notice(
+                "the server gives no ETag or date, so a change to the file is noticed only "
+                "if its size changes"
+            )
 
     @property
     def is_intact(self) -> bool:
@@ -204,6 +213,7 @@ class RemoteFile(SourceFile):
         if self._whole is not None:
             out[:] = memoryview(self._whole)[offset : offset + len(out)]
             return
+        self._begin_reading()
         while len(out):
             span = self._span_at(offset, len(out))
             answer = self.receive(span.answer)

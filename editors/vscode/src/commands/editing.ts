@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
 import { Code } from "../protocol/errors";
 import * as paths from "../protocol/paths";
-import { counted } from "../protocol/units";
+import { counted, fileName } from "../protocol/units";
 import { Row } from "../tree/rows";
 import { insisting, type Override, showDone, showNotices, withoutLinks } from "../ui/messages";
 import type { Workbench } from "../workbench";
@@ -41,12 +41,17 @@ export function editingCommands(bench: Workbench): Commands {
 
   async function transfer(method: "cp" | "mv", rows: Row[], target: Row): Promise<boolean> {
     const { session } = target;
-    if (rows.some((row) => row.session !== session)) {
-      throw new Error("Nodes can be moved and copied only within one checkpoint.");
-    }
+    const foreign = rows[0]?.session !== session && bench.sessions.get(rows[0]?.session);
+    if (rows.some((row) => row.session !== session) && (!foreign || method === "mv"))
+      throw new Error("Nodes can be moved only within one checkpoint. Copy and paste them.");
+    if (foreign && foreign.unsaved)
+      throw new Error(
+        `A copy is taken from the saved file, so save ${fileName(foreign.file)} first.`,
+      );
     const directory = (target.entry?.directory ?? true) ? target.path : paths.parent(target.path);
     const arriving = rows.filter(
-      ({ path }) => path !== "/" && path !== directory && paths.parent(path) !== directory,
+      ({ path }) =>
+        foreign || (path !== "/" && path !== directory && paths.parent(path) !== directory),
     );
     if (!arriving.length) {
       if (method === "cp") for (const row of rows) await duplicate(row);
@@ -56,7 +61,9 @@ export function editingCommands(bench: Workbench): Commands {
     const params = {
       session,
       ifRevision,
-      sources: arriving.map((row) => row.path),
+      sources: arriving.map(({ path }) =>
+        foreign ? `${paths.escape(foreign.file)}::${path}` : path,
+      ),
       destination: paths.inside(directory),
     };
     return (

@@ -120,9 +120,9 @@ class NewFile:
         elif new.kind == "external":
             root.links.create_external(new.path, new.file, new.target, link)
         elif new.kind == "type":
-            h5t.decode(new.type).commit(root, new.path, link)
+            elements.decoded(new.type or b"").commit(root, new.path, link)
         else:
-            stored = h5t.decode(new.type) if new.type else elements.new_type(new.dtype)
+            stored = elements.decoded(new.type) if new.type else elements.new_type(new.dtype)
             storage, settings = (
                 new.storage or Hdf5Storage(),
                 _settings(h5p.DATASET_CREATE, new.is_ordered),
@@ -178,7 +178,7 @@ class NewFile:
             new.write_direct_chunk(place, chunk, skipped_filters)
 
     def _attach(self, holder: Any, attribute: Attribute) -> None:
-        stored, shape = attribute.type and h5t.decode(attribute.type), attribute.shape
+        stored, shape = attribute.type and elements.decoded(attribute.type), attribute.shape
         if attribute.packed is None:
             array, memory, stored = _literal(attribute.value, stored)
             shape = array.shape

@@ -38,9 +38,14 @@ def _description(dtype: "np.dtype[Any]") -> object:
     return fields + [("", f"|V{dtype.itemsize - end}")] * (dtype.itemsize > end)
 
 
+def decoded(encoded: bytes) -> Any:
+    """h5py knows a list of references, as a dimension scale has, only in a copy of its type."""
+    return h5t.decode(encoded).copy()
+
+
 @lru_cache(maxsize=256)
 def _classified(encoded: bytes) -> Hdf5Type:
-    stored = h5t.decode(encoded)
+    stored = decoded(encoded)
     size = stored.get_size()
     if stored.get_class() == h5t.STRING:
         return Hdf5Type(encoded, "strings", "string", size)
