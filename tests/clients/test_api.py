@@ -178,3 +178,20 @@ def test_a_batch_that_lost_its_daemon_fails_to_its_end(new_daemon):
             with pytest.raises(graftd.DaemonError):
                 ckpt.rm("/b")
     assert list(ckpt) == ["/a", "/b"]
+
+
+@pytest.mark.filterwarnings("ignore:/optimizer follows")
+def test_a_state_dict_stays_flat_and_in_order_whatever_is_assigned(opened):
+    state = training_state()
+    ckpt = opened(saved(state, "a.pt"))
+    ckpt["/model"] = dict(reversed(state["model"].items()))
+    assert ckpt.diff()["ok"]
+    with pytest.warns(UserWarning, match="has no /model/classifier/"):
+        ckpt["/model"] = {k: v for k, v in state["model"].items() if "classifier" not in k}
+    ckpt["/model/classifier"] = network().classifier.state_dict()
+    ckpt["/labels"] = {}
+    ckpt["/labels"] = {0: "cat", (1, 2): "dog", "a.b": None}
+    ckpt.save()
+    result = torch.load("a.pt")
+    assert list(result["model"]) == list(state["model"]) and result["model"]._metadata
+    assert result["labels"] == {0: "cat", (1, 2): "dog", "a.b": None}

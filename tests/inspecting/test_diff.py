@@ -91,15 +91,19 @@ def test_repeated_layers_are_folded(daemon):
 
 def test_renumbered_layers_are_renames_although_their_new_names_were_taken(opened):
     torch.manual_seed(0)
-    saved({f"layers.{n}.weight": torch.randn(99) for n in range(4)}, "old.pt")
+    state = {f"layers.{n}.weight": torch.randn(99) for n in range(4)}
+    saved(state | {f"layers.{n}.norm": torch.ones(9) for n in range(4)}, "old.pt")
     ckpt = opened("old.pt")
     ckpt.rm("/layers/1", renumber=True)
     unsaved = ckpt.diff()
     ckpt.save("new.pt")
     for result in (unsaved, ckpt.diff("old.pt")):
         assert sorted((d["kind"], d["path"], d.get("old")) for d in result["differences"]) == [
-            ("removed", "/layers/1/weight", None),
-            ("renamed", "/layers/1/weight", "/layers/2/weight"),
-            ("renamed", "/layers/2/weight", "/layers/3/weight"),
+            *(("removed", f"/layers/1/{name}", None) for name in ("norm", "weight")),
+            *(
+                ("renamed", f"/layers/{n}/{name}", f"/layers/{n + 1}/{name}")
+                for n in (1, 2)
+                for name in ("norm", "weight")
+            ),
         ]
-        assert result["unchanged"] == 1
+        assert result["unchanged"] == 2

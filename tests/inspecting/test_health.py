@@ -147,6 +147,7 @@ def test_masks_may_be_infinite_and_parameters_named_like_them_may_not(daemon):
         ("T5ForConditionalGeneration", "rm encoder/block/2", "num_layers = 3"),
         ("BartModel", "rm decoder/layers/2", "decoder_layers = 3"),
         ("LlamaForCausalLM", "slice lm_head/weight :11", "11 rows"),
+        ("MixtralForCausalLM", "rm **/layers/0/*/experts/1 --renumber", "there are 7"),
         ("LlamaForCausalLM", "rm lm_head", "there is none"),
         ("LlamaForCausalLM", "rm model/layers/1/self_attn", "has no self_attn"),
         ("LlamaForCausalLM", "slice **/down_proj/weight :,:5", "intermediate_size"),
@@ -157,6 +158,7 @@ def test_tensors_that_their_config_does_not_describe(daemon, kind, edit, told):
 
     model = getattr(transformers, kind)
     sizes = {"vocab_size": 20, "num_hidden_layers": 3, "hidden_size": 32}
+    sizes |= {"intermediate_size": 24, "num_key_value_heads": 2} if "Causal" in kind else {}
     sizes |= {"decoder_layers": 3} if "Bart" in kind else {}
     model(model.config_class(**sizes, num_attention_heads=2)).save_pretrained("model")
     assert findings(daemon, "model", 0) == []

@@ -138,6 +138,7 @@ def generation(tensors):
     return number
 
 
+@pytest.mark.filterwarnings("ignore:.* is now ")
 @pytest.mark.parametrize("layout", [SingleFile(), ShardedFolder()], ids=["file", "folder"])
 def test_kills_at_random_moments(new_daemon, layout):
     daemon, rng = new_daemon(), random.Random(0)

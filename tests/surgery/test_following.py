@@ -260,3 +260,16 @@ def test_other_architectures_load_after_an_edit(daemon, kind, settings, script, 
     assert not any(report.values())
     assert {name: getattr(loaded.config, name) for name in wanted} == wanted
     assert daemon.json("model", "check")["findings"] == []
+
+
+def test_a_layer_that_is_inserted_among_named_ones_takes_its_numbers_place(daemon):
+    names = "layer_0", "layer_1", "head"
+    model = nn.Sequential(OrderedDict((name, nn.Linear(4, 4, bias=False)) for name in names))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "a.pt")
+    daemon.run("a.pt", "-c", "cd model; mv layer_1 layer_2; cp layer_0 layer_1; save")
+    old, new = optimizer.state_dict()["state"], torch.load("a.pt")["optimizer"]["state"]
+    for number, source in enumerate([0, 0, 1, 2]):
+        assert_same_weights(new[number], old[source])

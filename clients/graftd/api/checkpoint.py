@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     import torch
 
 _table = cache(Table.load)
+
+
+def _warn(notices: list[str]) -> None:
+    """For statements, which have no result to carry them."""
+    for text in notices:
+        warnings.warn(text, stacklevel=3)
 
 
 class Checkpoint(Methods):
@@ -158,12 +165,13 @@ class Checkpoint(Methods):
         sources = self._fetched - holders
         sources |= {paths.spell(names)} if holders & self._ever_fetched else set()
         with self._editing, self._interruptible():
-            values.put(self._attachment, {path: value}, computed_from=sorted(sources))
+            notices = values.put(self._attachment, {path: value}, computed_from=sorted(sources))
         self._fetched -= holders
         self._has_assigned = True
+        _warn(notices)
 
     def __delitem__(self, path: str) -> None:
-        self.rm(path)
+        _warn(self.rm(path)["notices"])
 
     def __contains__(self, path: str) -> bool:
         try:

@@ -131,7 +131,8 @@ def put(
     unchanged: Sequence[str] = (),
     label: str | None = None,
     script: Sequence[str] = (),
-) -> None:
+) -> list[str]:
+    """Returns the notices."""
     attachment.open()
     uploader = _Uploader(attachment)
     try:
@@ -155,5 +156,6 @@ def put(
         "label": label,
         "script": list(script),
     }
-    attachment.ask("put", params)
+    notices: list[str] = attachment.ask("put", params)["notices"]
     attachment.find_footing()
+    return notices

@@ -24,6 +24,6 @@ def _recipe(layer: Json) -> str:
 
 def show_merge_lora(console: Console, params: Json, result: Json) -> None:
     rows = [[label, _recipe(group[0])] for label, group in fold(result["layers"], _recipe)]
-    console.table(rows + [[path, "replaced"] for path in result["replaced"]])
+    console.table([[path, "taken from the adapter"] for path in result["replaced"]] + rows)
     rule = "alpha / sqrt(rank)" if result["rankStabilised"] else "alpha / rank"
     console.write(f"merged {counted(len(result['layers']), 'layer')}; the scale is {rule}")

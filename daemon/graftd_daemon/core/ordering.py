@@ -1,5 +1,8 @@
 """The order in which a container stores its keys."""
 
+import re
+from itertools import pairwise
+
 from msgspec.structs import replace
 
 from graftd_daemon.core import tree
@@ -10,9 +13,24 @@ from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+
 
 def is_number(name: str) -> bool:
     return name.isascii() and name.isdecimal() and len(name) < 10
+
+
+def numbered(name: str) -> tuple[str, int] | None:
+    """The stem and the number of a name such as `3` or `layer_3`."""
+    found = _NUMBERED.fullmatch(name)
+    return (found[1], int(found[2])) if found else None
+
+
+def is_stack(directory: Node | None, stem: str) -> bool:
+    """Whether the names with this stem lie together and count up, unlike conv1, bn1, conv2."""
+    names = [numbered(name) for name in stored_names(directory)] if directory else []
+    own = [(place, found[1]) for place, found in enumerate(names) if found and found[0] == stem]
+    return len(own) > 1 and all(b[0] == a[0] + 1 and b[1] > a[1] for a, b in pairwise(own))
 
 
 def reordered(root: Node, home: Path, order: list[Path]) -> Node:
@@ -72,15 +90,17 @@ class SortLayers(Change, frozen=True):
     """Store a directory's numbered layers together, in the order of their numbers."""
 
     stack: Path
+    stem: str = ""  # what the names have before their numbers
 
     def _order(self, root: Node) -> tuple[Path, list[Path], list[Path]]:
         home, holder = tree.owner(root, (*self.stack, ""))
         prefix, old = self.stack[len(home) :], [relative for relative, _ in tree.entries(holder)]
         depth = len(prefix)
         numbers = {
-            relative: int(relative[depth])
+            relative: found[1]
             for relative in old
-            if relative[:depth] == prefix and relative[depth:] and is_number(relative[depth])
+            if relative[:depth] == prefix and relative[depth:]
+            if (found := numbered(relative[depth])) and found[0] == self.stem
         }
         new = [relative for relative in old if relative not in numbers]
         if numbers:

@@ -1,10 +1,10 @@
 """Plan new keys, as the framework spells them, as moves."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
 
 from graftd_daemon.core import keys, tree
 from graftd_daemon.core.changes import Move
+from graftd_daemon.core.ordering import numbered
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container, Scalar
 from graftd_protocol import paths
@@ -13,8 +13,6 @@ from graftd_protocol.paths import Path
 
 # Given a key and the character that joins its segments, the new key.
 Renamer = Callable[[str, str], str]
-
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")  # 3, or layer_3
 
 
 def _has_text_key(node: Node) -> bool:
@@ -89,21 +87,20 @@ def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
     """Each later number goes down by those removed before it, so a Sequential keeps its gaps."""
     gone: dict[tuple[Path, str], list[int]] = {}
     for path in removed:
-        if not (found := _NUMBERED.fullmatch(path[-1])):
+        if not (found := numbered(path[-1])):
             raise UsageError(
                 f"--renumber takes numbered layers, and {paths.spell(path)} is not one"
             )
-        gone.setdefault((path[:-1], found[1]), []).append(int(found[2]))
+        gone.setdefault((path[:-1], found[0]), []).append(found[1])
     moves = []
     for (stack, stem), numbers in sorted(gone.items(), key=lambda item: -len(item[0][0])):
         node, pairs = tree.get(root, stack), []
         if isinstance(node.value, Container) and node.value.is_sequence:
             continue  # a list has no gaps
         for name in tree.listing(node):
-            found = _NUMBERED.fullmatch(name)
-            if found and found[1] == stem and (own := int(found[2])) not in numbers:
+            if (found := numbered(name)) and found[0] == stem and (own := found[1]) not in numbers:
                 shift = sum(number < own for number in numbers)
-                width = len(found[2]) * (found[2][0] == "0")
+                width = (len(name) - len(stem)) * (name[len(stem)] == "0")
                 pairs += [((*stack, name), (*stack, f"{stem}{own - shift:0{width}}"))] * bool(shift)
         moves += [Move(tuple(pairs))] * bool(pairs)
     return moves

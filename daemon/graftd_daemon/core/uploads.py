@@ -5,12 +5,14 @@ from msgspec.structs import replace
 from graftd_daemon.core import dtypes, keys, task, tree
 from graftd_daemon.core.changes import Change, Put, Remove, rewrite_tied, tensor_at
 from graftd_daemon.core.fingerprints import fingerprint
+from graftd_daemon.core.follow import anatomy
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import NO_CHILDREN, Located, Node
 from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
 
 
 class Premises(Change, frozen=True):
@@ -99,9 +101,19 @@ def _updates_entries(old: Node, new: Node) -> bool:
         return given.kind == "dict"
     if not isinstance(kept, Container) or kept.kind != given.kind:
         return False
-    return given.type_name in ("", kept.type_name, "collections.OrderedDict") and list(
-        _by_key(old)
-    ) == list(_by_key(new))
+    is_plain = given.type_name in ("", kept.type_name, "collections.OrderedDict")
+    return is_plain and (kept.kind == "dict" or _by_key(old).keys() == _by_key(new).keys())
+
+
+def _joins_state_dict(root: Node, path: Path, new: Node) -> bool:
+    """A layer's tensors, given for a new name among dotted keys, become dotted keys too."""
+    holder, entries = tree.owner(root, path)[1], _by_key(new).values()
+    return (
+        anatomy.is_kind(new, "dict")
+        and bool(entries)
+        and all(isinstance(child.value, Tensor | Encoded) for _, child in entries)
+        and any(child.value is None for child in holder.children.values())
+    )
 
 
 def _is_same_literal(old: Node, new: Node) -> bool:
@@ -113,35 +125,49 @@ def _is_same_literal(old: Node, new: Node) -> bool:
 
 def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[Change]:
     """The changes that give nodes these values, and keep all that the values do not speak of."""
-    tensors, others, gone = dict[Path, AnyTensor](), dict[Path, Node](), list(removed)
+    tensors, others, gone = dict[Path, AnyTensor](), dict[Path, Node](), list[Path]()
 
-    def assign(path: Path, new: Node, is_part: bool) -> None:
-        old = tree.find(root, path)
-        if (
-            old
-            and isinstance(old.value, Tensor | Encoded)
-            and isinstance(new.value, Tensor | Encoded)
-        ):
-            tensors[path] = new.value
-        elif old and _updates_entries(old, new):
-            before = _by_key(old)
-            for key, (at, child) in _by_key(new).items():
-                at = before.pop(key)[0] if key in before else at
-                below = child.children if isinstance(child.value, Container) else NO_CHILDREN
-                assign(path + at, Node(child.value, below), True)
-            gone.extend(path + at for at, _ in before.values())
-        elif not (old and is_part and _is_same_literal(old, new)):
-            if old and isinstance(old.value, Container) and old.value.type_name:
-                label = new.value.type_label() if new.value else ""
-                if label != old.value.type_name:
-                    task.notice(
-                        f"{paths.spell(path)} was a {old.value.type_name}, and is now a {label}"
-                    )
+    def update(path: Path, before: dict[str, Located], new: Node) -> None:
+        for key, (at, child) in _by_key(new).items():
+            below = child.children if isinstance(child.value, Container) else NO_CHILDREN
+            entry = Node(child.value, below, slot=child.slot)
+            if key not in before:
+                add(path + at, entry)
+                continue
+            at, old = before.pop(key)
+            if not _is_same_literal(old, entry):
+                assign(path + at, old, entry)
+        gone.extend(path + at for at, _ in before.values())
+
+    def add(path: Path, new: Node) -> None:
+        if _joins_state_dict(root, path, new):
+            update(path, {}, new)
+        else:
             others[path] = new
 
+    def assign(path: Path, old: Node, new: Node) -> None:
+        if isinstance(old.value, Tensor | Encoded) and isinstance(new.value, Tensor | Encoded):
+            tensors[path] = new.value
+        elif _updates_entries(old, new):
+            update(path, _by_key(old), new)
+        else:
+            was, now = (node.value.type_label() if node.value else "" for node in (old, new))
+            if isinstance(old.value, Container) and old.value.type_name and was != now:
+                task.notice(f"{paths.spell(path)} was a {was}, and is now a {now}")
+            others[path] = new
+            replaced.append(path)
+
+    replaced: list[Path] = []
     for path, node in values:
-        assign(path, node, False)
+        if old := tree.find(root, path):
+            assign(path, old, node)
+        else:
+            add(path, node)
+    if gone:
+        task.notice(
+            f"the new value has no {listed(list(map(paths.spell, gone)))}, so that is removed"
+        )
     changes: list[Change] = [Substitute(tuple(tensors), tuple(tensors.values()))] * bool(tensors)
-    replaced = tuple(path for path in others if tree.find(root, path))
-    changes += [Put(tuple(others.items()), replaced=replaced)] * bool(others)
-    return changes + [Remove(tuple(gone))] * bool(gone)
+    changes += [Remove(tuple(gone))] * bool(gone)
+    changes += [Put(tuple(others.items()), replaced=tuple(replaced))] * bool(others)
+    return changes + [Remove(tuple(removed))] * bool(removed)

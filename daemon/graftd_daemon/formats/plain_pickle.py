@@ -51,9 +51,10 @@ def read(candidate: Candidate) -> Checkpoint:
 
 
 def dump_tree(job: Job, protocol: int) -> Emitter:
-    written: dict[str, bytes] = {}
+    memos: dict[Emitter, dict[str, bytes]] = {}  # it may start again, in a newer protocol
 
     def embed(emitter: Emitter, storage: PlannedStorage) -> None:
+        written = memos.setdefault(emitter, {})
         if storage.key in written:
             emitter.out += written[storage.key]
             return

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 import { Daemon } from "./daemon";
 import type { Change, SessionState } from "./protocol/bindings";
@@ -8,6 +9,8 @@ import { dragging } from "./tree/dragging";
 import { Provider } from "./tree/provider";
 import { Row } from "./tree/rows";
 import { showError, withoutIcons } from "./ui/messages";
+
+const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [3, 250];
 
 /** The Checkpoints view, and what a command applies to. */
 export class Workbench implements vscode.Disposable {
@@ -94,6 +97,12 @@ export class Workbench implements vscode.Disposable {
     if (outdated) this.tree.refresh(this.tree.at(session, "/"));
     this.use(session);
     await this.view.reveal(row, { focus, expand: path === "/" });
+    // The view drops a reveal that comes while it is redrawing for a new session.
+    for (let tries = 0; path === "/" && tries < REVEAL_TRIES; tries++) {
+      await sleep(REVEAL_PAUSE_MS);
+      if (row.isExpanded || !this.sessions.get(session)) return;
+      await this.view.reveal(row, { focus, expand: true });
+    }
   }
 
   dispose(): void {

@@ -80,7 +80,7 @@ test("an edit from the command line appears, and the expansion and selection fol
 });
 
 test("F2 renames the focused row, and the command line sees it", async () => {
-  await editor.row("weight").click();
+  await editor.focus("weight");
   await editor.press("ArrowDown", "ArrowDown", "F2");
   await editor.input.fill("stem");
   await editor.page.getByText("stem already exists here").waitFor();
@@ -137,7 +137,7 @@ test("when the daemon is killed, it reconnects and the edits are back", async ()
 });
 
 test("it saves a file that torch loads", async () => {
-  await editor.row("weight").click();
+  await editor.focus("weight");
   await editor.press("Control+s");
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
   const code = `new, old = (torch.load(name, weights_only=True)["model"] for name in ("train.pt", "diverged.pt"))
@@ -147,7 +147,7 @@ print(torch.equal(new["attn.weight"], old["attention.weight"]), torch.equal(new[
 });
 
 test("several rows are deleted in one step, which undo and redo follow", async () => {
-  await editor.row("epoch").click();
+  await editor.focus("epoch");
   await editor.row("loss").click({ modifiers: ["Control"] });
   await editor.press("Delete");
   await holds("/", ["model", "optimizer"]);
@@ -163,7 +163,7 @@ test("several rows are deleted in one step, which undo and redo follow", async (
 test("undoing another author's edit asks first", async () => {
   await graftd("train.pt", "rm", "loss");
   await gone(editor.row("loss"));
-  await editor.row("epoch").click();
+  await editor.focus("epoch");
   await editor.press("Control+z");
   await editor.confirm("was made by terminal", "Undo Anyway");
   await editor.row("loss").waitFor();
@@ -172,7 +172,7 @@ test("undoing another author's edit asks first", async () => {
 test("rows are dragged, copied, pasted and set, and a typed name is literal", async () => {
   await editor.row("loss").dragTo(editor.row("attn"));
   await holds("model/attn", ["bias", "loss", "weight"]);
-  await editor.row("epoch").click();
+  await editor.focus("epoch");
   await editor.press("Control+c");
   await editor.menu("attn", "Paste");
   await holds("model/attn", ["bias", "epoch", "loss", "weight"]);
@@ -229,7 +229,7 @@ test("a subtree is exported, and loaded to a device", async () => {
 test("an edit that waits for a script's batch can be cancelled", async () => {
   const holder = await workspace.holdBatch("train.pt");
   try {
-    await editor.row("epoch").click();
+    await editor.focus("epoch");
     await editor.press("Delete");
     const cancel = editor.page
       .locator(".notification-toast")
@@ -315,6 +315,7 @@ test("the slice picker, odd tensors, and a copy to another checkpoint", async ()
   await editor.row("empty").click();
   await shows(editor.view, "It has no elements");
   await graftd("diverged.pt", "ls");
+  await editor.row("diverged.pt").waitFor();
   await editor.menu("spoilt", "Copy");
   await editor.menu("diverged.pt", "Paste");
   await eventually(async () =>
@@ -342,7 +343,7 @@ test("a session from a terminal is listed, and 100,000 entries come a page at a 
   await graftd("wide.pkl", "ls");
   await editor.expand("wide.pkl", "rows");
   assert.equal(await editor.row("row0").getAttribute("aria-setsize"), "201");
-  await editor.row("row0").click();
+  await editor.focus("row0");
   await editor.press("End");
   await shows(editor.row("Show 200 more"), "99,800 not shown");
   await editor.press("Enter");

@@ -128,6 +128,32 @@ def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:
     ]
 
 
+def _moved_with_siblings(
+    old: Leaves, identical: dict[Path, Pair], renames: list[tuple[Path, Path]]
+) -> list[tuple[Path, Path]]:
+    """A norm of all ones looks unchanged in every layer, and yet moved where its layer did."""
+    routes, found = {}, []
+    for source, target in renames:
+        while source and target and source[-1] == target[-1]:
+            source, target = source[:-1], target[:-1]
+        routes[source] = target
+    for path in (pending := list(old) if routes else []):
+        depth = next((n for n in range(len(path), 0, -1) if path[:n] in routes), 0)
+        pair = identical.get(routes[path[:depth]] + path[depth:]) if depth else None
+        was, now = old[path].value, pair[3].value if pair else None
+        if (
+            pair
+            and isinstance(was, Tensor)
+            and isinstance(now, Tensor)
+            and not unequal([(was, now)])
+        ):
+            del old[path], identical[pair[2]]
+            old[pair[0]] = pair[1]
+            pending.append(pair[0])
+            found.append((path, pair[2]))
+    return found
+
+
 class Matched(NamedTuple):
     """`differing` have one name and other bytes. What found no partner is left in the leaves."""
 
@@ -151,8 +177,10 @@ def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair]) -> Matched:
             del old[before], new[after]
         else:
             parted.add(after)
+    identical = {pair[2]: pair for number, pair in enumerate(pairs) if number not in numbers}
+    renames += _moved_with_siblings(old, identical, renames)
     return Matched(
-        [pair for number, pair in enumerate(pairs) if number not in numbers],
+        list(identical.values()),
         [pair for pair in differing if pair[2] not in parted],
         renames,
     )

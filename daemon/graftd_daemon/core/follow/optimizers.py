@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from graftd_daemon.core.follow import anatomy, linking, schedulers
 from graftd_daemon.core.follow.linking import Link, Slot, Weights
 from graftd_daemon.core.follow.reseating import Reseat, Seat
 from graftd_daemon.core.follow.trail import Heir, Trail
-from graftd_daemon.core.ordering import SortEntries, SortLayers, is_number, stored_names
+from graftd_daemon.core.ordering import SortEntries, SortLayers, is_stack, numbered, stored_names
 from graftd_daemon.core.shaping import Resize
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
@@ -63,7 +63,7 @@ class _Follower:
 
         A model lists its layers by number, and a name that comes back has the place that it had.
         """
-        stacks, parents = dict[Path, None](), dict[Path, None]()
+        stacks, parents = dict[tuple[Path, str], None](), dict[Path, None]()
         arrivals = [h.path for old, heirs in self.heirs.items() for h in heirs if h.path != old]
         arrivals += [path for path in self.trail.touched if tree.find(self.root, path)]
         saved, before = self.trail.saved, self.trail.before
@@ -71,14 +71,18 @@ class _Follower:
         arrived = {path for path in prefixes if not tree.find(before, path)} | set(
             self.trail.touched
         )
+        counts_up = cache(
+            lambda at, stem: is_stack(tree.find(saved, at) or tree.find(before, at), stem)
+        )
         for path in arrivals:
             home = anatomy.home_of(self.root, (*path, ""))
             for depth in range(len(home), len(path)) if home in self.homes else ():
-                if is_number(path[depth]):
-                    stacks[path[:depth]] = None
+                stem = (numbered(path[depth]) or (None,))[0]
+                if stem == "" or (stem and counts_up(path[:depth], stem)):
+                    stacks[path[:depth], stem] = None
                 elif path[: depth + 1] in arrived and tree.find(saved, path[: depth + 1]):
                     parents[path[:depth]] = None
-        sorts: list[Change] = [SortLayers(stack) for stack in stacks]
+        sorts: list[Change] = [SortLayers(*stack) for stack in stacks]
         sorts += [SortEntries(at, stored_names(tree.get(saved, at))) for at in parents]
         return [sort for sort in sorts if sort.apply(self.root) is not self.root]
 

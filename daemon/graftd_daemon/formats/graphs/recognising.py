@@ -51,6 +51,8 @@ def onnx(candidate: Candidate) -> bool:
     fields = _glimpse(candidate.head)[0]
     tags = [tag for tag, _ in fields]
     before = fields[: tags.index(0x3A)] if 0x3A in tags else fields
+    if tags[:1] == [0x08] and 0x3A in tags and candidate.path.endswith(".onnx"):
+        return True
     return (
         tags[:1] == [0x08]
         and tags.count(0x08) == 1

@@ -27,6 +27,7 @@ Tensors = list[tuple[Path, AnyTensor]]
 Stacks = dict[Path, dict[int, Node]]
 
 _WIDTHS = ("hidden_size", "n_embd", "d_model")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _DAMAGE = re.compile(r"mismatch|will not load|not valid|not a JSON|damaged|truncated|is missing")
 
 
@@ -181,6 +182,13 @@ def against_config(config: dict[str, Any], stacks: Stacks, tensors: Tensors) -> 
     section = config.get("text_config")
     section = section if isinstance(section, dict) else config
     yield from _layer_counts(section, stacks)
+    if stated := _stated(section, _EXPERT_COUNTS):
+        for path, experts in stacks.items():
+            if path[-1] == "experts" and len(experts) < stated[1]:
+                text = (
+                    f"the config has {stated[0]} = {stated[1]}, and here there are {len(experts)}"
+                )
+                yield Finding("damage", "config", text, paths.spell(path))
     if section:
         yield from _sizes(section, tensors)
 

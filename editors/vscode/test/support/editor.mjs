@@ -66,6 +66,15 @@ export class Editor {
     return this.tree.getByRole("treeitem").filter({ has: label });
   }
 
+  /** Clicks a row for the keys that follow. A page that was just shown may take the focus late. */
+  async focus(name) {
+    await eventually(async () => {
+      await this.row(name).first().click();
+      await sleep(400);
+      await this.tree.and(this.page.locator(":focus")).waitFor({ timeout: 500 });
+    });
+  }
+
   async expand(...names) {
     for (const name of names) {
       const row = this.row(name).first();
@@ -103,11 +112,17 @@ export class Editor {
   }
 
   async menu(name, item) {
-    await this.row(name).first().click({ button: "right" });
     const entry = this.page
       .getByRole("menuitem")
       .filter({ has: this.page.getByText(item, { exact: true }) });
-    await entry.hover();
+    // Rows may move between finding one and clicking it.
+    await eventually(async () => {
+      await this.row(name).first().click({ button: "right" });
+      await entry.hover({ timeout: 3000 }).catch(async (error) => {
+        await this.press("Escape");
+        throw error;
+      });
+    });
     await sleep(200); // a menu ignores a click that comes at once
     await entry.click();
   }
