@@ -92,18 +92,20 @@ class Bench:
                 samples.append(own if isinstance(own, float) else time.perf_counter() - start)
         mine, theirs = map(statistics.median, seconds)
         ratio = mine / theirs
-        self._print(
-            job,
-            _duration(mine),
-            f"{peer_name}: {_duration(theirs)}",
-            f"{ratio:.2g}x",
-            f"{target}x",
-            ratio <= target,
-        )
+        figures = job, _duration(mine), f"{peer_name}: {_duration(theirs)}", f"{ratio:.2g}x"
+        if target is None:  # a floor, for comparison
+            print(f"| {' | '.join(figures)} | | |", flush=True)
+        else:
+            self._print(*figures, f"{target}x", ratio <= target)
 
     def limit(self, job, value, most, unit):
         self._print(
-            job, f"{value:,.{int(value < 10)}f} {unit}", "", "", f"{most} {unit}", value <= most
+            job,
+            f"{value:,.0f} {unit}" if value >= 10 else f"{value:.2g} {unit}",
+            "",
+            "",
+            f"{most} {unit}",
+            value <= most,
         )
 
     def skip(self, job, reason):

@@ -37,6 +37,7 @@ def save(bench):
         copy,
         1.15,
         before=lambda: bench.remove("out.pt"),
+        runs=9,  # a disk's speed varies more than anything else here
     )
     bench.remove("out.pt")
 

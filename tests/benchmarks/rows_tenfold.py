@@ -1,6 +1,7 @@
 """How time and memory grow with ten times the tensors, and with ten times the bytes.
 
-Few machines can cache the larger files, so here both sizes are read from the disk.
+Few machines can cache ten times dense.pt. So scans are measured twice: in the cache, from a third
+of its size, and on the disk, beside the growth of a plain read and a plain copy.
 """
 
 import os
@@ -46,6 +47,35 @@ def tensors(bench):
 
 
 @row
+def cached(bench):
+    for name in ("dense.pt", "tuned.pt"):
+        script = f"slice **/weight 1::3; save -f '{bench.file('third-' + name)}'"
+        bench.graftd("--private", bench.file(name), "-c", script)
+        _tenfold(bench, "third-" + name)
+    names = [f"{size}third-{name}" for size in ("", "10x-") for name in ("dense.pt", "tuned.pt")]
+    bench.warm(*names)
+    bench.restart(worker=True)
+
+    def scan(command, size):
+        client = bench.daemon.connect()
+        client.open(bench.file(f"{size}third-dense.pt"), private=True)
+        params = {"other": bench.file(f"{size}third-tuned.pt")} if command == "diff" else {}
+        seconds = timed(lambda: client.do(command, **params))
+        client.close()
+        return seconds
+
+    for command in ("stats", "check", "diff"):
+        bench.compare(
+            f"`{command}` of 7 GB in the cache",
+            lambda command=command: scan(command, "10x-"),
+            "a tenth of that",
+            lambda command=command: scan(command, ""),
+            GROWTH,
+        )
+    bench.remove(*names)
+
+
+@row
 def size(bench):
     dense, out = bench.file("dense.pt"), bench.file("out.pt")
     if shutil.disk_usage(bench.folder).free < 22 * os.path.getsize(dense):
@@ -68,6 +98,19 @@ def size(bench):
         bench.restart(worker=True)
         _uncache(dense, large)
 
+    def copy(file):
+        subprocess.run(["sh", "-c", 'cp "$0" "$1" && sync "$1"', file, out], check=True)
+
+    for title, floor in (("a plain read", bench.warm), ("`cp` and `sync`", copy)):
+        bench.compare(
+            f"{title} with ten times the bytes",
+            lambda floor=floor: floor(large),
+            "the usual size",
+            lambda floor=floor: floor(dense),
+            None,
+            before=fresh,
+            runs=1,
+        )
     for title, script in (
         ("`ls`", "ls"),
         ("`stats`", "stats"),
@@ -88,7 +131,7 @@ def size(bench):
         "save with ten times the bytes",
         lambda: run(large, f"save '{out}'"),
         "`cp` and `sync`",
-        lambda: subprocess.run(["sh", "-c", 'cp "$0" "$1" && sync "$1"', large, out], check=True),
+        lambda: copy(large),
         1.15,
         before=fresh,
         runs=1,
