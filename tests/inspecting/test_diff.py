@@ -107,3 +107,9 @@ def test_renumbered_layers_are_renames_although_their_new_names_were_taken(opene
             ),
         ]
         assert result["unchanged"] == 2
+
+
+def test_renumbered_layers_are_folded(daemon):
+    file = saved({f"layers.{n}.w": torch.arange(9.0) + n for n in range(9)}, "a.pt")
+    shown = daemon.out(file, "-c", "rm --renumber layers/1; diff", status=1)
+    assert "/layers/{2..8}/w -> /layers/{1..7}/w (7)" in shown

@@ -182,6 +182,10 @@ def test_a_server_that_sends_the_wrong_range(daemon, server, url):
 def test_a_server_without_versions_is_mentioned(daemon, server, url):
     server.intercept = lambda request: request.send_file(server.folder / request.name, version="")
     assert "no ETag or date" in daemon.run(url, "ls").stderr
+    daemon.run(url, "hash")
+    save_file(weights(1), "site/m.safetensors")
+    assert "no ETag or date" in daemon.run(url, "export", "/", "out.safetensors").stderr
+    assert_same_weights(load_file("out.safetensors"), weights(1))
 
 
 def test_what_is_not_a_checkpoint_is_named(daemon, server):

@@ -28,22 +28,24 @@ def _ranges(numbers: list[int]) -> str:
 
 def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: int) -> list[Group]:
     """Join those that differ only in the number that is `back` from the end of each path."""
-    joined: dict[tuple[str, Hashable], list[tuple[int, Group]]] = {}
+    joined: dict[tuple[str, int, Hashable], list[tuple[list[int], Group]]] = {}
     for group in groups:
         pieces = [_NUMBER.split(path) for path in group[0].split("\n")]
-        numbers = {parts[-2 * back] if len(parts) > 2 * back else "" for parts in pieces}
-        number = numbers.pop() if len(numbers) == 1 else ""
-        for parts in pieces if number else ():
+        has_one = all(len(parts) > 2 * back for parts in pieces)
+        numbers = [int(parts[-2 * back]) for parts in pieces] if has_one else []
+        for parts in pieces if has_one else ():
             parts[-2 * back] = "\0"
-        template = "\n".join(map("".join, pieces))
-        joined.setdefault((template, likeness(group[1][0])), []).append((int(number or 0), group))
+        shift = numbers[-1] - numbers[0] if has_one else 0  # of a rename that renumbers
+        key = "\n".join(map("".join, pieces)), shift, likeness(group[1][0])
+        joined.setdefault(key, []).append((numbers, group))
     folded = []
-    for (template, _), members in joined.items():
-        if len(members) < 2 or "\0" not in template:
+    for (label, _, _), members in joined.items():
+        if len(members) < 2 or "\0" not in label:
             folded += [group for _, group in members]
-        else:
-            label = template.replace("\0", _ranges([number for number, _ in members]))
-            folded.append((label, [item for _, group in members for item in group[1]]))
+            continue
+        for side in zip(*(numbers for numbers, _ in members), strict=True):
+            label = label.replace("\0", _ranges(list(side)), 1)
+        folded.append((label, [item for _, group in members for item in group[1]]))
     return folded
 
 

@@ -158,7 +158,7 @@ def _remark(group: list[Json]) -> Cell:
 
 
 def show_diff(console: Console, params: Json, result: Json) -> None:
-    found, rows = result["differences"], list[list["Cell"]]()
+    found = result["differences"]
     before, after = (console.disk_path(result[side]) for side in ("before", "after"))
     same = counted(result["unchanged"], "tensor")
     if not found:
@@ -169,9 +169,8 @@ def show_diff(console: Console, params: Json, result: Json) -> None:
     for kind, mark in _MARKS.items():
         if alike := [difference for difference in found if difference["kind"] == kind]:
             groups = fold(alike, None if params.get("all") else _likeness)
-            rows += [[mark, _label(text, group), _remark(group)] for text, group in groups]
+            _aligned(console, [[mark, _label(*each), _remark(each[1])] for each in groups])
             tally.append(f"{len(alike):,} {kind}")
-    _aligned(console, rows)
     console.write(console.paint(f"{', '.join(tally)}; {same} unchanged", "bold"))
 
 
