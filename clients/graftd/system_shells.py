@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from graftd import grammar
+from graftd import compat, grammar
 from graftd.attachment import Attachment
 from graftd.shell import candidates
 from graftd.shell.suggestions import suggest
@@ -36,7 +36,7 @@ compdef _graftd graftd""",
 
 _SUBCOMMANDS = {
     "daemon": ("start", "stop", "status", "run", "stdio"),
-    "compat": ("tf", "distiller", "h5"),
+    "compat": compat.TOOLS,
     "completion": tuple(_SCRIPTS),
 }
 _SWITCHES = ("--json", "--private", "--help", "--version")

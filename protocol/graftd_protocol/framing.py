@@ -2,7 +2,6 @@
 
 from graftd_protocol.errors import FrameError
 
-HEADER_END = b"\r\n\r\n"
 MAX_HEADER_BYTES = 8192
 MAX_REQUEST_BYTES = 64 << 20
 

@@ -1,6 +1,5 @@
 """Commands that show a graph as a whole."""
 
-import os
 from typing import Annotated
 
 from msgspec import Meta
@@ -139,10 +138,10 @@ def tensorboard(
     """Write an event file of the graph, or of any checkpoint's weight histograms."""
     from graftd_daemon.compute.scans import statistics
     from graftd_daemon.compute.scans.widening import numeric
+    from graftd_daemon.formats import writing
     from graftd_daemon.formats.graphs import events
 
-    if "\0" in logdir or not os.path.isabs(logdir):
-        raise UsageError(f"{logdir!r} is not an absolute path on the daemon's disk")
+    writing.require_absolute(logdir)
     graph = graph_of(call.root) if dialect_of(call.root) else None
     records = [events.of_graph(graph, step)] if graph else []
     tensors: dict[str, Tensor] = {}

@@ -189,17 +189,16 @@ def _delta(
     return Delta(_matrix(left, flip), _matrix(right, flip), scale), flip
 
 
-def _is_transposed(at: Path, root: Node, shown: dict[Path, bool], stated: bool) -> bool:
+def _is_transposed(at: Path, root: Node, layouts: set[bool], stated: bool) -> bool:
     """For a square weight. PEFT records only the layout of the last layer that it adapted."""
     if not any(map(is_number, at)):
         return stated
-    layouts = {flip for path, flip in shown.items() if any(map(is_number, path))}
     fused = tree.find(root, (*at[:-2], "c_attn", "weight"))  # GPT-2's is always oblong
     if fused and isinstance(fused.value, Tensor) and len(shape := fused.value.shape) == 2:
         layouts = {shape[0] < shape[1]}
     if len(layouts) > 1:
         raise UsageError(f"{paths.spell(at)} is square, and its neighbours have both layouts")
-    return layouts.pop() if layouts else stated
+    return next(iter(layouts), stated)
 
 
 def _omits_tied_head(call: Call, own: Keyed) -> bool:
@@ -216,7 +215,7 @@ def _replace_whole(
     names = Counter(tensor.tie for _, tensor in own.values())
     in_place, apart = {}, {}
     tables = [own[key][0] for key in trained_apart & own.keys()]
-    tables = [at for at in tables if set(at[-2:-1]) & {*anatomy.TOKEN_TABLES}]
+    tables = [at for at in tables if anatomy.is_token_table(at)]
     if tables and "lm_head.weight" not in tensors and _omits_tied_head(call, own):
         call.edit.apply(Copy(((tables[0], (*top, "lm_head", "weight")),)))
     for key, tensor in tensors.items():
@@ -266,6 +265,7 @@ def merge_lora(
         for (at, base), factors in zip(bases.values(), found.factors.values(), strict=True)
         if len(base.shape) == 2 and base.shape[0] != base.shape[1] and not factors.is_embedding
     }
+    layouts = {flip for at, flip in shown.items() if any(map(is_number, at))}
     layers, rounds, uses = [], list[list[tuple[Path, Delta]]](), Counter[object]()
     for key, factors in found.factors.items():
         at = bases[key][0]
@@ -273,7 +273,7 @@ def merge_lora(
         a, b = borrowed(factors.a), borrowed(factors.b)
         flip = factors.is_embedding or shown.get(at)
         if flip is None:
-            flip = len(base.shape) == 2 and _is_transposed(at, call.root, shown, found.transposed)
+            flip = len(base.shape) == 2 and _is_transposed(at, call.root, layouts, found.transposed)
         delta, flip = _delta(at, base, a, b, factors.scale, flip)
         rounds += [[]] * (uses[base.tie] == len(rounds))  # each name of a tie adds its own update
         rounds[uses[base.tie]].append((at, delta))

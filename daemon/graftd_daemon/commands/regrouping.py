@@ -157,8 +157,8 @@ def _omitted_head(root: Node, text: str) -> Copy | None:
     """The file of a tied Hugging Face model stores its token table, and no head."""
     target = selection.destination(root, text)
     target += ("weight",) * (target[-1:] != ("weight",))
-    tables = [path for path, _ in tree.tensors(root) if set(path[-2:-1]) & {*anatomy.TOKEN_TABLES}]
-    is_head = anatomy.CONFIG in root.children and set(target[-2:-1]) & {*anatomy.HEADS}
+    tables = [path for path, _ in tree.tensors(root) if anatomy.is_token_table(path)]
+    is_head = anatomy.CONFIG in root.children and anatomy.is_head(target)
     return Copy(((tables[0], target),)) if is_head and tables else None
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
+from typing import TypeVar
 
 from graftd_daemon.core import geometry, ggml, task, tree
 from graftd_daemon.core.limits import MAX_BRACE_EXPANSIONS, MAX_DEPTH, MAX_KEY_SEGMENTS
@@ -13,6 +14,8 @@ from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
+
+Found = TypeVar("Found")
 
 _TOKEN = re.compile(r"\\.|.", re.DOTALL)
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})")
@@ -201,7 +204,7 @@ def select_one(root: Node, text: str) -> Located:
     return only(select(root, text), text)
 
 
-def only(found: list[Located], text: str) -> Located:
+def only(found: list[Found], text: str) -> Found:
     if len(found) > 1:
         raise UsageError(f"{text} matches {len(found):,} nodes, and this needs one")
     return found[0]

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.core import dtypes, keys, task, tree
 from graftd_daemon.core.changes import Change, Put, Remove, rewrite_tied, tensor_at
+from graftd_daemon.core.editing import Remark
 from graftd_daemon.core.fingerprints import fingerprint
 from graftd_daemon.core.follow import anatomy
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
@@ -15,19 +16,10 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
-class Premises(Change, frozen=True):
-    """Changes nothing. It records what the values that follow were computed from."""
+class Premises(Remark, frozen=True):
+    """It records what the values that follow were computed from."""
 
     fingerprints: tuple[tuple[Path, str], ...]
-
-    def apply(self, root: Node) -> Node:
-        return root
-
-    def touched(self) -> list[Path]:
-        return []
-
-    def describe(self) -> list[str]:
-        return []
 
     def check_replay(self, root: Node) -> None:
         for path, expected in self.fingerprints:
@@ -107,10 +99,10 @@ def _updates_entries(old: Node, new: Node) -> bool:
 
 def _joins_state_dict(root: Node, path: Path, new: Node) -> bool:
     """A layer's tensors, given for a new name among dotted keys, become dotted keys too."""
-    holder, entries = tree.owner(root, path)[1], _by_key(new).values()
+    holder = tree.owner(root, path)[1]
+    entries = _by_key(new).values() if anatomy.is_kind(new, "dict") else ()
     return (
-        anatomy.is_kind(new, "dict")
-        and bool(entries)
+        bool(entries)
         and all(isinstance(child.value, Tensor | Encoded) for _, child in entries)
         and any(child.value is None for child in holder.children.values())
     )

@@ -15,10 +15,15 @@ from graftd_daemon.formats.planning import FolderPlan, Job, Plan, PlannedFile
 from graftd_daemon.storage import commit, output
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile, Stamp
-from graftd_protocol.errors import DiskError, FormatError, InternalError, LossyError
+from graftd_protocol.errors import DiskError, FormatError, InternalError, LossyError, UsageError
 from graftd_protocol.units import counted
 
 BeforeCommit = Callable[[dict[str, Stamp]], None]
+
+
+def require_absolute(path: str) -> None:
+    if "\0" in path or not os.path.isabs(path):
+        raise UsageError(f"{path!r} is not an absolute path on the daemon's disk")
 
 
 def make_plan(job: Job, target: Format, lossy: bool) -> Plan:

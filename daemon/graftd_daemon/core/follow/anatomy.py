@@ -48,6 +48,10 @@ def is_head(path: Path) -> bool:
     return not set(path[-2:-1]).isdisjoint(HEADS)
 
 
+def is_token_table(path: Path) -> bool:
+    return not set(path[-2:-1]).isdisjoint(TOKEN_TABLES)
+
+
 def is_bookkeeping(path: Path, node: Node) -> bool:
     """Whether a part of a checkpoint belongs to one run, and not to the model."""
     return is_optimizer(node) or bool(path and _BOOKKEEPING.fullmatch(path[-1]))

@@ -229,7 +229,7 @@ class _Follower:
         return seats
 
 
-def _report(link: Link, claims: list[_Claim], seats: list[Seat]) -> list[str]:
+def _report(link: Link, claims: list[_Claim], seats: list[Seat], emptied: set[int]) -> list[str]:
     pairs = list(zip(claims, seats, strict=True))
     kept = list(dict.fromkeys(claim.slot for claim in claims if claim.slot))
     counts = {
@@ -242,7 +242,6 @@ def _report(link: Link, claims: list[_Claim], seats: list[Seat]) -> list[str]:
     lines = [f"{counted(count, 'slot')} {what}" for what, count in counts.items() if count]
     survivors = set(kept)
     lines += ["slots reordered"] * (kept != [slot for slot in link.slots if slot in survivors])
-    emptied = {slot.group for slot in link.slots} - {seat.group for seat in seats}
     return lines + [f"group {number} dropped, as it is empty" for number in sorted(emptied)]
 
 
@@ -288,12 +287,12 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             )
             continue
         seats = follower.seats(claims)
-        if report := _report(link, claims, seats):
+        emptied = {slot.group for slot in link.slots} - {seat.group for seat in seats}
+        if report := _report(link, claims, seats, emptied):
             groups = len(node.children["param_groups"].children)
             root = apply(Reseat(at, tuple(seats)))
             is_assumed = link.slots[0].name is None or any(not claim.slot for claim in claims)
             assumed = "; its parameters are taken to be in the order of the keys" * is_assumed
             task.notice(f"{label} follows: {', '.join(report)}{assumed}")
-            emptied = {slot.group for slot in link.slots} - {seat.group for seat in seats}
             for change in schedulers.without_groups(trail.before, root, groups, emptied):
                 root = apply(change)

@@ -14,9 +14,11 @@ _MOMENTUM_LISTS = ("base_momentums", "max_momentums")
 
 def without_groups(before: Node, root: Node, groups: int, gone: set[int]) -> Iterator[Remove]:
     """`gone` were dropped from an optimizer that had so many `groups`."""
+    if not gone:
+        return
     optimizers = [node for _, node in anatomy.parts_of(before) if anatomy.is_optimizer(node)]
     rivals = sum(len(node.children["param_groups"].children) == groups for node in optimizers) - 1
-    for path, node in anatomy.parts_of(root) if gone else ():
+    for path, node in anatomy.parts_of(root):
         lists = [
             (*path, name)
             for name in (*_LISTS, *_MOMENTUM_LISTS)

@@ -63,17 +63,12 @@ def outputs(graph: Graph, text: str) -> list[Port]:
 
 
 def output(graph: Graph, text: str) -> Port:
-    found = outputs(graph, text)
-    if len(found) > 1:
-        raise UsageError(f"{text} matches {len(found):,} nodes, and this needs one")
-    return found[0]
+    return selection.only(outputs(graph, text), text)
 
 
 def node(graph: Graph, text: str) -> Vertex:
-    found = locate(graph, text)
-    if len(found) > 1:
-        raise UsageError(f"{text} matches {len(found):,} nodes, and this needs one")
-    if found[0] not in graph.wiring.at:
-        names = spelled(below(graph, found))
-        raise UsageError(f"{paths.spell(found[0])} is a scope; name one of its nodes: {names}")
-    return graph.wiring.at[found[0]]
+    path = selection.only(locate(graph, text), text)
+    if path not in graph.wiring.at:
+        names = spelled(below(graph, [path]))
+        raise UsageError(f"{paths.spell(path)} is a scope; name one of its nodes: {names}")
+    return graph.wiring.at[path]

@@ -9,8 +9,7 @@ from graftd_protocol.errors import ExistsError, UsageError
 
 def vet(file: str, force: bool) -> None:
     """Only a .png can be written, so that -f after a slip of the hand cannot cost a checkpoint."""
-    if "\0" in file or not os.path.isabs(file):
-        raise UsageError(f"{file!r} is not an absolute path on the daemon's disk")
+    writing.require_absolute(file)
     if not file.lower().endswith(".png"):
         raise UsageError(f"pictures are saved as PNG, so {file} needs a name that ends in .png")
     if os.path.lexists(file) and not force:
