@@ -13,7 +13,7 @@ from graftd import launching
 from graftd.connection import Connection
 from graftd.render.console import Console
 from graftd_protocol import locations
-from graftd_protocol.errors import UsageError
+from graftd_protocol.errors import DaemonError, UsageError
 from graftd_protocol.units import counted, format_size
 
 _STOP_SECONDS = 15
@@ -50,6 +50,21 @@ def _wait_until_gone() -> None:
                 time.sleep(0.01)
 
 
+def _ask(method: str, **params: Any) -> dict[str, Any] | None:
+    """None if there is no daemon. One that is dying accepts the call, and then hangs up."""
+    if (peer := launching.try_connect()) is None:
+        return None
+    with contextlib.closing(Connection(peer)) as connection:
+        try:
+            answer: dict[str, Any] = connection.call(f"graftd/{method}", params)
+        except DaemonError:
+            if connection.is_open:
+                raise
+            _wait_until_gone()
+            return None
+        return answer
+
+
 def _show(console: Console, state: dict[str, Any]) -> None:
     if state["pid"] is None:
         console.write("the daemon is not running")
@@ -79,21 +94,27 @@ def run(words: list[str], as_json: bool) -> int:
     allowed = ("-f", "--force") if action == "stop" else ()
     if action not in ("start", "stop", "status", "run", "stdio") or set(flags) - set(allowed):
         raise UsageError("usage: graftd daemon start|stop [-f]|status|run|stdio")
+    if action == "stop":
+        was_running = _ask("daemonStop", force=bool(flags)) is not None
+        if was_running:
+            _wait_until_gone()
+        state = None
+    else:
+        state = _ask("daemonStatus")
     if action == "run":
+        if state:
+            raise DaemonError(f"a daemon is already running, with pid {state['pid']}")
+        _wait_until_gone()  # its socket goes before its lock
         os.execv(launching.DAEMON_COMMAND[0], launching.DAEMON_COMMAND)
     if action == "stdio":
         _bridge()
         return 0
-    peer = launching.connect() if action == "start" else launching.try_connect()
-    state: dict[str, Any] = {"pid": None, "sessions": []}
-    if peer and action == "stop":
-        Connection(peer).call("graftd/daemonStop", {"force": bool(flags)})
-        _wait_until_gone()
-    elif peer:
-        state = Connection(peer).call("graftd/daemonStatus")
+    if action == "start":
+        state = state or Connection(launching.connect()).call("graftd/daemonStatus")
+    state = state or {"pid": None, "sessions": []}
     if as_json:
         print(json.dumps(state))
-    elif action == "stop" and peer:
+    elif action == "stop" and was_running:
         print("the daemon has stopped")
     else:
         _show(Console(), state)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.daemons import GRAFTD, is_running, wait_until
@@ -79,11 +81,48 @@ def test_run_stays_in_the_foreground_and_keeps_edits_when_terminated(new_daemon)
     process = subprocess.Popen([*GRAFTD, "daemon", "run"], stderr=subprocess.DEVNULL)
     wait_until(lambda: os.path.exists(daemon.socket))
     assert json.loads(daemon.out("--json", "daemon", "status"))["pid"] == process.pid
-    assert "already running" in daemon.run("daemon", "run", status=None).stderr
+    assert f"already running, with pid {process.pid}" in daemon.error("daemon", "run")
     daemon.run(saved({"a": 1, "b": 2}, "a.pt"), "rm", "a")
     process.terminate()
     assert process.wait() == 0
     assert daemon.out("a.pt", "ls") == "b\n"
+
+
+def _as_it_dies(daemon, action):
+    """A stopped daemon is like a dying one: it holds its lock and socket, and does not answer."""
+    pid = daemon.start()
+    os.kill(pid, signal.SIGSTOP)
+    command = [*GRAFTD, "--json", "daemon", action]
+    call = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    # The listener, and the connection that waits in its queue.
+    wait_until(lambda: Path("/proc/net/unix").read_text().count(daemon.socket) > 1)
+    os.kill(pid, signal.SIGKILL)
+    return call
+
+
+@pytest.mark.parametrize("action", ["status", "stop", "start"])
+def test_a_dying_daemon_counts_as_gone(new_daemon, action):
+    daemon = new_daemon()
+    call = _as_it_dies(daemon, action)
+    assert json.loads(call.communicate()[0])["pid"] == daemon.pid
+    assert (daemon.pid is not None) == (action == "start")
+
+
+def test_run_takes_over_from_a_dying_daemon(new_daemon):
+    daemon = new_daemon()
+    call = _as_it_dies(daemon, "run")
+    wait_until(lambda: daemon.pid == call.pid)
+    call.terminate()
+    assert call.communicate() == (b"", None) and call.returncode == 0
+
+
+def test_stdio_does_not_attach_to_a_dying_daemon(new_daemon):
+    call = _as_it_dies(new_daemon(), "stdio")
+    body = b'{"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}}'
+    call.stdin.write(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+    call.stdin.flush()
+    assert call.stdout.readline().startswith(b"Content-Length")
+    call.communicate()
 
 
 def test_the_daemon_never_imports_torch_and_lets_go_of_closed_files(new_daemon, tmp_path):

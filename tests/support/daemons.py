@@ -24,9 +24,11 @@ def wait_until(condition, seconds=30):
 
 
 def is_running(pid):
+    """The main thread turns zombie first. Files and locks go only with the last thread."""
     try:
         with open(f"/proc/{pid}/stat") as status:
-            return not status.read().rpartition(") ")[2].startswith("Z")
+            is_zombie = status.read().rpartition(") ")[2].startswith("Z")
+        return not is_zombie or len(os.listdir(f"/proc/{pid}/task")) > 1
     except (FileNotFoundError, ProcessLookupError):
         return False
 
