@@ -6,6 +6,7 @@ import contextlib
 import io
 import keyword
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,13 @@ class Line:
         self.attachment = attachment
         self.fetched: dict[str, tuple[Any, object]] = {}  # with a digest, to see changes in place
         self.assigned: dict[str, Any] = {}
+        self.modes = contextlib.ExitStack()  # torch's, for as long as the line runs
+        self._required_grad: set[str] = set()
+
+    def disable_grad(self) -> None:
+        """Or a parameter could not be changed in place."""
+        if (torch := sys.modules.get("torch")) and torch.is_grad_enabled():
+            self.modes.enter_context(torch.no_grad())
 
     def entry(self, path: str) -> dict[str, Any] | None:
         try:
@@ -51,6 +59,10 @@ class Line:
             return Directory(self, path)
         if path not in self.fetched:
             value = values.fetch(self.attachment, path)
+            if entry.get("requiresGrad"):
+                self._required_grad.add(path)
+                value.requires_grad_()
+                self.disable_grad()
             self.fetched[path] = value, values.digest(value)
         return self.fetched[path][0]
 
@@ -66,6 +78,15 @@ class Line:
             ):
                 changed[path] = value
         return changed, [path for path, value in final.items() if value is _REMOVED]
+
+    def grad_changes(self) -> dict[str, bool]:
+        """Only a flag that was set on the fetched tensor counts. A new value keeps the old flag."""
+        return {
+            path: value.requires_grad
+            for path, (value, _) in self.fetched.items()
+            if self.assigned.get(path, value) is value
+            if getattr(value, "requires_grad", False) != (path in self._required_grad)
+        }
 
 
 def _dotted(path: str, directory: str) -> str:
@@ -190,32 +211,34 @@ def run(
     augmented = {node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
     read = {node.id for node in names if isinstance(node.ctx, ast.Load) or node in augmented}
     untouched = object()
-    for name, entry in entries.items():
-        if entry is not None:
-            scope[name] = line.value(entry) if name in read else untouched
-        elif name in _MODULES and name not in scope:
-            scope[name] = builtins.__import__(_MODULES[name])
-    before, output = dict(scope), io.StringIO()
-    try:
-        with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():
-            _execute(tree, scope)
-    except (Error, BrokenPipeError):
-        raise
-    except (Exception, SystemExit) as error:
-        raise Error(f"{type(error).__name__}: {error}") from None
+    with line.modes:
+        for name, entry in entries.items():
+            if entry is not None:
+                scope[name] = line.value(entry) if name in read else untouched
+            elif name in _MODULES and name not in scope:
+                scope[name] = builtins.__import__(_MODULES[name])
+        line.disable_grad()
+        before, output = dict(scope), io.StringIO()
+        try:
+            with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():
+                _execute(tree, scope)
+        except (Error, BrokenPipeError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise Error(f"{type(error).__name__}: {error}") from None
     for name, entry in entries.items():
         if entry is not None and (value := scope.pop(name, _REMOVED)) is not before[name]:
             line.assigned[entry["path"]] = value
-    changed, removed = line.changes()
+    (changed, removed), flags = line.changes(), line.grad_changes()
     # A variable remembers what it was computed from, for the edit that later uses it.
     inherited = {path for name in read for path in variables.origins.get(name, ())}
     variables.values = {name: v for name, v in scope.items() if not isinstance(v, Directory)}
     for name in entries.keys() & variables.values.keys() - _MODULES.keys():
         variables.origins[name] = inherited | set(line.fetched)
-    if changed or removed:
+    if changed or removed or flags:
         before_change()
         sources, label = [*inherited, *line.fetched], f"py {code}"
         here = attachment.directory
         script = [label] if here == "/" else [f"cd {here}", label, "cd /"]
-        values.put(attachment, changed, removed, sources, list(line.fetched), label, script)
-    return {"output": output.getvalue(), "changed": [*changed, *removed]}
+        values.put(attachment, changed, removed, sources, list(line.fetched), label, script, flags)
+    return {"output": output.getvalue(), "changed": [*(changed | flags), *removed]}

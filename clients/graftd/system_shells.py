@@ -48,13 +48,15 @@ def _on_disk(word: str) -> list[str]:
 
 def _after_file(file: str, line: str, table: Table) -> list[str]:
     suggestion, attachment = suggest(line, table), Attachment(paths.unescape(file), "completion")
-    if suggestion.kind == "path":
+    if suggestion.kind == "path" or suggestion.word.startswith("::"):
         try:
             attachment.open()
         except Error:
             return []
     found = [text for text, _, _ in candidates.Candidates(attachment, table).of(suggestion)]
     # A node's path keeps its backslashes, since graftd reads patterns in it.
+    if other := paths.split_file(suggestion.word)[0]:
+        return [paths.unescape(other) + text.removeprefix(other) for text in found]
     return found if suggestion.kind == "path" else list(map(paths.unescape, found))
 
 

@@ -41,6 +41,22 @@ def test_all_that_a_line_changed_is_one_edit(checkpoint):
     assert checkpoint.status()["unsaved"] == 0
 
 
+def test_requires_grad_is_shown_and_can_be_set(checkpoint, capsys):
+    checkpoint.py("fc.weight *= 2; print(fc.weight.requires_grad, fc.weight.numpy())")
+    assert capsys.readouterr().out == "True [0. 2. 4. 6.]\n" and torch.is_grad_enabled()
+    checkpoint.py("fc.weight.requires_grad = False; fc.bias.add_(1).requires_grad_()")
+    checkpoint.save()
+    weight = torch.nn.Parameter(torch.arange(4.0) * 2, requires_grad=False)
+    bias = torch.full((2,), 2.0, requires_grad=True)
+    expected = {"fc.weight": weight, "fc.bias": bias, "head.weight": weight, "epoch": 3}
+    assert_same(torch.load("a.pt"), expected)
+
+
+def test_a_variable_made_from_a_parameter_is_usable_in_a_later_line(daemon):
+    script = "cd fc\nrow = weight[:2]\nwhole = weight\nrow += 1; print(row.numpy(), whole.numpy())"
+    assert daemon.out(saved(tied(), "a.pt"), stdin=script) == "[1. 2.] [0. 1. 2. 3.]\n"
+
+
 def test_an_exception_changes_nothing(checkpoint):
     with pytest.raises(graftd.Error, match="ZeroDivisionError"):
         checkpoint.py("fc.bias.zero_(); epoch = 1 / 0")

@@ -24,6 +24,8 @@ def shell(daemon, terminal):
         ("param", "Count the elements"),
         ("ls model/classifier/", "float32 [5, 16]"),
         ("cat model/features.0.w", "float32 [4, 3, 3, 3]"),
+        ("cp a.pt::/model/classifier/", "float32 [5, 16]"),
+        ("diff ::model/features.0.w", "float32 [4, 3, 3, 3]"),
         ("save --sh", "split a folder's weights"),
         ("export / x --dtype bf", "bfloat16"),
         ("pwd; save old", "older\\ run.pt"),
@@ -36,6 +38,19 @@ def test_completion(shell, typed, offered):
         shell.wait_for("older run.pt")
         shell.type("\t")
     shell.wait_for(offered)
+
+
+def test_completion_in_another_file_lets_go_of_it(daemon, shell):
+    other = os.path.realpath(saved({"encoder.weight": torch.ones(2)}, "b.pt"))
+
+    def is_open():
+        return other in [session["file"] for session in daemon.json("daemon", "status")["sessions"]]
+
+    shell.type("cp b.pt::enc")
+    shell.wait_for("encoder/")
+    assert is_open()
+    shell.type(" mod")
+    shell.wait_until(lambda: not is_open())
 
 
 def test_history_is_saved_and_can_be_searched(daemon, terminal, shell):

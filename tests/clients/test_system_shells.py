@@ -36,3 +36,6 @@ def test_files_commands_flags_and_nodes_complete(daemon, terminal, name):
         shell.wait_for(completed)
     shell.type("\r")
     shell.wait_for("\n80\n")
+    shell.wait_for_prompt()
+    shell.type("graftd my\\ run.pt diff my\\ run.pt::/opt\t")
+    shell.wait_for("run.pt::/optimizer/")

@@ -86,6 +86,16 @@ def test_resharding_removes_the_superseded_files_and_nothing_else(opened, folder
     assert_computes_like(folder, llama())
 
 
+def test_an_adapter_is_not_split_into_shards_that_peft_cannot_load(daemon):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(llama(), config).save_pretrained("adapter")
+    assert "PEFT" in daemon.error("adapter", "save", "--shard", "1KB")
+    daemon.run("adapter", "save", "copy/", "--shard", "1GB")
+    assert peft.PeftModel.from_pretrained(llama(), "copy").active_adapters == ["default"]
+
+
 def test_other_files_come_along_as_copies(opened, folder, tmp_path):
     opened(folder).save("copy/")
     assert (tmp_path / "copy/extras/notes.txt").read_text() == "kept"

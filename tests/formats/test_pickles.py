@@ -175,6 +175,14 @@ def test_export_gives_a_file_that_the_safe_loader_takes(opened):
     )
 
 
+def test_what_the_safe_loader_cannot_take_is_named(daemon):
+    saved({"day": datetime.date(2020, 1, 2), "n": 1}, "a.pt")
+    export = "a.pt", "export", "/", "b.pt", "--weights-only"
+    assert "safe loader cannot take 1 value:\n  /day" in daemon.error(*export)
+    daemon.run(*export, "--lossy")
+    assert torch.load("b.pt", weights_only=True) == {"n": 1}
+
+
 def _doubling(levels):
     return functools.reduce(lambda inner, _: [inner, inner], range(levels), [])
 

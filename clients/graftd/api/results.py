@@ -215,6 +215,7 @@ class Entry(TypedDict):
     parameters: NotRequired[int]
     bytes: NotRequired[int]
     device: NotRequired[str]
+    requiresGrad: NotRequired[bool]
     resident: NotRequired[str]
     preview: NotRequired[str]
     note: NotRequired[str]

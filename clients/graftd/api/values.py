@@ -131,8 +131,10 @@ def put(
     unchanged: Sequence[str] = (),
     label: str | None = None,
     script: Sequence[str] = (),
+    requires_grad: dict[str, bool] | None = None,
 ) -> list[str]:
     """Returns the notices."""
+    flags = (requires_grad or {}).items()
     attachment.open()
     uploader = _Uploader(attachment)
     try:
@@ -155,6 +157,8 @@ def put(
         "unchanged": list(unchanged),
         "label": label,
         "script": list(script),
+        "freeze": [path for path, flag in flags if not flag],
+        "unfreeze": [path for path, flag in flags if flag],
     }
     notices: list[str] = attachment.ask("put", params)["notices"]
     attachment.find_footing()

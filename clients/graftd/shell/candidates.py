@@ -1,5 +1,6 @@
 """Find the candidates for a suggestion."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
@@ -35,56 +36,75 @@ def on_disk(word: str) -> Iterator[Candidate]:
             )
 
 
+def _children(
+    attachment: Attachment, typed: str, start: str, separator: str, only_directories: bool
+) -> list[Candidate]:
+    """Entries of the directory that `typed` names, which ends in the separator or is empty."""
+    directory = paths.join(
+        attachment.directory, typed.removesuffix(".") if separator == "." else typed
+    )
+    prefix = paths.unescape(start)
+    params = {
+        "path": directory,
+        "prefix": prefix,
+        "limit": _MOST,
+        "all": prefix.startswith("_"),
+    }
+    try:
+        listing = attachment.peek("ls", params)
+    except Error:
+        return []
+    candidates = []
+    for entry in listing["entries"] if listing["directory"] else ():
+        name = paths.split(entry["path"])[-1] + separator * (entry["kind"] == "directory")
+        if entry["kind"] == "tensor":
+            remark = f"{entry['dtype']} {entry['shape']}"
+        else:
+            remark = entry.get("preview") or counted(entry.get("children", 0), "entry")
+        if entry["directory"] or not only_directories:
+            candidates.append((typed + name, name, remark[:40]))
+    return candidates
+
+
+def _nodes(attachment: Attachment, word: str, only_directories: bool) -> list[Candidate]:
+    for separator in "/.":
+        start = paths.split(word, separator)[-1]
+        typed = word[: len(word) - len(start)]
+        if (separator == "/" or (typed and "/" not in start)) and (
+            found := _children(attachment, typed, start, separator, only_directories)
+        ):
+            return found
+    return []
+
+
 class Candidates:
     def __init__(self, attachment: Attachment, table: Table) -> None:
         self._attachment = attachment
         self._table = table
+        self._other: tuple[str, Attachment] | None = None  # open while a path in it is typed
 
-    def _children(
-        self, typed: str, start: str, separator: str, only_directories: bool
-    ) -> list[Candidate]:
-        """Entries of the directory that `typed` names, which ends in the separator or is empty."""
-        directory = paths.join(
-            self._attachment.directory, typed.removesuffix(".") if separator == "." else typed
-        )
-        prefix = paths.unescape(start)
-        params = {
-            "path": directory,
-            "prefix": prefix,
-            "limit": _MOST,
-            "all": prefix.startswith("_"),
-        }
-        try:
-            listing = self._attachment.peek("ls", params)
-        except Error:
-            return []
-        candidates = []
-        for entry in listing["entries"] if listing["directory"] else ():
-            name = paths.split(entry["path"])[-1] + separator * (entry["kind"] == "directory")
-            if entry["kind"] == "tensor":
-                remark = f"{entry['dtype']} {entry['shape']}"
-            else:
-                remark = entry.get("preview") or counted(entry.get("children", 0), "entry")
-            if entry["directory"] or not only_directories:
-                candidates.append((typed + name, name, remark[:40]))
-        return candidates
-
-    def _nodes(self, word: str, only_directories: bool) -> list[Candidate]:
-        for separator in "/.":
-            start = paths.split(word, separator)[-1]
-            typed = word[: len(word) - len(start)]
-            if (separator == "/" or (typed and "/" not in start)) and (
-                found := self._children(typed, start, separator, only_directories)
-            ):
-                return found
-        return []
+    def _in_other(self, file: str, word: str) -> list[Candidate]:
+        """In a private session, since FILE::PATH means the file as it is on disk."""
+        if file and self._other is None:
+            self._other = file, Attachment(paths.unescape(file), "completion", private=True)
+            with contextlib.suppress(Error):
+                self._other[1].open()
+        start, attachment = file + "::", self._other[1] if self._other else self._attachment
+        found = _nodes(attachment, word.removeprefix(start), False)
+        return [(start + text, shown, remark) for text, shown, remark in found]
 
     def of(self, suggestion: Suggestion) -> list[Candidate]:
         kind, word, _, command, parameter = suggestion
-        if kind == "path" and command:
-            return self._nodes(word, command.name == "cd") or [*on_disk(word)] * (
-                command.name == "cp"
-            )
+        name = command.name if command else None
+        takes_other = kind == "checkpoint" or (kind, name) == ("path", "cp")
+        file = paths.split_file(word)[0] if takes_other else None
+        if self._other and self._other[0] != file:
+            self._other[1].disconnect()
+            self._other = None
+        if file is not None:
+            return self._in_other(file, word)
+        if kind == "path":
+            return _nodes(self._attachment, word, name == "cd") or [*on_disk(word)] * takes_other
         if kind in ("file", "named file", "checkpoint"):
             return list(on_disk(word))
         if kind == "command":

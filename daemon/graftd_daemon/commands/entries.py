@@ -34,6 +34,7 @@ class Entry(Record, kw_only=True, omit_defaults=True):
     parameters: int | None = None
     bytes: int | None = None
     device: str | None = None
+    requires_grad: bool = False
     resident: str | None = None
     preview: str | None = None
     note: str | None = None
@@ -71,6 +72,7 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
         )
         entry.parameters, entry.bytes = value.count, value.nbytes
         entry.device = paths.printable(value.device)
+        entry.requires_grad = value.traits.requires_grad
         entry.type = value.encoding if isinstance(value, Encoded) else None
         copy = call.session.residency.copy_of(value.parts[0].storage.data) if value.parts else None
         entry.resident = copy.block.device if copy else None

@@ -14,7 +14,7 @@ from graftd_daemon.core.fingerprints import fingerprint
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import dense
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.uploads import Premises
+from graftd_daemon.core.uploads import Premises, RequireGrad
 from graftd_daemon.formats import archive, plain_pickle, torch_zip
 from graftd_daemon.sessions.clients import Read
 from graftd_daemon.sessions.transfers import Upload
@@ -115,6 +115,8 @@ def put(
     unchanged: Annotated[tuple[str, ...], Param("refuse if these changed since their fetch")] = (),
     label: Annotated[str | None, Param("what the log shows for this edit")] = None,
     script: Annotated[tuple[str, ...], Param("lines that would make this edit again")] = (),
+    freeze: Annotated[tuple[str, ...], Param("tensors whose requires_grad becomes false")] = (),
+    unfreeze: Annotated[tuple[str, ...], Param("tensors whose requires_grad becomes true")] = (),
 ) -> None:
     """Set nodes to values from a program.
 
@@ -141,6 +143,10 @@ def put(
     targets = [selection.destination(root, text) for text in paths]
     removed = [selection.select_one(root, text)[0] for text in remove]
     assignments = uploads.assignments(root, list(zip(targets, nodes, strict=True)), removed)
+    for flag, texts in ((False, freeze), (True, unfreeze)):
+        if tensors := tuple(selection.select_one(root, text)[0] for text in texts):
+            assignments.append(RequireGrad(tensors, flag))
+            targets += tensors
     changes = [_premises(call, computed_from, unchanged), *assignments]
     for change in changes if assignments else ():
         call.edit.apply(change)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from graftd_daemon.core import dtypes, keys, task, tree
-from graftd_daemon.core.changes import Change, Put, Remove, rewrite_tied, tensor_at
+from graftd_daemon.core.changes import Change, Put, Remove, Rewrite, rewrite_tied, tensor_at
 from graftd_daemon.core.editing import Remark
 from graftd_daemon.core.fingerprints import fingerprint
 from graftd_daemon.core.follow import anatomy
@@ -27,17 +27,20 @@ class Premises(Remark, frozen=True):
                 raise ConflictError(f"it was computed from {paths.spell(path)}, which has changed")
 
 
+def _is_differentiable(tensor: AnyTensor) -> bool:
+    return tensor.dtype in dtypes.FLOATS or tensor.dtype in dtypes.COMPLEX_PARTS
+
+
 def _in_place_of(old: AnyTensor, new: AnyTensor) -> AnyTensor:
     """New values, with what the file knew of the old tensor and a program does not carry."""
     if (old.traits.family == "numpy") != (new.traits.family == "numpy"):
         return replace(new, traits=replace(new.traits, layout=old.traits.layout))
-    differentiable = new.dtype in dtypes.FLOATS or new.dtype in dtypes.COMPLEX_PARTS
     traits = replace(
         old.traits,
         family=new.traits.family,
         conjugate=new.traits.conjugate,
         negative=new.traits.negative,
-        requires_grad=old.traits.requires_grad and differentiable,
+        requires_grad=old.traits.requires_grad and _is_differentiable(new),
     )
     device = old.device if old.parts else "cpu"
     parts = tuple(replace(part, storage=replace(part.storage, device=device)) for part in new.parts)
@@ -77,6 +80,18 @@ class Substitute(Change, frozen=True):
             f"set {paths.spell(path)} to a {tensor.dtype} tensor of shape {list(tensor.shape)}"
             for path, tensor in zip(self.targets, self.tensors, strict=True)
         ]
+
+
+class RequireGrad(Rewrite, frozen=True):
+    flag: bool
+
+    def rewrite(self, tensor: AnyTensor, path: Path) -> AnyTensor:
+        if self.flag and not _is_differentiable(tensor):
+            raise UsageError(f"{paths.spell(path)} is {tensor.dtype}, which has no gradient")
+        return replace(tensor, traits=replace(tensor.traits, requires_grad=self.flag))
+
+    def describe(self) -> list[str]:
+        return [f"{paths.spell(path)} -> requires_grad={self.flag}" for path in self.targets]
 
 
 def _by_key(node: Node) -> dict[str, Located]:

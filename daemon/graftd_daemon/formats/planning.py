@@ -21,6 +21,7 @@ class Job:
     shard_bytes: int | None = None
     shard_format: str | None = None
     dtype: str | None = None  # set if every floating-point tensor was converted to it
+    loader: str | None = None  # set if it takes less than the format can hold
     lost: list[str] = field(default_factory=list)
 
     def spell(self, path: Path) -> str:

@@ -50,7 +50,9 @@ def state_dict(job: Job) -> Node:
 def weights_only(job: Job) -> Node:
     """The same values in the plain types that torch's safe loader takes."""
     task.notice("objects became dicts, and NumPy values became tensors and numbers")
-    return _plain(job, (), job.root) or build(new_dict(), ())
+    root = _plain(job, (), job.root) or build(new_dict(), ())
+    job.loader = "torch's safe loader" if job.lost else None
+    return root
 
 
 def _plain(job: Job, path: Path, node: Node) -> Node | None:

@@ -34,7 +34,8 @@ def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
     if job.lost:
         lines = [f"  {line}" for line in job.lost[:20]]
         lines += [f"  and {len(job.lost) - 20:,} more"] * (len(job.lost) > 20)
-        heading = f"{target.title} cannot hold {counted(len(job.lost), 'value')}"
+        limit = f"{job.loader} cannot take" if job.loader else f"{target.title} cannot hold"
+        heading = f"{limit} {counted(len(job.lost), 'value')}"
         if not lossy:
             advice = "Add --lossy to leave them out, or `export` a directory that has only tensors"
             raise LossyError("\n".join([heading + ":", *lines, advice]))

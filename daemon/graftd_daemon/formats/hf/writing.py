@@ -72,6 +72,8 @@ def _file_names(source: Folder | None, torch: bool, count: int) -> tuple[list[st
     stem = stem if old == extension else _STEMS.get(stem, stem)
     if count == 1:
         return [stem + extension], stem + extension
+    if stem == "adapter_model":
+        raise UsageError("PEFT loads an adapter only from one file, so it cannot be sharded")
     names = [f"{stem}-{number + 1:05}-of-{count:05}{extension}" for number in range(count)]
     return names, stem + extension + _INDEX
 
