@@ -119,6 +119,30 @@ def test_keras_loads_edited_layers_with_the_right_weights(
     np.testing.assert_equal(tensorflow(keras_outputs, package, "read", file, ["z", "c"]), expected)
 
 
+def optimizer_state(tf, package, is_written):
+    keras = __import__(package)
+    if is_written:
+        layers = [keras.layers.Dense(4, name=name) for name in ("a", "a_b", "c")]
+        model, x = keras.Sequential([keras.Input((4,)), *layers]), np.eye(4, dtype="f4")
+        model.compile("adam", keras.losses.MeanSquaredError())
+        model.train_on_batch(x, x)
+        model.save("m.h5")
+    values = keras.models.load_model("m.h5").optimizer.variables
+    if package == "keras":  # it restores no optimizer from an .h5 file, edited or not
+        with __import__("h5py").File("m.h5") as file:
+            group = file["optimizer_weights"]
+            values = [group[name][()] for name in group.attrs["weight_names"]]
+    return [np.array(value) for value in values if value.shape != ()]
+
+
+@pytest.mark.parametrize("package", ["tf_keras", "keras"])
+def test_a_removed_layers_slots_go_with_it(daemon, tensorflow, package):
+    before = tensorflow(optimizer_state, package, True)
+    assert "removes 4 slots" in daemon.run("m.h5", "-c", "rm model_weights/a; save").stderr
+    assert len(before) == 12 and all(moment.any() for moment in before)
+    np.testing.assert_equal(tensorflow(optimizer_state, package, False), before[4:])
+
+
 def test_dimension_scales_stay_attached_and_a_string_can_be_set(daemon):
     with h5py.File("a.h5", "w") as file:
         file["values"], file["x"], file["note"] = np.ones(3), np.arange(3), "old"

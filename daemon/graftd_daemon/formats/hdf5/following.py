@@ -111,7 +111,10 @@ def _origins(root: Node, group: str) -> dict[Path, Path]:
 
 
 def _orphaned_slots(before: Node, after: Node) -> tuple[Path, ...]:
-    """Keras 2 restores slots by position, and names each after its weight."""
+    """An `.h5` file's slots are restored by position, and each is named after its weight.
+
+    Keras 2 writes Adam/m/dense/kernel, and Keras 3 writes adam/dense_kernel_momentum.
+    """
     if not (slots := _origins(after, _OPTIMIZER)):
         return ()
 
@@ -121,10 +124,13 @@ def _orphaned_slots(before: Node, after: Node) -> tuple[Path, ...]:
     old, new = (
         {spelled(p[2:]) for p in _origins(r, "model_weights").values()} for r in (before, after)
     )
-    orphans = []
+    orphans, flat = [], {"_".join(weight): weight for weight in old}
     for at, origin in slots.items() if old - new else ():
         name = spelled(origin)
         runs = (name[a:b] for a in range(len(name)) for b in range(a + 2, len(name) + 1))
-        weight = max(old.intersection(runs), key=len, default=None)
+        starts = (name[-1].rsplit("_", n)[0] for n in range(1, name[-1].count("_") + 1))
+        weight = max(old.intersection(runs), key=len, default=None) or next(
+            filter(None, map(flat.get, starts)), None
+        )
         orphans += [at] if weight and weight not in new else []
     return tuple(orphans)
