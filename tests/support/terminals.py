@@ -1,6 +1,7 @@
 """A real pseudo-terminal, and the screen that a person would see on it."""
 
 import contextlib
+import signal
 import time
 
 import pexpect
@@ -16,7 +17,12 @@ class Terminal:
             settings.pop(name, None)
         command = [*program, *map(str, words)]
         self.process = pexpect.spawn(
-            command[0], command[1:], env=settings, dimensions=(rows, columns)
+            command[0],
+            command[1:],
+            env=settings,
+            dimensions=(rows, columns),
+            # A test run in the background would otherwise pass on that it ignores Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self.process.delaybeforesend = None
         self.screen = pyte.Screen(columns, rows)
