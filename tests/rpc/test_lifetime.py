@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.daemons import GRAFTD, is_running, wait_until
+from support.daemons import GRAFTD, is_running, open_files, wait_until
 from support.samples import saved
 
 
@@ -133,10 +133,4 @@ def test_the_daemon_never_imports_torch_and_lets_go_of_closed_files(new_daemon, 
     )
     pid = daemon.pid
     assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
-    wait_until(
-        lambda: (
-            not any(
-                str(tmp_path) in os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()
-            )
-        )
-    )
+    wait_until(lambda: not any(str(tmp_path) in name for name in open_files(pid)))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.daemons import GRAFTD
+from support.daemons import GRAFTD, open_files
 from support.samples import saved
 from support.wire import RpcError
 
@@ -214,15 +214,14 @@ def test_a_client_of_another_version_is_told_and_restarts_nothing(daemon, file):
     assert daemon.pid == pid
 
 
-def test_everything_is_private_and_no_port_is_open(daemon, file):
+def test_everything_is_private_and_no_port_is_open(new_daemon, file):
+    daemon = new_daemon()  # in the shared one's home, earlier tests' files come and go
     daemon.run(file, "rm", "w")
     for folder, _, names in os.walk(daemon.home):
         for path in (folder, *(os.path.join(folder, name) for name in names)):
             assert stat.S_IMODE(os.stat(path).st_mode) & 0o077 == 0, path
     pid = daemon.pid
-    held = {
-        os.path.realpath(link).rpartition("[")[2][:-1] for link in Path(f"/proc/{pid}/fd").iterdir()
-    }
+    held = {name.removeprefix("socket:[")[:-1] for name in open_files(pid)}
     for table in Path(f"/proc/{pid}/net").glob("tcp*"):
         assert held.isdisjoint(line.split()[9] for line in table.read_text().splitlines()[1:])
 

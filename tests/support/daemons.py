@@ -33,6 +33,15 @@ def is_running(pid):
         return False
 
 
+def open_files(pid):
+    """What each descriptor names, but for those that close while they are listed."""
+    names = []
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            names.append(os.readlink(f"/proc/{pid}/fd/{number}"))
+    return names
+
+
 def status_bytes(pid, field):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024
