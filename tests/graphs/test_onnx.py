@@ -111,3 +111,12 @@ def test_tensorboard_reads_the_graph_and_histograms(daemon, model):
     histogram = event.histogram_value
     assert (event.step, sum(histogram.bucket), histogram.max) == (7, 3000, weight.max())
     assert histogram.sum_squares == pytest.approx(float(weight.square().sum()), rel=1e-5)
+
+
+def test_values_and_outputs_are_renamed(daemon, model):
+    [wanted] = run(model, x=X, flag=np.array(True))
+    assert "already uses the name b" in daemon.error(model, "mv", "y", "b")
+    daemon.run(model, "-c", "mv y logits; mv e summed; save b.onnx")
+    graph = onnx.load("b.onnx").graph
+    assert (graph.output[0].name, graph.node[-2].output) == ("logits", ["summed"])
+    np.testing.assert_equal(run("b.onnx", x=X, flag=np.array(True))[0], wanted)

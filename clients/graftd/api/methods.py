@@ -564,7 +564,7 @@ class Methods:
 
         An existing directory receives each source under its own name, and a list receives it at
         its end. Entries keep their place in the file's order, and a state dict's `_metadata`
-        follows.
+        follows. In an ONNX model it also renames a value, such as an output of the graph.
         """
         return cast(
             "results.Edited",

@@ -8,11 +8,12 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Force, edit
 from graftd_daemon.core import renaming, selection, tree
 from graftd_daemon.core.changes import Copy, Move, Pairs, Remove
+from graftd_daemon.core.graph import addressing
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_protocol import paths
-from graftd_protocol.errors import ExistsError, UsageError
+from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
 
 Sources = Annotated[list[str], Arg("SRC", "path", "nodes or patterns")]
@@ -77,10 +78,17 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
     """Move or rename nodes.
 
     An existing directory receives each source under its own name, and a list receives it at its
-    end. Entries keep their place in the file's order, and a state dict's `_metadata` follows.
+    end. Entries keep their place in the file's order, and a state dict's `_metadata` follows. In an
+    ONNX model it also renames a value, such as an output of the graph.
     """
     root, pairs = call.root, list[tuple[Path, Path]]()
-    selected = [path for path, _ in select_all(root, sources)]
+    try:
+        selected = [path for path, _ in select_all(root, sources)]
+    except NotFoundError:
+        if sources[1:] or not (change := addressing.value_renaming(root, sources[0], destination)):
+            raise
+        call.edit.apply(change)
+        return
     into = selection.destination(root, destination)
     if len(selected) > 1:  # `mv * backbone/` may match the destination too
         selected = [path for path in selected if path != into]

@@ -169,7 +169,10 @@ def split_index(text: str) -> tuple[str, geometry.Index | None]:
 def select(root: Node, text: str) -> list[Located]:
     """Every node that a path or pattern names, in natural order. No match is an error."""
     if "::" in text and paths.split_file(text)[0] is not None:
-        raise UsageError(f"{text} is in another checkpoint, which this command does not take")
+        raise UsageError(
+            f"{text} is in another checkpoint, which this command does not take; "
+            "write \\:\\: if the colons are part of a name"
+        )
     found: dict[Path, Node] = {}
     for choice in expand_braces(text):
         matches = _match(root, choice)

@@ -2,7 +2,9 @@
 
 from graftd_daemon.core import selection
 from graftd_daemon.core.graph.checking import spelled
-from graftd_daemon.core.graph.view import Graph, Port, Vertex, split_number
+from graftd_daemon.core.graph.splicing import RenameValue
+from graftd_daemon.core.graph.view import Graph, Port, Vertex, dialect_of, graph_of, split_number
+from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -28,6 +30,20 @@ def locate(graph: Graph, text: str) -> list[Path]:
         if port := _by_name(graph, text):
             return [port.vertex.path]
         raise
+
+
+def value_renaming(root: Node, text: str, destination: str) -> RenameValue | None:
+    """If `text` is no path, but the name of a value that differs from its node's."""
+    dialect = dialect_of(root)
+    if dialect is None or dialect.numbers_outputs:
+        return None
+    port = _by_name(graph_of(root), text)
+    if port is None or port.name == port.vertex.operation.label:
+        return None
+    names = paths.parse(destination)
+    if not names:
+        raise UsageError("a value needs a name")
+    return RenameValue(port.vertex.path, port.name, dialect.name_at(names, port.name))
 
 
 def _scope_output(graph: Graph, path: Path) -> Port:

@@ -22,7 +22,7 @@ from graftd_daemon.core.graph.view import Graph, Vertex, graph_of
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Value
 from graftd_protocol import paths
-from graftd_protocol.errors import ConflictError, NotFoundError
+from graftd_protocol.errors import ConflictError, ExistsError, NotFoundError
 from graftd_protocol.paths import Path
 
 
@@ -56,6 +56,27 @@ class _Workpiece:
         operation = self.now(vertex)
         if any(name in names for name in operation.captures + operation.mentions):
             self.operations[vertex] = self.graph.dialect.relinked(operation, names)
+
+    def rename(self, vertex: Vertex, name: str, outputs: tuple[str, ...]) -> dict[str, str]:
+        """Returns the new name of each value that has one."""
+        old = self.now(vertex)
+        own = dict(zip(old.provides, outputs or (name,), strict=True))
+        declarations = tuple(replace(d, name=own.get(d.name, d.name)) for d in old.declarations)
+        self.update(vertex, name=name, outputs=outputs, declarations=declarations)
+        return {before: after for before, after in own.items() if before != after}
+
+    def follow(self, names: Mapping[str, str], readers: list[Vertex]) -> None:
+        base, renamed = self.graph.wiring.base, names.keys()
+
+        def followed(references: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(names.get(base(r), base(r)) + r[len(base(r)) :] for r in references)
+
+        for vertex in readers:
+            old = vertex.operation
+            if not renamed.isdisjoint(map(base, old.inputs + old.controls)):
+                self.update(vertex, inputs=followed(old.inputs), controls=followed(old.controls))
+            if old.mentions or old.captures:
+                self.relink(vertex, names)
 
     def finish(self, others: Mapping[Path, Value | None]) -> Node:
         values: dict[Path, Value | None] = {
@@ -174,26 +195,39 @@ class Relabel(GraphChange, frozen=True):
             vertex = work.vertex(path)
             old = vertex.operation
             name, outputs = graph.dialect.named(old, label, self.copied)
-            own = dict(zip(old.provides, outputs or (name,), strict=True))
             kept = (d for d in old.declarations if not (self.copied and d.role == OUTPUT))
-            declarations = tuple(replace(d, name=own.get(d.name, d.name)) for d in kept)
-            work.update(vertex, name=name, outputs=outputs, declarations=declarations)
-            names |= {before: after for before, after in own.items() if before != after}
-        base, renamed = graph.wiring.base, names.keys()
-
-        def follow(references: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(names.get(base(r), base(r)) + r[len(base(r)) :] for r in references)
-
-        for vertex in list(work.operations) if self.copied else graph.vertices:
-            old = vertex.operation
-            if not renamed.isdisjoint(map(base, old.inputs + old.controls)):
-                work.update(vertex, inputs=follow(old.inputs), controls=follow(old.controls))
-            if old.mentions or old.captures:
-                work.relink(vertex, names)
+            work.update(vertex, declarations=tuple(kept))
+            names |= work.rename(vertex, name, outputs)
+        work.follow(names, list(work.operations) if self.copied else graph.vertices)
         return work.finish({})
 
     def touched(self) -> list[Path]:
         return [path for path, _ in self.labels]
+
+
+class RenameValue(GraphChange, frozen=True):
+    """For a format whose values have names of their own. The node stays where it is."""
+
+    node: Path
+    old: str
+    new: str
+
+    def apply(self, root: Node) -> Node:
+        work = _Workpiece(root)
+        graph, vertex = work.graph, work.vertex(self.node)
+        if self.old not in vertex.operation.outputs:
+            raise NotFoundError(f"{vertex} has no output called {self.old}")
+        if graph.port(self.new) or any(self.new in v.operation.inner_names for v in graph.vertices):
+            raise ExistsError(f"the graph already uses the name {self.new}; choose another")
+        outputs = tuple(self.new if name == self.old else name for name in vertex.operation.outputs)
+        work.follow(work.rename(vertex, vertex.operation.name, outputs), graph.vertices)
+        return work.finish({})
+
+    def touched(self) -> list[Path]:
+        return [self.node]
+
+    def describe(self) -> list[str]:
+        return [f"rename the value {self.old} of {paths.spell(self.node)} to {self.new}"]
 
 
 class Adopt(GraphChange, frozen=True):
