@@ -6,7 +6,7 @@ import json
 import socket
 
 from graftd_protocol import framing, locations
-from graftd_protocol.errors import CancelledError, DaemonError, from_code
+from graftd_protocol.errors import CancelledError, DaemonError, UsageError, from_code
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +52,10 @@ class Connection:
         return json.loads(body)
 
     def _send(self, message: Json) -> None:
-        frame = self._encode({"jsonrpc": "2.0", **message})
+        try:
+            frame = self._encode({"jsonrpc": "2.0", **message})
+        except (TypeError, OverflowError) as error:
+            raise UsageError(f"an argument is not of a type that commands take: {error}") from None
         try:
             self._peer.sendall(frame)
         except OSError:

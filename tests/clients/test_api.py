@@ -195,3 +195,13 @@ def test_a_state_dict_stays_flat_and_in_order_whatever_is_assigned(opened):
     result = torch.load("a.pt")
     assert list(result["model"]) == list(state["model"]) and result["model"]._metadata
     assert result["labels"] == {0: "cat", (1, 2): "dog", "a.b": None}
+
+
+def test_arguments_may_be_torchs_own_dtypes_and_devices(opened):
+    ckpt = opened(_step(1.0))
+    ckpt.cast("/a", torch.bfloat16)
+    ckpt.device("/a", torch.device("cuda", 1))
+    [entry] = ckpt.ls("/a")["entries"]
+    assert (entry["dtype"], entry["device"]) == ("bfloat16", "cuda:1")
+    with pytest.raises(graftd.UsageError, match="not of a type that commands take"):
+        ckpt.cast("/a", object())

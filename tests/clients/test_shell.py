@@ -86,6 +86,13 @@ def test_two_terminals_and_a_script_see_each_others_edits(daemon, terminal, open
     assert "the session keeps 2 unsaved edits" in shell.text
 
 
+def test_clear_clears_the_screen(shell):
+    shell.enter("ls")
+    shell.wait_for("optimizer/")
+    shell.enter("clear")
+    shell.wait_until(lambda: shell.text.startswith("a.pt:/>") and "optimizer" not in shell.text)
+
+
 def test_overwriting_asks(shell):
     saved({}, "b.pt")
     shell.enter("save b.pt")

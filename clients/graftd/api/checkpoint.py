@@ -30,6 +30,14 @@ def _warn(notices: list[str]) -> None:
         warnings.warn(text, stacklevel=3)
 
 
+def _named(value: object) -> object:
+    """A dtype or a device of torch or NumPy, as the name that commands take."""
+    kind = type(value)
+    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
+    return str(value) if kind.__module__ == "numpy.dtypes" else value
+
+
 class Checkpoint(Methods):
     """Every command is a method, which returns the protocol's result as a dict.
 
@@ -88,7 +96,11 @@ class Checkpoint(Methods):
 
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         attachment = self._attachment
-        given = {key: value for key, value in params.items() if value is not None or key == "value"}
+        given = {
+            key: _named(value)
+            for key, value in params.items()
+            if value is not None or key == "value"
+        }
         command = _table().commands[name]
         is_change = command.kind in ("edit", "control")
         with self._editing if is_change else contextlib.nullcontext(), self._interruptible():

@@ -13,6 +13,7 @@ from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.shortcuts import clear
 from prompt_toolkit.styles import Style
 
 from graftd import grammar
@@ -140,7 +141,9 @@ class Shell:
             try:
                 for line in self._read().splitlines():
                     for statement in grammar.statements(line, interpreter.table.commands):
-                        if not interpreter.has_exited:
+                        if statement == ("clear", False):  # or it would be taken for `close`
+                            clear()
+                        elif not interpreter.has_exited:
                             interpreter.execute(statement)
             except EOFError:
                 return
