@@ -179,3 +179,13 @@ def test_edits_that_wait_for_their_file_are_listed(new_daemon):
     os.rename("a.pt", "b.pt")
     assert "edits are kept" in daemon.error("a.pt", "ls")
     assert daemon.json("daemon", "status")["recoverable"] == [os.path.realpath("a.pt")]
+
+
+def test_undo_brings_back_what_a_lossy_save_left_out(new_daemon):
+    daemon, state = new_daemon(), {"w": torch.ones(2), "epoch": 3}
+    daemon.run(saved(state, "a.pt"), "-c", "save --format safetensors --lossy")
+    assert daemon.out("a.pt", "log", "--script") == ""
+    daemon.run("a.pt", "undo")
+    daemon.kill()
+    daemon.run("a.pt", "save", "--format", "torch")
+    assert_same(torch.load("a.pt"), state)

@@ -86,7 +86,7 @@ class History(Struct, frozen=True, eq=False):
             if step.record.action == "revert":
                 for record in newest_first(step.state.unsaved):
                     records.pop(record, None)
-            else:
+            elif step.record.action != "save":
                 records[step.record] = None
         return list(records)
 
@@ -114,11 +114,16 @@ class History(Struct, frozen=True, eq=False):
     def reverted(self, author: str, command: str = "revert") -> "History":
         return self.stepped(self.record("revert", author, command), self.saved)
 
-    def saved_as(self, root: Node, author: str, command: str, action: str = "save") -> "History":
-        """The file now holds `root`. Undo still reaches the states before it."""
+    def saved_as(
+        self, root: Node, author: str, command: str, action: str = "save", lossy: bool = False
+    ) -> "History":
+        """The file now holds `root`. Undo still reaches the states before it.
+
+        A save that left values out is itself a step, so that undo brings them back.
+        """
         record = self.record(action, author, command)
         state = State(root, record.revision, root)
-        return replace(self.logged(record, state), saved=state)
+        return replace((self.stepped if lossy else self.logged)(record, state), saved=state)
 
     def next_step(self, action: str) -> Step | None:
         stack = self.done if action == "undo" else self.undone

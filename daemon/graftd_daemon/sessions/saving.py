@@ -60,6 +60,12 @@ def _target(session: Session, request: Request, root: Node, origin: Path) -> tup
     if is_own and request.format is None:
         target = table.named(source.format)
     elif is_folder and not (request.format and target.writes_folders):
+        own = table.named(source.format) if source.format in ("saved-model", "dcp") else None
+        if own and not (request.format or origin):
+            task.notice(
+                "a DEST that ends in / is a Hugging Face folder, which gets only the weights; "
+                f"`--format {own.name}` writes {own.title}"
+            )
         job.shard_format, target = request.format, table.named("hf")
     if target.writes_folders and not is_own and os.path.isdir(destination):
         for other in table.FORMATS:
@@ -192,12 +198,12 @@ def save(
             task.notice(f"this save includes edits by {listed(others)}")
         if written.checkpoint.path == session.path:
             _mention_edits_nearby(registry, session, bool(history.state.unsaved))
-            session.adopt_save(client, written.checkpoint, session, command)
+            session.adopt_save(client, written.checkpoint, session, command, bool(job.lost))
             return written, session
         new = registry.open(client, written.checkpoint.path, session.private, written.checkpoint)
         with new.changing(client):
             if not new.unsaved_count:
-                new.adopt_save(client, written.checkpoint, session, command)
+                new.adopt_save(client, written.checkpoint, session, command, bool(job.lost))
     if history.state.unsaved and not others:
         reverted = history.reverted(client.author, f"revert: saved as {written.file}")
         if batch := session.batch_of(client):

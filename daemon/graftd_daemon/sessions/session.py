@@ -194,12 +194,15 @@ class Session:
             self._journal.note_save(stamps)
 
     def adopt_save(
-        self, client: Client, checkpoint: Checkpoint, source: "Session", command: str
+        self, client: Client, checkpoint: Checkpoint, source: "Session", command: str, lossy: bool
     ) -> None:
         """The file now holds what `client` saw in `source`, which is this session or another."""
         history = source.view(client)
         history = replace(history, revision=max(history.revision, self.history.revision))
-        written, saved = history.root, history.saved_as(checkpoint.root, client.author, command)
+        written, saved = (
+            history.root,
+            history.saved_as(checkpoint.root, client.author, command, lossy=lossy),
+        )
         if self._journal:
             self._journal.restart(checkpoint, saved.revision, written, source._journal)
         if source is not self:
