@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 import torch
 from flax import serialization
@@ -67,3 +68,23 @@ def test_large_arrays_are_chunked_as_flax_does(tmp_path, monkeypatch):
     writing.execute(plan, copy, lambda _: None, True)
     assert b"__msgpack_chunked_array__" in Path(copy).read_bytes()
     assert_same(load(copy), {"w": array})
+
+
+def _train_state(*widths):
+    params = {f"Dense_{n}": {"kernel": np.full((w, 2), w, "f4")} for n, w in enumerate(widths)}
+    optimizer = optax.adam(0.1)
+    return {"params": params, "opt_state": optimizer.update(params, optimizer.init(params))[1]}
+
+
+def test_optax_moments_follow_their_parameters(daemon):
+    Path("state").write_bytes(serialization.to_bytes(_train_state(1, 2, 3)))
+    script = "rm --renumber params/Dense_1; resize params/Dense_0/kernel 4; save"
+    assert "the optimizer follows" in daemon.run("state", "-c", script).stderr
+    wanted = _train_state(4, 3)
+    moments = serialization.from_bytes(wanted, Path("state").read_bytes())["opt_state"][0]
+    assert np.array_equal(
+        moments.nu["Dense_1"]["kernel"], wanted["opt_state"][0].nu["Dense_1"]["kernel"]
+    )
+    np.testing.assert_allclose(moments.mu["Dense_0"]["kernel"][:, 0], [0.1, 0, 0, 0], rtol=1e-6)
+    graft = daemon.run("state", "cp", "state::params/Dense_0", "params/Dense_2")
+    assert "/opt_state no longer matches" in graft.stderr

@@ -141,3 +141,19 @@ def test_diff_compares_decoded_values(daemon):
     report = daemon.out("m.gguf", "diff", "decoded.pt", status=1)
     assert report.count("differ") == 1
     assert "1 of 512 differ, max 0.5" in report
+
+
+def test_the_block_count_and_its_lists_follow(daemon):
+    writer = gguf.GGUFWriter("m.gguf", "llama")
+    writer.add_block_count(3)
+    writer.add_head_count_kv([1, 2, 4])
+    for number in range(3):
+        writer.add_tensor(f"blk.{number}.attn_q.weight", np.ones((2, 2), "f4"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    old = fields("m.gguf")
+    stale = daemon.out("--private", "m.gguf", "-c", "rm --no-follow blk/2; check", status=1)
+    assert "llama.block_count = 3" in stale
+    daemon.run("m.gguf", "-c", "rm --renumber blk/1; save; check --strict")
+    wanted = {"llama.block_count": 2, "llama.attention.head_count_kv": [1, 4]}
+    assert fields("m.gguf") == old | {key: (old[key][0], value) for key, value in wanted.items()}

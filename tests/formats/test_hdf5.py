@@ -177,3 +177,8 @@ def test_a_kernel_follows_new_tokens_and_a_nested_model_loses_a_layer(daemon, te
     tensorflow(language_model, package, True)
     daemon.run("lm.h5", "-c", "resize **/embeddings* 12; rm **/i1; save")
     assert tensorflow(language_model, package, False) == (12, ["i2"])
+
+
+def test_weights_that_keras_cannot_read_are_told(daemon, tensorflow):
+    tensorflow(keras_outputs, "tf_keras", "write", "m.h5", ["a", "b", "c"])
+    assert "cannot load bfloat16" in daemon.run("m.h5", "-c", "cast / bfloat16; save").stderr

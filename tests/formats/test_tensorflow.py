@@ -111,6 +111,9 @@ def test_a_saved_model_takes_values_and_refuses_renames(opened, tensorflow):
     ckpt.save("copy")
     assert tensorflow(run_saved_model, "model") == [4, 60]
     assert tensorflow(run_saved_model, "copy") == [1, 10]
+    assert "`--format saved-model`" in " ".join(opened("model").save("weights/")["notices"])
+    opened("model").save("whole/", format="saved-model")
+    assert tensorflow(run_saved_model, "whole") == [4, 60]
 
 
 def test_tensors_cross_to_torch_and_back(daemon, tensorflow):
@@ -182,3 +185,34 @@ def test_keras_layers_are_renumbered(daemon, tensorflow):
     assert "--renumber" in gapped.stderr
     daemon.run("ck", "-c", "rm --renumber layer_with_weights-1; save")
     np.testing.assert_equal(tensorflow(keras_kernels, 3, False), kernels[:1] + kernels[2:])
+
+
+def keras_moments(tf, widths, action):
+    import tf_keras
+
+    layers = [tf_keras.layers.Dense(width) for width in widths]
+    model, x = tf_keras.Sequential([tf_keras.Input((4,)), *layers]), np.eye(4, dtype="f4")
+    model.compile("adam", "mse")
+    if action != "read before building":
+        model.train_on_batch(x, x[:, :1])
+    model.save_weights("./ck") if action == "write" else model.load_weights("./ck")
+    model.optimizer.build(model.trainable_variables)
+    return [variable.numpy() for variable in model.optimizer.variables[1:]]
+
+
+@pytest.mark.parametrize("action", ["read", "read before building"])
+def test_the_listed_slots_of_a_keras_optimizer_follow(daemon, tensorflow, action):
+    moments = tensorflow(keras_moments, [4, 4, 4, 4, 3], "write")
+    for _ in range(2):
+        done = daemon.run("ck", "-c", "rm --renumber layer_with_weights-1; save")
+        assert "/optimizer follows: 4 slots removed" in done.stderr
+    daemon.run("ck", "-c", "slice *-2/kernel :,:2; slice *-2/bias :2; save")
+    wanted = moments[:4] + moments[12:16] + [moment[..., :2] for moment in moments[16:]]
+    np.testing.assert_equal(tensorflow(keras_moments, [4, 4, 2], action), wanted)
+
+
+def test_listed_slots_that_cannot_follow_are_told(daemon, tensorflow):
+    tensorflow(keras_moments, [4, 4, 4], "write")
+    for line in ("cp layer_with_weights-2 layer_with_weights-3", "rename 'ts-0' 'ts-7'"):
+        assert "goes by position" in daemon.run("--private", "ck", "-c", line).stderr
+    assert "position" not in daemon.run("--private", "ck", "set", "*-0/bias", "1").stderr

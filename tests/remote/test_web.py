@@ -294,3 +294,14 @@ def test_diff_and_check_see_the_object_as_it_is_now(daemon, url):
     assert "truncated" in daemon.out(cut, "check", status=1)
     daemon.run(cut, "salvage", "rescued.pt")
     assert_same_weights(torch.load("rescued.pt"), dict(list(weights().items())[:2]))
+
+
+def test_an_adapter_is_merged_from_a_server(daemon, server):
+    save_file({"fc.weight": torch.zeros(2, 2)}, "base.safetensors")
+    Path("site/adapter").mkdir()
+    factors = {"fc.lora_A.weight": torch.ones(1, 2), "fc.lora_B.weight": torch.ones(2, 1)}
+    save_file(factors, "site/adapter/adapter_model.safetensors")
+    Path("site/adapter/adapter_config.json").write_text('{"r": 1, "lora_alpha": 3}')
+    for name in ("adapter/", "adapter/adapter_model.safetensors"):
+        daemon.run("base.safetensors", "-c", f"merge-lora {server.url}/{name}; save")
+    assert load_file("base.safetensors")["fc.weight"].tolist() == [[6, 6], [6, 6]]

@@ -219,47 +219,14 @@ def test_a_scheduler_drops_the_group_that_its_optimizer_drops(daemon):
     assert scheduler["base_lrs"] == [1, 3] and len(scheduler["lr_lambdas"]) == 2
 
 
-def test_a_cast_to_float16_spares_the_moments(daemon):
+@pytest.mark.parametrize("script", ["cast / float16; save b.pt", "export / b.pt --dtype float16"])
+def test_a_cast_to_float16_spares_the_moments(daemon, script):
     _named_layers()
-    assert "underflow" in daemon.run("a.pt", "-c", "cast / float16; save").stderr
-    result = torch.load("a.pt")
+    assert "underflow" in daemon.run("a.pt", "-c", script).stderr
+    result = torch.load("b.pt")
+    assert result["optimizer"]["state"][0]["step"].dtype == torch.float
     assert result["model"]["enc.bias"].dtype == torch.half
     assert result["optimizer"]["state"][0]["exp_avg_sq"].dtype == torch.float
-
-
-SMALL = {"vocab_size": 20, "num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
-T5 = {"vocab_size": 20, "num_layers": 3, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2}
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "script", "wanted"),
-    [
-        ("T5Model", T5, "rm --renumber decoder/block/1", {"num_layers": 3}),
-        ("T5Model", T5, "rm --renumber encoder/block/1", {"num_decoder_layers": 3}),
-        ("BertForSequenceClassification", SMALL, "resize classifier 5", {"num_labels": 5}),
-        ("MambaForCausalLM", SMALL, "resize backbone/embeddings 25", {"vocab_size": 25}),
-        (
-            "OPTModel",
-            SMALL,
-            "resize decoder/embed_positions 3002",
-            {"max_position_embeddings": 3000},
-        ),
-    ],
-)
-def test_other_architectures_load_after_an_edit(daemon, kind, settings, script, wanted):
-    import transformers
-
-    model = getattr(transformers, kind)
-    model(model.config_class(**settings)).save_pretrained("model")
-    config = Path("model/config.json")
-    older = {k: v for k, v in json.loads(config.read_text()).items() if k != "num_decoder_layers"}
-    config.write_text(json.dumps(older))
-    saved({}, "model/optimizer.pt")
-    assert "optimizer.pt is as it was" in daemon.run("model", "-c", f"{script}; save").stderr
-    loaded, report = model.from_pretrained("model", output_loading_info=True)
-    assert not any(report.values())
-    assert {name: getattr(loaded.config, name) for name in wanted} == wanted
-    assert daemon.json("model", "check")["findings"] == []
 
 
 def test_a_layer_that_is_inserted_among_named_ones_takes_its_numbers_place(daemon):
@@ -273,3 +240,25 @@ def test_a_layer_that_is_inserted_among_named_ones_takes_its_numbers_place(daemo
     old, new = optimizer.state_dict()["state"], torch.load("a.pt")["optimizer"]["state"]
     for number, source in enumerate([0, 0, 1, 2]):
         assert_same_weights(new[number], old[source])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pickled_modules_state_their_new_sizes_and_a_pickled_optimizer_is_told(daemon):
+    model = nn.Sequential(OrderedDict(embed_tokens=nn.Embedding(6, 4), lm_head=nn.Linear(4, 6)))
+    saved({"model": model, "optimizer": torch.optim.Adam(model.parameters())}, "a.pt")
+    notes = daemon.run("a.pt", "-c", "resize model/embed_tokens 9; save").stderr
+    assert "/optimizer is a pickled object" in notes
+    table, head = load_trusted("a.pt")["model"]
+    assert (table.num_embeddings, head.out_features, head.in_features) == (9, 9, 4)
+
+
+def test_an_optimizer_whose_model_is_gone_does_not_adopt_its_twin(daemon):
+    state = {}
+    for name in "AB":
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        state |= {f"G_{name}": model.state_dict(), f"opt_{name}": optimizer.state_dict()}
+    daemon.run(saved(state, "a.pt"), "-c", "rm G_B; rm G_A/bias; save")
+    assert [len(torch.load("a.pt")[name]["state"]) for name in ("opt_A", "opt_B")] == [1, 2]

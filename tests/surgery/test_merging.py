@@ -111,6 +111,7 @@ def test_adapters_that_cannot_be_merged_are_refused_by_name(daemon):
     [
         (False, {"target_modules": ["attn.c_proj", "lm_head"]}),
         (True, {"target_modules": ["c_fc"], "modules_to_save": ["wte"]}),
+        (False, {"target_modules": ["c_fc"], "modules_to_save": ["wte", "lm_head"]}),
     ],
 )
 def test_a_merged_language_model_computes_what_the_adapted_one_does(daemon, tied, options):
@@ -123,9 +124,12 @@ def test_a_merged_language_model_computes_what_the_adapted_one_does(daemon, tied
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.normal_()
-    model.save_pretrained("adapter", save_embedding_layers=False)
+    has_twins = "lm_head" in options.get("modules_to_save", ())
+    model.save_pretrained("adapter", save_embedding_layers=has_twins)
     daemon.run("base", "-c", "merge-lora adapter; save merged/")
-    tokens, merged = torch.arange(5)[None], GPT2LMHeadModel.from_pretrained("merged")
+    merged, report = GPT2LMHeadModel.from_pretrained("merged", output_loading_info=True)
+    assert not any(report.values())
+    tokens = torch.arange(5)[None]
     torch.testing.assert_close(merged(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
 
 

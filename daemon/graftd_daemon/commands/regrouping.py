@@ -10,7 +10,8 @@ from graftd_daemon.commands.declaring import Arg, Flag, edit
 from graftd_daemon.commands.shaping import tensors_named
 from graftd_daemon.core import selection, task, tree
 from graftd_daemon.core.changes import Copy, tensor_at
-from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.follow import anatomy, heads, vocabulary
+from graftd_daemon.core.follow.config import config_in
 from graftd_daemon.core.regrouping import Batch, Concat, Split
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.tying import Tie, Untie
@@ -158,8 +159,17 @@ def _omitted_head(root: Node, text: str) -> Copy | None:
     target = selection.destination(root, text)
     target += ("weight",) * (target[-1:] != ("weight",))
     tables = [path for path, _ in tree.tensors(root) if anatomy.is_token_table(path)]
-    is_head = anatomy.CONFIG in root.children and anatomy.is_head(target)
-    return Copy(((tables[0], target),)) if is_head and tables else None
+    config = config_in(root)
+    if config is None or not tables or not vocabulary.looks_like_head(target):
+        return None
+    if not heads.ties_only_the_head(config, root):
+        raise UsageError(
+            "in this model the config may tie more than the head, and only its code says what; "
+            "untie it in transformers"
+        )
+    if target[-2:-1] != (name := heads.head_name(config),):
+        raise UsageError(f"this model's head is called {name}; `untie {name}/weight`")
+    return Copy(((tables[0], target),))
 
 
 @edit("untie", "Tensors", "untie lm_head/weight", follows=True)

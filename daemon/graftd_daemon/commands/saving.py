@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, control, query
+from graftd_daemon.commands.shaping import spared_from_cast
 from graftd_daemon.compute.casting import cast
 from graftd_daemon.core import dtypes, ggml, selection, task, tree
 from graftd_daemon.core.changes import rewrite_tied
@@ -106,6 +107,8 @@ def _cast_floats(job: Job, dtype: str) -> None:
 
     job.root = ggml.decode_all(job.root)
     floats = [(at, t) for at, t in tree.tensors(job.root) if t.dtype in dtypes.FLOATS - {dtype}]
+    spared = spared_from_cast(job.root, [()], [at for at, _ in floats], dtype)
+    floats = [(at, tensor) for at, tensor in floats if at not in spared]
     for at, tensor in floats:
         if not isinstance(tensor, Tensor):
             task.notice(f"{job.spell(at)} is {tensor.encoding}, and keeps its dtype")
@@ -126,9 +129,7 @@ def export(
     destination: Annotated[str, _DESTINATION],
     dtype: Annotated[
         str | None,
-        Flag(
-            "--dtype", "convert floating-point tensors; integers are left alone", "DTYPE", "dtype"
-        ),
+        Flag("--dtype", "convert floating-point tensors, as `cast` does", "DTYPE", "dtype"),
     ] = None,
     shard: Shard = None,
     force: Overwrite = False,

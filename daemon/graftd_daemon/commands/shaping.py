@@ -79,7 +79,7 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
             casting.notice_overflow(paths.spell(path), dtype)
 
 
-def _spared(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
+def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
     """An optimizer's steps, which bfloat16 cannot count past 256; and moments that would be 0."""
     spared = set()
     for at in (at for at, node in anatomy.parts_of(root) if anatomy.is_optimizer(node)):
@@ -112,7 +112,9 @@ def cast(
     if selection.is_pattern(path) or [at for at, _ in found] != [matches[0][0]]:
         kinds = (dtypes.FLOATS, dtypes.INTEGERS, dtypes.COMPLEX_PARTS, _CASTABLE & {"bool"})
         kind = next(kind for kind in kinds if dtype in kind)
-        spared = _spared(call.root, [at for at, _ in matches], [at for at, _ in found], dtype)
+        spared = spared_from_cast(
+            call.root, [at for at, _ in matches], [at for at, _ in found], dtype
+        )
         alike = [(at, t) for at, t in found if t.dtype in kind and at not in spared]
         if not alike:
             raise UsageError(f"there is no tensor like {dtype} at or below {path}")

@@ -9,7 +9,16 @@ in a line each, and are left out by `--no-follow`.
 from collections.abc import Callable, Iterable
 
 from graftd_daemon.core.changes import Change
-from graftd_daemon.core.follow import config, conventions, masks, module_metadata, optimizers
+from graftd_daemon.core.follow import (
+    config,
+    conventions,
+    gguf,
+    masks,
+    mirrors,
+    module_metadata,
+    module_sizes,
+    optimizers,
+)
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
 
@@ -17,4 +26,12 @@ Rule = Callable[[Node, Node, Change], Iterable[Change]]
 Dependant = Callable[[Trail, Node, Callable[[Change], Node]], None]
 
 RULES: list[Rule] = [conventions.follow, module_metadata.follow]
-DEPENDANTS: list[Dependant] = [optimizers.follow, masks.follow, config.follow]
+DEPENDANTS: list[Dependant] = [
+    optimizers.follow,
+    mirrors.follow,
+    masks.follow,
+    module_sizes.follow,
+    config.follow,
+    gguf.follow,
+    conventions.follow_command,
+]

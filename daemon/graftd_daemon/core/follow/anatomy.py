@@ -9,7 +9,7 @@ from graftd_daemon.core.values import Container
 from graftd_protocol.paths import Path
 
 CONFIG = "__config__"
-STACKS = ("layers", "layer", "h", "blocks", "block", "resblocks")
+STACKS = ("layers", "layer", "h", "blocks", "block", "resblocks", "blk")
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 TOKEN_TABLES = (
     "embed_tokens",
@@ -18,6 +18,7 @@ TOKEN_TABLES = (
     "shared",
     "tok_embeddings",
     "embed_in",
+    "token_embedding",
     "embeddings",
 )
 SIDE_COUNTS = {"decoder": ("decoder_layers", "num_decoder_layers"), "encoder": ("encoder_layers",)}

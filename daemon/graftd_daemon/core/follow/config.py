@@ -7,12 +7,12 @@ from graftd_daemon.core import dtypes, keys, task, tree
 from graftd_daemon.core.building import from_python
 from graftd_daemon.core.changes import Change, Put, Rewrite, tensor_at
 from graftd_daemon.core.display import brief
-from graftd_daemon.core.follow import anatomy
+from graftd_daemon.core.follow import anatomy, heads, stacks
 from graftd_daemon.core.follow.anatomy import CONFIG
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.ordering import is_number
 from graftd_daemon.core.shaping import Resize, Shaping
-from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -21,13 +21,22 @@ from graftd_protocol.units import listed
 Config = dict[str, Any]
 Setting = tuple[Path, object]
 
-_POSITION_TABLES = ("wpe", "position_embeddings")
+_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding")
+_TYPE_TABLES = ("token_type_embeddings",)
 _OFFSET_POSITION_TABLES = ("embed_positions",)  # OPT and BART keep two more rows
-_CLASSIFIERS = ("classifier", "score")
+_CLASSIFIERS = ("classifier", "score", "fc", "head")
 _POSITION_COUNTS = ("n_positions", "max_position_embeddings")
 # Lists that may happen to be as long as the model is deep.
 _NOT_PER_LAYER = ("architectures", "token", "conv_", "label", "image", "out_", "stage_", "rope_s")
 _LAYER_NUMBERS = ("mlp_only_layers", "cross_attention_layers")
+
+
+def config_in(root: Node) -> Config | None:
+    try:
+        config = keys.to_python(root.children[CONFIG]) if CONFIG in root.children else None
+    except keys.NotLiteralError:
+        return None
+    return config if isinstance(config, dict) else None
 
 
 def _section(config: Config, path: Path) -> tuple[Path, Config]:
@@ -36,33 +45,6 @@ def _section(config: Config, path: Path) -> tuple[Path, Config]:
     is_visual = "vision" in text or "visual" in text
     name = "vision_config" if is_visual else "audio_config" if "audio" in text else "text_config"
     return ((name,), config[name]) if isinstance(config.get(name), dict) else ((), config)
-
-
-def _layers(root: Node, stack: Path) -> list[int]:
-    node = tree.find(root, stack)
-    return sorted(int(name) for name in node.children if is_number(name)) if node else []
-
-
-def _touched_stacks(trail: Trail) -> list[Path]:
-    stacks: dict[Path, None] = {}
-    for path in trail.touched:
-        depths = (n for n in range(1, len(path)) if path[n - 1] in anatomy.STACKS)
-        if (depth := next((n for n in depths if is_number(path[n])), None)) is not None:
-            stacks[path[:depth]] = None
-    return list(stacks)
-
-
-def _origins(trail: Trail, stack: Path) -> dict[int, int]:
-    """The old number of each layer that has come from one of this stack, as a whole."""
-    origins = {}
-    for number in _layers(trail.before, stack):
-        layer = (*stack, str(number))
-        found = tree.tensors(tree.find(trail.before, layer) or Node(None), layer)
-        places = [{h.path[: len(layer)] for h in trail.heirs(path)} for path, _ in found]
-        for place in set.intersection(*filter(None, places)) if any(places) else ():
-            if place[:-1] == stack and is_number(place[-1]):
-                origins[int(place[-1])] = number
-    return origins
 
 
 def _inner_names(root: Node, stack: Path) -> set[str]:
@@ -77,20 +59,18 @@ def _count_names(section: Config, stack: Path) -> list[str]:
 
 
 def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> Iterator[Setting]:
-    old, new = _layers(trail.before, stack), _layers(root, stack)
-    if not old or not new:
+    change = stacks.Restack(trail, root, stack)
+    if not change.has_changed:
         return
-    (prefix, section), count, origins = _section(config, stack), old[-1] + 1, _origins(trail, stack)
-    if old == new and all(was == now for now, was in origins.items()):
-        return
+    (prefix, section), count, sources = _section(config, stack), change.old_count, change.sources
     names = [name for name in _count_names(section, stack) if section.get(name) == count]
     if names == ["num_layers"] and section.get("num_decoder_layers") is None:
         # T5 takes its decoder to be as deep as its encoder, unless it is told.
-        if "decoder" in stack and _layers(
+        if "decoder" in stack and stacks.layers(
             root, tuple(n.replace("decoder", "encoder") for n in stack)
         ):
             names = ["num_decoder_layers"]
-        elif "encoder" in stack and _layers(
+        elif "encoder" in stack and stacks.layers(
             root, tuple(n.replace("encoder", "decoder") for n in stack)
         ):
             yield (*prefix, "num_decoder_layers"), count
@@ -99,13 +79,9 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
             f"the config is left as it is: it does not count {count} layers in any usual way"
         )
         return
-    if gaps := [str(number) for number in range(new[-1]) if number not in new]:
-        task.notice(
-            f"{paths.spell(stack)} now lacks {listed(gaps)}, so the model will not load as it is; "
-            "`rm --renumber` closes the gaps that it makes"
-        )
-    yield from (((*prefix, name), new[-1] + 1) for name in names)
-    sources = [origins.get(number, min(number, count - 1)) for number in range(new[-1] + 1)]
+    change.notice_gaps()
+    yield from (((*prefix, name), change.count) for name in names)
+    saved = _section(config_in(trail.saved) or {}, stack)[1]
     if type(dense := section.get("first_k_dense_replace")) is int:
         yield (*prefix, "first_k_dense_replace"), sum(source < dense for source in sources)
     if lost := _inner_names(trail.before, stack) - _inner_names(root, stack):
@@ -116,12 +92,13 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
         if name in _LAYER_NUMBERS:
             yield (*prefix, name), [now for now, was in enumerate(sources) if was in value]
         elif len(value) == count:
-            yield (*prefix, name), [value[source] for source in sources]
-            unknown = [str(number) for number in new if number not in origins]
-            if unknown and any(item != value[0] for item in value):
-                task.notice(f"check {name} in the config: layer {listed(unknown)} is new to it")
+            yield (*prefix, name), change.rearranged(f"the config's {name}", value, saved.get(name))
     if "attention_layers" in section and "attention_types" in section:  # GPT-Neo says it twice
-        kinds = [section["attention_layers"][source] for source in sources]
+        kinds = change.rearranged(
+            "the config's attention_layers",
+            section["attention_layers"],
+            saved.get("attention_layers"),
+        )
         yield (*prefix, "attention_types"), [[kinds, 1]]
 
 
@@ -134,8 +111,11 @@ def _named(root: Node, modules: tuple[str, ...]) -> list[tuple[Path, AnyTensor]]
 
 
 def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    has_table = bool(_named(root, anatomy.TOKEN_TABLES))
     for modules, names, spare in (
         (anatomy.TOKEN_TABLES, ("vocab_size",), 0),
+        (() if has_table else ("lm_head",), ("vocab_size",), 0),  # as in speech models
+        (_TYPE_TABLES, ("type_vocab_size",), 0),
         (_POSITION_TABLES, _POSITION_COUNTS, 0),
         (_OFFSET_POSITION_TABLES, _POSITION_COUNTS, 2),
     ):
@@ -152,8 +132,8 @@ def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting
 
 
 def _notice_misfits(section: Config, root: Node, words: int) -> None:
-    if heads := [paths.spell(at) for at, t in _named(root, ("lm_head",)) if t.shape[0] != words]:
-        task.notice(f"{listed(heads)} does not have {words:,} rows, so the model will not load")
+    if odd := [paths.spell(at) for at, t in _named(root, ("lm_head",)) if t.shape[0] != words]:
+        task.notice(f"{listed(odd)} does not have {words:,} rows, so the model will not load")
     for name, value in section.items():
         if name.endswith("_token_id") and type(value) is int and value >= words:
             task.notice(f"the config's {name} is {value}, which is no longer a token; `set` it")
@@ -162,13 +142,17 @@ def _notice_misfits(section: Config, root: Node, words: int) -> None:
 def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
     """Labels are kept where the rows were added or dropped at the end."""
     is_resized = all(isinstance(change, Resize) for change in trail.changes)
-    for path, old in _named(trail.before, _CLASSIFIERS):
-        new, labels = tree.find(root, path), config.get("id2label")
-        rows = (
-            new.value.shape[0] if new and isinstance(new.value, Tensor) and new.value.shape else 0
-        )
+    for path, old, new in trail.reshaped(root):
+        *_, module, name = ("", "", *(name for name in path if not is_number(name)))
+        is_classifier = module in _CLASSIFIERS and name == "weight" and len(new.shape) == 2
+        if not is_classifier or (rows := new.shape[0]) in old.shape[:1]:
+            continue
+        if config.get("num_classes") == old.shape[0]:  # timm's
+            yield ("num_classes",), rows
+            continue
+        labels = config.get("id2label")
         labels = labels if isinstance(labels, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
-        if rows in (0, old.shape[0]) or len(labels) != old.shape[0]:
+        if (len(labels),) != old.shape[:1]:
             continue
         kept = labels if is_resized else {}
         names = [kept.get(str(number), f"LABEL_{number}") for number in range(rows)]
@@ -180,28 +164,36 @@ def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
 def _is_tied(root: Node) -> bool | None:
     """None if no head is stored, as in the file of a tied model."""
     tables = {tensor.tie for _, tensor in _named(root, anatomy.TOKEN_TABLES)}
-    heads = _named(root, anatomy.HEADS)
-    return any(tensor.tie in tables for _, tensor in heads) if heads and tables else None
+    found = _named(root, anatomy.HEADS)
+    return any(tensor.tie in tables for _, tensor in found) if found and tables else None
+
+
+def _tie_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    if (tied := _is_tied(root)) in (None, _is_tied(trail.before)):
+        return
+    if not heads.ties_only_the_head(config, trail.before):
+        if config.get("tie_word_embeddings", True) != tied:
+            task.notice(
+                "the config's tie_word_embeddings is left as it is, since in this model it may do "
+                "more than tie the head; check that your loader keeps the head as it is stored"
+            )
+        return
+    yield ("tie_word_embeddings",), tied
+    prefix, section = _section(config, ())
+    if "tie_word_embeddings" in section:
+        yield (*prefix, "tie_word_embeddings"), tied
 
 
 def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    for stack in _touched_stacks(trail):
+    for stack in stacks.touched(trail):
         yield from _layer_settings(config, trail, root, stack)
-    modules = {name for path in trail.touched for name in path[-2:]}
+    modules = {name for path in trail.touched for name in path[-3:]}
     if modules & {*_CLASSIFIERS}:
         yield from _label_settings(config, trail, root)
-    if modules & {
-        *anatomy.TOKEN_TABLES,
-        *anatomy.HEADS,
-        *_POSITION_TABLES,
-        *_OFFSET_POSITION_TABLES,
-    }:
+    tables = *anatomy.TOKEN_TABLES, *_TYPE_TABLES, *_POSITION_TABLES, *_OFFSET_POSITION_TABLES
+    if modules & {*tables, *anatomy.HEADS}:
         yield from _size_settings(config, trail, root)
-        if (tied := _is_tied(root)) not in (None, _is_tied(trail.before)):
-            yield ("tie_word_embeddings",), tied
-            prefix, section = _section(config, ())
-            if "tie_word_embeddings" in section:
-                yield (*prefix, "tie_word_embeddings"), tied
+        yield from _tie_settings(config, trail, root)
     if any(isinstance(c, Rewrite) and not isinstance(c, Shaping) for c in trail.changes):
         old, new = (
             {t.dtype for _, t in tree.tensors(top)} & dtypes.FLOATS for top in (trail.before, root)
@@ -222,18 +214,28 @@ def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:
     }
 
 
+def _notice_unfollowed(config: Config, path: Path, old: AnyTensor, new: AnyTensor) -> None:
+    lost = [size for size in old.shape if size not in new.shape]
+    section = _section(config, path)[1]
+    names = [f"{k} = {v}" for k, v in section.items() if type(v) is int and v in lost]
+    advice = f"; it has {listed(names, 4)}, which you may need to `set`" if names else ""
+    task.notice(
+        f"the config is left as it is, though {paths.spell(path)} was {list(old.shape)} and is now "
+        f"{list(new.shape)}{paths.printable(advice)}"
+    )
+
+
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     node = root.children.get(CONFIG)
     if node is None or node is not trail.before.children.get(CONFIG):
         return
-    try:
-        config = keys.to_python(node)
-    except keys.NotLiteralError:
-        return
-    said = []
-    for path, value in updates(config, trail, root).items() if isinstance(config, dict) else ():
+    config, said = config_in(root) or {}, []
+    settings = updates(config, trail, root) if config else {}
+    for path, value in settings.items():
         new = from_python(value, separator=None)
         apply(Put((((CONFIG, *path), new),), brief(new, 60)))
         said.append(f"{'.'.join(path)} = {brief(new, 60)}")
     if said:
         task.notice(f"the config follows: {paths.printable(', '.join(said))}")
+    elif config and (reshaped := trail.reshaped(root)):
+        _notice_unfollowed(config, *reshaped[0])

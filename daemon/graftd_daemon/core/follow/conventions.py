@@ -1,8 +1,9 @@
 """Rules that belong to one format, which its reader leaves on the root."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from graftd_daemon.core.changes import Change
+from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container
@@ -14,6 +15,9 @@ class Conventions(Stored, frozen=True):
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
         """The changes that keep the file valid. Raising an `Error` refuses the edit."""
         return ()
+
+    def follow_command(self, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+        """What keeps the model usable, once the whole command is done."""
 
     def stored_keys(self, keys: list[object]) -> list[object]:
         """A tensor's keys as its file spells them, where the tree shows shorter ones."""
@@ -35,3 +39,7 @@ def of(root: Node) -> Conventions:
 
 def follow(before: Node, after: Node, change: Change) -> Iterable[Change]:
     return of(before).follow(before, after, change)
+
+
+def follow_command(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    of(trail.before).follow_command(trail, root, apply)

@@ -181,12 +181,23 @@ def _link(root: Node, at: Path, slots: list[Slot], models: dict[Path, Weights]) 
     return Link(at, slots, choices if homes else [], weights)
 
 
+def _is_named_alike(root: Node, link: Link) -> bool:
+    homes = {anatomy.home_of(root, path) for choices in link.choices[:1] for path in choices}
+    return any(_words(home) & _words(link.optimizer) for home in homes)
+
+
 def links(root: Node) -> Iterator[Link]:
     optimizers = [part for part in anatomy.parts_of(root) if anatomy.is_optimizer(part[1])]
     models = anatomy.models_in(root) if optimizers else {}
-    for path, node in optimizers:
-        if models and (slots := slots_of(node)):
-            yield _link(root, path, slots, models)
+    found = [
+        _link(root, path, slots, models)
+        for path, node in optimizers
+        if models and (slots := slots_of(node))
+    ]
+    named = [link for link in found if _is_named_alike(root, link)]
+    for link in found:  # opt_B fits the model of opt_A by shape, once its own is gone
+        rivals = [other for other in named if other.choices == link.choices]
+        yield link._replace(choices=[]) if rivals and not _is_named_alike(root, link) else link
 
 
 def slot_notes(root: Node) -> dict[Path, str]:

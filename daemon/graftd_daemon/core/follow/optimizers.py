@@ -256,7 +256,19 @@ def _changes_layout(trail: Trail, root: Node) -> bool:
     return bool(shapes(root)) and shapes(root) != shapes(trail.before)
 
 
+def _notice_objects(trail: Trail, root: Node) -> None:
+    """An optimizer that was pickled itself holds on to the parameters, as its state's keys."""
+    for at, node in anatomy.parts_of(root):
+        is_object = anatomy.is_kind(node, "object") and anatomy.is_optimizer(node)
+        if is_object and _changes_layout(trail, root):
+            task.notice(
+                f"{paths.spell(at)} is a pickled object, and is left as it is, so it no longer "
+                "fits the model; only an optimizer's `state_dict()` follows"
+            )
+
+
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    _notice_objects(trail, root)
     for link in linking.links(trail.before):
         at = trail.new_path(link.optimizer)
         node = None if at is None else tree.find(root, at)

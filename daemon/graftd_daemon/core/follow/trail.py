@@ -8,7 +8,7 @@ from graftd_daemon.core import tree
 from graftd_daemon.core.changes import Change, Copy, Move, Remove, tensor_at
 from graftd_daemon.core.regrouping import Batch, Regroup
 from graftd_daemon.core.shaping import Shaping
-from graftd_daemon.core.tensors import Encoded, Tensor
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container
 from graftd_protocol.paths import Path
@@ -116,6 +116,23 @@ class Trail:
         for step in self._steps:
             heirs = [new for heir in heirs for new in step(heir)]
         return heirs
+
+    def reshaped(self, root: Node) -> list[tuple[Path, AnyTensor, AnyTensor]]:
+        """The old and the new tensor of each path that has another shape in `root`."""
+        if all(isinstance(change, Remove | Move) for change in self.changes):
+            return []
+        found = []
+        pending: list[tuple[Path, Node, Node]] = [((), self.before, root)]
+        for path, old, new in pending:
+            was, now = old.value, new.value
+            if isinstance(was, AnyTensor) and isinstance(now, AnyTensor) and was.shape != now.shape:
+                found.append((path, was, now))
+            pending += [
+                ((*path, name), former, child)
+                for name, child in new.children.items()
+                if (former := old.children.get(name, child)) is not child
+            ]
+        return found
 
     def new_path(self, path: Path) -> Path | None:
         return next((heir.path for heir in self.heirs(path)), None)

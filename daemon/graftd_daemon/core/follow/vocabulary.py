@@ -26,7 +26,7 @@ def _looks_like_token_table(path: Path, tensor: AnyTensor) -> bool:
     return len(tensor.shape) == 2 and bool(_TABLE.search(name)) and not _NOT_OF_TOKENS.search(name)
 
 
-def _looks_like_head(path: Path) -> bool:
+def looks_like_head(path: Path) -> bool:
     is_in_a_layer = any(name in anatomy.STACKS for name in path)
     module = path[-2:-1] or path[-1:]
     is_named = module[0] in anatomy.HEADS or bool(_HEAD.search(module[0].lower()))
@@ -49,9 +49,9 @@ def companions(root: Node, change: Resize) -> Iterator[Resize]:
     alike = {at: tensor for at, tensor in weights.items() if tensor.shape[:1] == (rows,)}
     own = [at for at, tensor in alike.items() if tensor.tie == weights[path].tie]
     tables = [at for at, tensor in alike.items() if _looks_like_token_table(at, tensor)]
-    is_vocabulary = any(at in tables or (tables and _looks_like_head(at)) for at in own)
+    is_vocabulary = any(at in tables or (tables and looks_like_head(at)) for at in own)
     chosen = own + (
-        [at for at in alike if at in tables or _looks_like_head(at)] if is_vocabulary else []
+        [at for at in alike if at in tables or looks_like_head(at)] if is_vocabulary else []
     )
     chosen += [bias for at in chosen if (bias := (*at[:-1], "bias")) in alike]
     ties = {weights[at].tie for at in chosen}
@@ -60,7 +60,7 @@ def companions(root: Node, change: Resize) -> Iterator[Resize]:
         at
         for at, tensor in weights.items()
         if is_vocabulary and len(tensor.shape) == 2 and tensor.shape[1] == rows != tensor.shape[0]
-        if "logits" in at[-1] or (at[-1].startswith("kernel") and _looks_like_head(at))
+        if "logits" in at[-1] or (at[-1].startswith("kernel") and looks_like_head(at))
     ]
     if followers:
         yield replace(change, targets=tuple(followers))

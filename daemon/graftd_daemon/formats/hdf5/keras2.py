@@ -3,7 +3,7 @@
 import json
 from itertools import count, takewhile
 
-from graftd_daemon.core import task
+from graftd_daemon.core import dtypes, task
 from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.formats.hdf5 import keras_config, succession
 from graftd_daemon.formats.hdf5.keras_config import Json
@@ -12,6 +12,7 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
 _LAYERS, _WEIGHTS = "layer_names", "weight_names"
+_UNREADABLE = {"bfloat16", *dtypes.FLOAT8}
 _ADVICE = "undo that edit, or keep only the weights with `rm /.attrs/model_config`"
 
 
@@ -40,6 +41,11 @@ def _settle_weights(group: Member) -> None:
     old, members = _list(group, _WEIGHTS) or [], dict(group.walk())
     paths = {"/".join(at): at for at, m in members.items() if isinstance(m.value, AnyTensor)}
     weights = {name: members[at] for name, at in paths.items()}
+    for member in weights.values():
+        if isinstance(member.value, AnyTensor) and member.value.dtype in _UNREADABLE:
+            task.notice(
+                f"Keras cannot load {member.value.dtype} weights from an .h5 file; float16 works"
+            )
     by_leaf = {name.rpartition("/")[2]: name for name in old}
 
     def in_moved_group(name: str, _: Member) -> str | None:

@@ -9,15 +9,17 @@ from graftd_daemon.core import tree
 from graftd_daemon.core.deriving import require_dense
 from graftd_daemon.core.keys import dotted
 from graftd_daemon.core.tensors import Tensor
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.hf.reading import read_json
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.formats import remote
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.hf.reading import Folder, read_json
+from graftd_protocol import urls
 from graftd_protocol.errors import FormatError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 _CONFIG_FILE = "adapter_config.json"
 _FACTOR = re.compile(r"(.+)\.lora_(?:(A|B)(?:\.\w+)?\.weight|embedding_(A|B)(?:\.\w+)?)")
+_WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 # Settings under which the update is not `scale * B @ A`, or the base is not the one on disk.
 _UNSUPPORTED = {
     "use_dora": "DoRA",
@@ -55,10 +57,13 @@ class Adapter(NamedTuple):
 
 
 def _config(checkpoint: Checkpoint) -> dict[str, Any]:
-    folder = checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path)
-    if not os.path.isfile(path := os.path.join(folder, _CONFIG_FILE)):
+    details = checkpoint.details
+    folder = details.path if isinstance(details, Folder) else os.path.dirname(checkpoint.path)
+    near = remote.candidate_at(checkpoint.path) if urls.is_url(folder) else Candidate(folder)
+    candidate = near.beside(path := os.path.join(folder, _CONFIG_FILE))
+    if not candidate.is_file:
         raise NotFoundError(f"{folder} has no {_CONFIG_FILE}, which holds the adapter's scale")
-    config = read_json(SourceFile(path))
+    config = read_json(candidate.file)
     if not isinstance(config, dict):
         raise FormatError(f"{path} is not a JSON object")
     if (kind := config.get("peft_type", "LORA")) != "LORA":
@@ -96,8 +101,8 @@ def read(checkpoint: Checkpoint) -> Adapter:
             embeddings |= {found[1]} if found[3] else set()
         elif "lora_" in key:
             unknown.append(key)
-        else:
-            whole[key.replace(".base_layer.", ".")] = located
+        elif ".original_module." not in key:  # the untrained twin of a module that was saved whole
+            whole[_WRAPPER.sub(".", key)] = located
     unknown += [f"{module}.lora_{next(iter(h))}" for module, h in halves.items() if len(h) < 2]
     if unknown:
         raise UsageError(f"the adapter has keys that a merge would not use: {listed(unknown)}")

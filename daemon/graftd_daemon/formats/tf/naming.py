@@ -1,6 +1,6 @@
 """Variables as a tree, and the record of renames from which a save updates the graphs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -9,6 +9,7 @@ from graftd_daemon.core.building import build, leaf
 from graftd_daemon.core.changes import Change, Move
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.follow import conventions, dependants
+from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape
 from graftd_daemon.core.tree import ANNOTATION, Node
@@ -84,13 +85,28 @@ class TensorFlowNames(conventions.Conventions, frozen=True):
             yield alike
         if not isinstance(change, Move) or self.is_saved_model:
             return
-        yield _renamed(before, change)
+        yield renamed(before, change)
         if slots := dependants.left_behind(before, after, change):
             task.notice(f"slots follow: {listed(['/'.join(new) for _, new in slots.pairs])}")
-            yield from (slots, _renamed(after, slots))
+            yield from (slots, renamed(after, slots))
+
+    def follow_command(self, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+        from graftd_daemon.formats.tf import listed_slots
+
+        if self.object_graph and not self.is_saved_model:
+            listed_slots.follow(self, trail, root, apply)
+
+    def variable_names(self, root: Node) -> dict[Path, str]:
+        """What the program called each variable, such as `dense/kernel`."""
+        from graftd_daemon.formats.tf import object_graph
+
+        assert self.object_graph is not None
+        names = object_graph.variable_names(next(strings.unpack(self.object_graph)))
+        origins = {path: self.origin(name) for path, name, _ in named_tensors(root)}
+        return {path: names.get(self.stored[old][0], "") for path, old in origins.items() if old}
 
 
-def _renamed(before: Node, move: Move) -> "VariablesRenamed":
+def renamed(before: Node, move: Move) -> "VariablesRenamed":
     names = {}
     for source, target in sorted(move.pairs, key=lambda pair: len(pair[0])):
         for at, name, _ in named_tensors(node := tree.get(before, source), source):

@@ -87,13 +87,20 @@ class _Graph:
             if occupant is not None and 0 <= occupant < len(self.edges):
                 self.edges[number] = self.edges[occupant] | self.edges[number]
 
-    def serialized(self, emptied: set[int]) -> bytes:
-        for node, edges in zip(self.nodes, self.edges, strict=True):
+    def serialized(self, emptied: set[int], named: set[int | None]) -> bytes:
+        """`named` objects are in some key. Any other list only repeats others, and closes up."""
+        for holder, (node, edges) in enumerate(zip(self.nodes, self.edges, strict=True)):
             del node.children[:]
-            for name, number in edges.items():
-                if number not in emptied:
-                    node.children.add(node_id=number, local_name=name)
+            kept = [(name, number) for name, number in edges.items() if number not in emptied]
+            closes_up = holder not in named and list(edges) == list(map(str, range(len(edges))))
+            for place, (name, number) in enumerate(kept):
+                node.children.add(node_id=number, local_name=str(place) if closes_up else name)
         return bytes(self.proto.SerializeToString())
+
+
+def variable_names(raw: bytes) -> dict[str, str]:
+    """By key."""
+    return {a.checkpoint_key: a.full_name for node in _Graph(raw).nodes for a in node.attributes}
 
 
 def rewritten(raw: bytes, origins: dict[str, str | None]) -> bytes:
@@ -128,7 +135,8 @@ def rewritten(raw: bytes, origins: dict[str, str | None]) -> bytes:
                 attribute.CopyFrom(tails[tail])
             attribute.checkpoint_key = key
     emptied = {n for n in holders.values() if not graph.nodes[n].attributes and not graph.edges[n]}
-    return graph.serialized(emptied)
+    named = {graph.find(path[:depth]) for path, _ in keys for depth in range(len(path))}
+    return graph.serialized(emptied, named)
 
 
 def _place(graph: _Graph, path: Path, former: int | None, optimizers: dict[int, int]) -> int:

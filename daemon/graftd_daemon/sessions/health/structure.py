@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from graftd_daemon.core import keys, tree
+from graftd_daemon.core import tree
+from graftd_daemon.core.follow import gguf
 from graftd_daemon.core.follow.anatomy import (
     CONFIG,
     LAYER_COUNTS,
@@ -13,6 +14,7 @@ from graftd_daemon.core.follow.anatomy import (
     TOKEN_TABLES,
     is_head,
 )
+from graftd_daemon.core.follow.config import config_in
 from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
@@ -95,11 +97,7 @@ def hollow_layers(stacks: Stacks) -> Iterator[Finding]:
 
 def config_of(root: Node, checkpoint: Checkpoint) -> dict[str, Any]:
     if CONFIG in root.children:
-        try:
-            config = keys.to_python(root.children[CONFIG])
-        except keys.NotLiteralError:
-            return {}
-        return config if isinstance(config, dict) else {}
+        return config_in(root) or {}
     return companions.stored_config(checkpoint) or {}
 
 
@@ -193,6 +191,11 @@ def against_config(config: dict[str, Any], stacks: Stacks, tensors: Tensors) -> 
         yield from _sizes(section, tensors)
 
 
+def _block_count(root: Node, stacks: Stacks) -> Iterator[Finding]:
+    if stated := gguf.block_count(root):
+        yield from _layer_count(dict([stated]), stacks, stated[:1])
+
+
 def examine(root: Node, checkpoint: Checkpoint) -> list[Finding]:
     stacks, config = stacks_in(root), config_of(root, checkpoint)
     return [
@@ -200,5 +203,6 @@ def examine(root: Node, checkpoint: Checkpoint) -> list[Finding]:
         *shard_index(checkpoint),
         *gaps(stacks),
         *hollow_layers(stacks),
+        *_block_count(root, stacks),
         *against_config(config, stacks, tree.tensors(root) if config else []),
     ]
