@@ -179,12 +179,34 @@ def keras_kernels(tf, depth, is_written):
     return [layer.kernel.numpy() for layer in layers]
 
 
-def test_keras_layers_are_renumbered(daemon, tensorflow):
-    kernels = tensorflow(keras_kernels, 4, True)
-    gapped = daemon.run("ck", "-c", "rm layer_with_weights-1; export / gapped.ckpt; undo")
-    assert "--renumber" in gapped.stderr
-    daemon.run("ck", "-c", "rm --renumber layer_with_weights-1; save")
-    np.testing.assert_equal(tensorflow(keras_kernels, 3, False), kernels[:1] + kernels[2:])
+@pytest.mark.parametrize(
+    ("script", "order"),
+    [
+        *((f"rm --renumber *-{n}", [k for k in range(6) if k != n]) for n in range(6)),
+        ("mv *-1 t; mv *-4 layer_with_weights-1; mv t layer_with_weights-4", [0, 4, 2, 3, 1, 5]),
+        ("mv *-5 layer_with_weights-6; cp *-0 layer_with_weights-5", [0, 1, 2, 3, 4, 0, 5]),
+    ],
+)
+def test_keras_layers_are_renumbered(daemon, tensorflow, script, order):
+    kernels = tensorflow(keras_kernels, 6, True)
+    assert "wrong" not in daemon.run("ck", "-c", f"{script}; save").stderr
+    wanted = [kernels[number] for number in order]
+    np.testing.assert_equal(tensorflow(keras_kernels, len(order), False), wanted)
+
+
+def write_nested_model(tf):
+    import tf_keras
+
+    inner = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(4)])
+    tf_keras.Sequential([tf_keras.Input((4,)), inner, tf_keras.layers.Dense(4)]).save_weights(
+        "./ck"
+    )
+
+
+def test_only_a_real_gap_among_keras_layers_is_told(daemon, tensorflow):
+    tensorflow(write_nested_model)
+    assert "--renumber" not in daemon.run("ck", "export", "/", "whole.ckpt").stderr
+    assert "--renumber" in daemon.run("ck", "-c", "rm *-0; export / gapped.ckpt").stderr
 
 
 def keras_moments(tf, widths, action):
@@ -211,8 +233,18 @@ def test_the_listed_slots_of_a_keras_optimizer_follow(daemon, tensorflow, action
     np.testing.assert_equal(tensorflow(keras_moments, [4, 4, 2], action), wanted)
 
 
+def test_listed_slots_keep_their_places_until_the_gap_is_closed(daemon, tensorflow):
+    moments = tensorflow(keras_moments, [4, 4, 4], "write")
+    daemon.run("ck", "-c", "rm *-1; export / gapped.ckpt; mv *-2 layer_with_weights-1; save")
+    np.testing.assert_equal(tensorflow(keras_moments, [4, 4], "read"), moments[:4] + moments[8:])
+    assert len(daemon.out("gapped.ckpt", "ls", "optimizer/_variables").split()) == len(moments)
+
+
 def test_listed_slots_that_cannot_follow_are_told(daemon, tensorflow):
     tensorflow(keras_moments, [4, 4, 4], "write")
-    for line in ("cp layer_with_weights-2 layer_with_weights-3", "rename 'ts-0' 'ts-7'"):
+    swap = "mv *-0 t; mv *-1 layer_with_weights-0; mv t layer_with_weights-1"
+    for line in ("cp *-2 layer_with_weights-3", swap, "cp -f *-0/bias *-1/kernel"):
         assert "goes by position" in daemon.run("--private", "ck", "-c", line).stderr
-    assert "position" not in daemon.run("--private", "ck", "set", "*-0/bias", "1").stderr
+    for line in ("set *-0/bias 1", "cp -f *-0/bias *-1/bias", "rm optimizer"):
+        assert "position" not in daemon.run("--private", "ck", "-c", line).stderr
+    assert "may underflow" in daemon.run("--private", "ck", "cast", "/", "float16").stderr

@@ -1,7 +1,6 @@
 """A TensorFlow checkpoint: the files that share a prefix. V1 and V2 are read, and V2 is written."""
 
 import os
-import re
 
 from graftd_daemon.core import strings, task, tree
 from graftd_daemon.core.data import Data, inline, verify
@@ -14,8 +13,6 @@ from graftd_daemon.formats.tf.bundle import Variables
 from graftd_daemon.formats.tf.naming import OBJECT_GRAPH, TensorFlowNames
 from graftd_protocol.errors import Error, FormatError, UsageError
 from graftd_protocol.units import listed
-
-_KERAS_LAYER = re.compile(r"(.*layer_with_weights-)([0-9]{1,6})/")
 
 
 def read(candidate: Candidate) -> Checkpoint:
@@ -110,9 +107,8 @@ def _state(job: Job, folder: str, stem: str) -> Data | None:
 
 def _notice_gaps(variables: Variables) -> None:
     """Keras finds each layer's weights by a count, and loads a wrong one without a word."""
-    layers = {found.groups() for key in variables if (found := _KERAS_LAYER.match(key))}
-    for parent, number in sorted(layers):
-        if int(number) and (parent, str(int(number) - 1)) not in layers:
+    for parent, numbers in naming.keras_layers(variables).items():
+        for number in sorted(n for n in numbers if n and n - 1 not in numbers):
             task.notice(
                 f"nothing comes before {parent}{number}, so Keras will give weights to the wrong "
                 "layers; remove layers with `rm --renumber`"

@@ -3,22 +3,26 @@
 Only the object graph tells whose they are: the slot of `dense/kernel` is `Adam/m/dense/kernel`.
 """
 
-import re
 from collections.abc import Callable
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from graftd_daemon.core import renaming, task, tree
-from graftd_daemon.core.changes import Change, Move, Remove
+from graftd_daemon.core.changes import Change, Remove
+from graftd_daemon.core.follow import conventions
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.ordering import is_number
 from graftd_daemon.core.shaping import Resize, Shaping
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core.tensors import Shape
 from graftd_daemon.core.tree import Node
 from graftd_daemon.formats.tf import naming
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted
+
+Shapes = dict[Path, Shape]
+Owners = dict[Path, Path | None]  # each slot's weight, in the list's order; None if it is gone
 
 _LIST = "_variables"
 
@@ -27,94 +31,113 @@ def _is_listed(path: Path) -> bool:
     return path[-2:-1] == (_LIST,) and is_number(path[-1]) and "opt" in "/".join(path[:-2]).lower()
 
 
-def _weights(root: Node, optimizers: set[Path]) -> dict[Path, AnyTensor]:
-    return {
-        path: tensor
-        for path, tensor in tree.tensors(root)
-        if tensor.shape and not any(path[: len(at)] == at for at in optimizers)
-    }
+def _shapes(root: Node) -> tuple[dict[Path, Shapes], Shapes]:
+    """The slots of each optimizer in order, and all other variables."""
+    lists, weights = dict[Path, Shapes](), Shapes()
+    found = [(path, tensor.shape) for path, tensor in tree.tensors(root) if tensor.shape]
+    for path, shape in sorted(found, key=lambda item: tree.natural(item[0][-1])):
+        (lists.setdefault(path[:-2], {}) if _is_listed(path) else weights)[path] = shape
+    return lists, weights
 
 
-def _keeps_order(heirs: dict[Path, list[Path]]) -> bool:
-    """Whether numbered layers still count up as they did. Other names do not show an order."""
-
-    def pattern(path: Path) -> str:
-        return re.sub("[0-9]+", "", "/".join(path))
-
-    groups: dict[str, list[str]] = {}
-    for old in sorted(heirs, key=lambda path: tree.natural("/".join(path))):
-        if heirs[old] and pattern(heirs[old][0]) == pattern(old):
-            groups.setdefault(pattern(old), []).append("/".join(heirs[old][0]))
-    return all(names == sorted(names, key=tree.natural) for names in groups.values())
-
-
-def _owners(slots: list[Path], weights: list[Path], names: dict[Path, str]) -> list[Path] | None:
-    """The weight of each slot, or None unless every slot has exactly one."""
-    by_name: dict[str, list[Path]] = {}
+def _owners(root: Node, slots: Shapes, weights: Shapes) -> Owners | None:
+    """None unless every slot is named after exactly one variable."""
+    known = conventions.of(root)
+    assert isinstance(known, naming.TensorFlowNames)
+    stored, owners = known.variable_names(), Owners()
+    names = {at: stored.get(known.origin(name)) for at, name, _ in naming.named_tensors(root)}
+    holders: dict[str | None, list[Path]] = {name: [] for name in stored.values()}
     for path in weights:
-        by_name.setdefault(names.get(path, ""), []).append(path)
-    owners = []
+        holders.setdefault(names[path], []).append(path)
     for slot in slots:
-        parts = names.get(slot, "").split("/")
+        parts = (names[slot] or "").split("/")
         tails = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        found = next(filter(None, map(by_name.get, tails)), [])
-        if len(found) != 1:
+        found = next((holders[tail] for tail in tails if tail in holders), None)
+        if found is None or found[1:]:
             return None
-        owners += found
+        owners[slot] = found[0] if found else None
     return owners
 
 
-def _follow_list(
-    owners: dict[Path, Path], trail: Trail, root: Node, apply: Callable[[Change], Node]
-) -> list[str]:
-    reshaped: dict[Shaping, list[Path]] = {}
-    gone = [slot for slot, weight in owners.items() if not trail.heirs(weight)]
-    for slot, weight in owners.items():
-        for heir in trail.heirs(weight):
-            if isinstance(heir.by, Shaping):
-                reshaped.setdefault(heir.by, []).append(slot)
-    for by, slots in reshaped.items():
-        by = replace(by, init="zeros") if isinstance(by, Resize) else by
-        root = apply(replace(by, targets=tuple(slots)))
-    if gone:
-        shifts = renaming.closing_gaps(root, gone)
-        root = apply(Remove(tuple(gone)))
+def _is_in_order(owners: Owners) -> bool:
+    stacks = naming.keras_layers("/".join(path) for path in owners.values() if path)
+    return all(numbers == sorted(numbers) for numbers in stacks.values())
+
+
+def _has_gaps(weights: Shapes) -> bool:
+    stacks = naming.keras_layers(map("/".join, weights))
+    return any(max(numbers) >= len(numbers) for numbers in stacks.values())
+
+
+class _Follower:
+    def __init__(self, at: Path, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+        self.at, self.trail, self.root, self.apply = at, trail, root, apply
+        (old_lists, self.old), (lists, self.new) = _shapes(trail.before), _shapes(root)
+        self.slots, self.label = lists[at], paths.spell(at)
+        self.owners = _owners(root, self.slots, self.new)
+        self.former = _owners(trail.before, old_lists[at], self.old) or {}
+
+    def _reshape(self, owners: Owners) -> int:
+        targets: dict[Shaping, list[Path]] = {}
+        for slot, weight in owners.items():
+            was = self.former.get(slot)
+            for heir in self.trail.heirs(was) if was and self.old[was] == self.slots[slot] else ():
+                if isinstance(heir.by, Shaping) and heir.path == weight:
+                    targets.setdefault(heir.by, []).append(slot)
+                    self.slots[slot] = self.new[heir.path]
+        for by, slots in targets.items():
+            by = replace(by, init="zeros") if isinstance(by, Resize) else by
+            self.root = self.apply(replace(by, targets=tuple(slots)))
+        return sum(map(len, targets.values()))
+
+    def _remove(self, owners: Owners) -> int:
+        """While the layers have a gap the model is as it was, and so are the slots' places."""
+        gone = [slot for slot, weight in owners.items() if weight is None]
+        if not gone or len(gone) == len(owners) or _has_gaps(self.new):
+            return 0
+        shifts = renaming.closing_gaps(self.root, gone)
+        self.root = self.apply(Remove(tuple(gone)))
         for shift in shifts:
-            assert isinstance(shift, Move)
-            renamed = naming.renamed(root, shift)
-            apply(shift)
-            root = apply(renamed)
-    counts = {"removed": len(gone), "reshaped": sum(map(len, reshaped.values()))}
-    return [f"{counted(count, 'slot')} {what}" for what, count in counts.items() if count]
+            renamed = naming.renamed(self.root, shift)
+            self.apply(shift)
+            self.root = self.apply(renamed)
+        return len(gone)
 
+    def _is_stale(self, owners: Owners) -> bool:
+        trained = [path for path in owners.values() if path]
+        levels = zip(*(path[:-1] for path in trained), strict=False)
+        model = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+        known = {h.path for path in self.old for h in self.trail.heirs(path)[:1]} | set(self.old)
+        has_new = any(path[: len(model)] == model for path in self.new.keys() - known)
+        misfits = any(
+            path and self.slots[slot] != self.new[path] != self.old.get(path)
+            for slot, path in owners.items()
+        )
+        is_reordered = _is_in_order(self.former) and not _is_in_order(owners)
+        return bool(trained) and (has_new or misfits or is_reordered)
 
-def follow(
-    known: naming.TensorFlowNames, trail: Trail, root: Node, apply: Callable[[Change], Node]
-) -> None:
-    lists: dict[Path, dict[Path, AnyTensor]] = {}
-    for path, tensor in tree.tensors(trail.before):
-        if _is_listed(path) and tensor.shape:
-            lists.setdefault(path[:-2], {})[path] = tensor
-    if not lists or any(tree.find(root, at) is not tree.get(trail.before, at) for at in lists):
-        return  # the command has edited an optimizer itself
-    old, new = _weights(trail.before, set(lists)), _weights(root, set(lists))
-    heirs = {path: [h.path for h in trail.heirs(path) if h.path in new] for path in old}
-    ways = {path: [heir.by for heir in trail.heirs(path)] for path in old}
-    fits = all(
-        new[heir].shape == old[path].shape or isinstance(by, Shaping)
-        for path in old
-        for heir, by in zip(heirs[path], ways[path], strict=False)
-    )
-    is_plain = fits and len(new) == sum(map(bool, heirs.values())) and _keeps_order(heirs)
-    if not new or (is_plain and all(way == [None] for way in ways.values())):
-        return
-    names = known.variable_names(trail.before) if is_plain else {}
-    for at, slots in lists.items():
-        owners = dict(zip(slots, _owners(list(slots), list(old), names) or (), strict=False))
-        if not owners or any(slots[slot].shape != old[path].shape for slot, path in owners.items()):
+    def run(self) -> None:
+        if self.owners is None:
+            is_stale = bool(self.new) and sorted(self.old.values()) != sorted(self.new.values())
+        else:
+            counts = {"reshaped": self._reshape(self.owners), "removed": self._remove(self.owners)}
+            if report := [f"{counted(n, 'slot')} {what}" for what, n in counts.items() if n]:
+                task.notice(f"{self.label} follows: {', '.join(report)}")
+            # Adafactor keeps some of its slots in lists of their own.
+            has_others = any(path[: len(self.at)] == self.at for path in self.new)
+            is_stale = self._is_stale(self.owners) or (has_others and bool(report))
+        if is_stale:
             task.notice(
-                f"{paths.spell(at)} is left as it is. Its state goes by position, so it may be "
-                "restored onto the wrong weights; `rm` it to start afresh"
+                f"{self.label} no longer lines up with the weights. Its state goes by position, so "
+                "it may be restored onto the wrong ones, or not at all"
             )
-        elif report := _follow_list(owners, trail, root, apply):
-            task.notice(f"{paths.spell(at)} follows: {', '.join(report)}")
+
+
+def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    def keep(change: Change) -> Node:
+        nonlocal root
+        return (root := apply(change))
+
+    for at in _shapes(trail.before)[0]:
+        if tree.find(root, (*at, _LIST)) is tree.get(trail.before, (*at, _LIST)):
+            _Follower(at, trail, root, keep).run()

@@ -1,5 +1,6 @@
 """Variables as a tree, and the record of renames from which a save updates the graphs."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -21,11 +22,21 @@ from graftd_protocol.units import listed
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
+KERAS_LAYER = "layer_with_weights-"
 _VALUE = ATTRIBUTES + "VARIABLE_VALUE"
 
 
 def name_at(path: Path, node: Node) -> str:
     return keys.key_text(path, node, "/")
+
+
+def keras_layers(names: Iterable[str]) -> dict[str, list[int]]:
+    """For each model and nested model, the numbers of its layers, as they first appear."""
+    stacks: dict[str, dict[int, None]] = {}
+    for name in names:
+        for found in re.finditer(f"{KERAS_LAYER}([0-9]{{1,6}})/", name):
+            stacks.setdefault(name[: found.start(1)], {})[int(found[1])] = None
+    return {stem: list(numbers) for stem, numbers in stacks.items()}
 
 
 def named_tensors(node: Node, path: Path = ()) -> Iterator[tuple[Path, str, AnyTensor]]:
@@ -94,16 +105,15 @@ class TensorFlowNames(conventions.Conventions, frozen=True):
         from graftd_daemon.formats.tf import listed_slots
 
         if self.object_graph and not self.is_saved_model:
-            listed_slots.follow(self, trail, root, apply)
+            listed_slots.follow(trail, root, apply)
 
-    def variable_names(self, root: Node) -> dict[Path, str]:
-        """What the program called each variable, such as `dense/kernel`."""
+    def variable_names(self) -> dict[str | None, str]:
+        """What the program called each stored variable, such as `dense/kernel`."""
         from graftd_daemon.formats.tf import object_graph
 
         assert self.object_graph is not None
         names = object_graph.variable_names(next(strings.unpack(self.object_graph)))
-        origins = {path: self.origin(name) for path, name, _ in named_tensors(root)}
-        return {path: names.get(self.stored[old][0], "") for path, old in origins.items() if old}
+        return {name: names.get(key, "") for name, (key, _, _) in self.stored.items()}
 
 
 def renamed(before: Node, move: Move) -> "VariablesRenamed":

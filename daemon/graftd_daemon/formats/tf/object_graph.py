@@ -10,10 +10,11 @@ from typing import Any
 from tensorboard.compat.proto.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from graftd_daemon.formats.tf import messages
-from graftd_daemon.formats.tf.naming import ATTRIBUTES
+from graftd_daemon.formats.tf.naming import ATTRIBUTES, KERAS_LAYER
 from graftd_protocol.paths import Path
 
 _SLOT = ".OPTIMIZER_SLOT"
+_ANY_LAYER = re.compile(r"layer-[0-9]+")
 
 
 def _unescaped(name: str) -> str:
@@ -87,6 +88,16 @@ class _Graph:
             if occupant is not None and 0 <= occupant < len(self.edges):
                 self.edges[number] = self.edges[occupant] | self.edges[number]
 
+    def drop_stale_counts(self, named: set[tuple[int | None, str]]) -> None:
+        """Keras also calls a layer `layer-N`, and would follow that to the wrong weights."""
+        for holder, (node, edges) in enumerate(zip(self.nodes, self.edges, strict=True)):
+            was = {child.local_name: child.node_id for child in node.children}
+            counted = [name for name in was | edges if name.startswith(KERAS_LAYER)]
+            if any(was.get(name) != edges.get(name) for name in counted):
+                for name in list(filter(_ANY_LAYER.fullmatch, edges)):
+                    if (holder, name) not in named:
+                        del edges[name]
+
     def serialized(self, emptied: set[int], named: set[int | None]) -> bytes:
         """`named` objects are in some key. Any other list only repeats others, and closes up."""
         for holder, (node, edges) in enumerate(zip(self.nodes, self.edges, strict=True)):
@@ -135,8 +146,9 @@ def rewritten(raw: bytes, origins: dict[str, str | None]) -> bytes:
                 attribute.CopyFrom(tails[tail])
             attribute.checkpoint_key = key
     emptied = {n for n in holders.values() if not graph.nodes[n].attributes and not graph.edges[n]}
-    named = {graph.find(path[:depth]) for path, _ in keys for depth in range(len(path))}
-    return graph.serialized(emptied, named)
+    named = {(graph.find(path[:n]), path[n]) for path, _ in keys for n in range(len(path))}
+    graph.drop_stale_counts(named)
+    return graph.serialized(emptied, {holder for holder, _ in named})
 
 
 def _place(graph: _Graph, path: Path, former: int | None, optimizers: dict[int, int]) -> int:
