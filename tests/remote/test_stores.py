@@ -49,7 +49,7 @@ def s3(server, tmp_path, monkeypatch):
 
 
 def upload(s3, folder):
-    for file in Path(folder).iterdir():
+    for file in filter(Path.is_file, Path(folder).rglob("*")):
         s3.put_object(Bucket="bucket", Key=str(file), Body=file.read_bytes())
 
 
@@ -69,6 +69,18 @@ def test_s3(confined, s3):
     with pytest.raises(graftd.SourceChangedError, match="changed on the server"):
         checkpoint.export("/", "out.pt")
     assert_same_weights(checkpoint.state_dict(), newer)
+
+
+def test_a_models_modules_come_along_and_other_folders_are_named(confined, s3):
+    daemon, _ = confined(AWS_ENDPOINT_URL=s3.meta.endpoint_url), model("model")
+    model("model/2_Dense", seed=1), model("model/onnx")
+    modules = [{"path": name} for name in ("", "2_Dense", "../outside")]
+    Path("model/modules.json").write_text(json.dumps(modules))
+    upload(s3, "model")
+    notes = daemon.run("s3://bucket/model", "save", "copy/").stderr
+    assert "not copied from the server: onnx/\n" in notes
+    weights = "2_Dense/model.safetensors"
+    assert_same_weights(load_file(f"copy/{weights}"), load_file(f"model/{weights}"))
 
 
 def test_s3_refuses_an_unsigned_read_of_a_private_object(confined, s3):

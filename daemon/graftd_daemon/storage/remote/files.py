@@ -269,7 +269,7 @@ class Remote:
         return self._files[path]
 
     def names(self, folder: str, likely: Iterable[str]) -> list[str]:
-        """A folder's files. A web server has no listing, so the `likely` ones are asked for."""
+        """As `Store.files`. A web server has no listing, so the `likely` ones are asked for."""
         try:
             listed = _blocking(folder, lambda: self._store.files(folder))
         except NotFoundError:

@@ -100,7 +100,7 @@ class Store:
         raise NotImplementedError
 
     def files(self, folder: str) -> list[str] | None:
-        """The names of a folder's files, or None if this kind of server cannot say."""
+        """A folder's names, with a / after each folder's. None if the server cannot say."""
         return None
 
     def has_moved(self) -> bool | None:
@@ -110,8 +110,8 @@ class Store:
 
 def _listed(system: Any, folder: str) -> list[str]:
     found = system.ls(folder, detail=True, refresh=True)
-    names = (posixpath.basename(entry["name"]) for entry in found if entry["type"] == "file")
-    return [name for name in names if name]
+    names = ((posixpath.basename(entry["name"]), entry["type"] != "file") for entry in found)
+    return [name + "/" * is_folder for name, is_folder in names if name]
 
 
 def _login_for(host: str) -> tuple[str | None, str]:
@@ -217,6 +217,11 @@ class Hub(Web):
         revision = self._place.revision
         found = HfApi().repo_info(**self._repository, revision=revision, timeout=_STALL_SECONDS)
         return str(found.sha)
+
+    async def get(self, name: str, start: int, end: int) -> Answer:
+        """A mirror may give no version, and a commit's files need none."""
+        answer = await super().get(name, start, end)
+        return answer._replace(version=answer.version or self._commit)
 
     def has_moved(self) -> bool:
         return self._latest() != self._commit
