@@ -175,6 +175,7 @@ def test_kills_at_random_moments(new_daemon, layout):
 def test_edits_that_wait_for_their_file_are_listed(new_daemon):
     daemon = new_daemon()
     daemon.run(saved({"a": 1}, "a.pt"), "rm", "a")
+    daemon.run(saved({"a": 1}, "undone.pt"), "-c", "rm a; undo")
     daemon.kill()
     os.rename("a.pt", "b.pt")
     assert "edits are kept" in daemon.error("a.pt", "ls")

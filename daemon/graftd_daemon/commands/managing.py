@@ -69,7 +69,6 @@ def daemon_status(call: Call) -> DaemonState:
         )
         for session in registry.sessions
     ]
-    shared = {state.file for state in sessions if not state.private}
     return DaemonState(
         pid=os.getpid(),
         version=graftd_protocol.__version__,
@@ -77,7 +76,7 @@ def daemon_status(call: Call) -> DaemonState:
         started=registry.started,
         worker=WORKER.pid,
         sessions=sessions,
-        recoverable=[file for file in journaling.files_with_edits() if file not in shared],
+        recoverable=journaling.files_with_edits(state.session for state in sessions),
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

@@ -9,6 +9,7 @@ import fcntl
 import glob
 import os
 import shutil
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from graftd_daemon.core.history import Record
@@ -33,12 +34,15 @@ def folder_for(session_id: str) -> str:
     return os.path.join(locations.state_folder(), "sessions", session_id)
 
 
-def files_with_edits() -> list[str]:
-    """The checkpoints that have a journal, whether or not a daemon has opened it yet."""
-    files = []
-    for path in sorted(glob.glob(os.path.join(glob.escape(folder_for("")), "?" * 16, "journal"))):
+def files_with_edits(open_sessions: Iterable[str]) -> list[str]:
+    """The other checkpoints whose journals hold unsaved edits."""
+    found = glob.glob(os.path.join(glob.escape(folder_for("")), "?" * 16, "journal"))
+    files, own = [], {os.path.join(folder_for(name), "journal") for name in open_sessions}
+    for path in sorted(set(found) - own):
         with contextlib.suppress(Error, OSError, LookupError, TypeError, ValueError):
-            files.append(os.fsdecode(journal.first_frame(path)["file"]))
+            header, *frames = journal.read(path)[0]
+            if next((frame["unsaved"] for frame in reversed(frames) if "unsaved" in frame), 1):
+                files.append(os.fsdecode(header["file"]))
     return files
 
 
@@ -89,10 +93,10 @@ class Journal:
         self._lock = lock
         system.sync_folder(os.path.dirname(self._folder))
 
-    def append(self, records: list[Record]) -> None:
+    def append(self, records: list[Record], unsaved: int) -> None:
         try:
             self._claim()
-            frame = {"records": codec.encode(tuple(records), self._spool)}
+            frame = {"records": codec.encode(tuple(records), self._spool), "unsaved": unsaved}
             self._spool.finish()
             if self._begun:
                 journal.append(self._path, frame)
@@ -132,7 +136,7 @@ class Journal:
         self._saves = []
         self._base_on(checkpoint, revision)
         try:
-            self.append(records)
+            self.append(records, len(records))
         except BaseException:
             self._header, self._spool, self._begun, self._saves = before
             raise

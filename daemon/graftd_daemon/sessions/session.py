@@ -133,7 +133,7 @@ class Session:
         records = history.since(self.history)
         if records:
             if self._journal:
-                self._journal.append(records)
+                self._journal.append(records, history.state.unsaved_count)
             self._become(history, records, client, moves_between(self.history, history))
 
     def _become(

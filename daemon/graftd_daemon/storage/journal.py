@@ -50,14 +50,10 @@ def append(path: str, body: object) -> None:
         os.close(descriptor)
 
 
-def first_frame(path: str) -> Any:
-    return read(path, 16 << 20)[0][0]
-
-
-def read(path: str, most: int = -1) -> tuple[list[Any], int, int]:
+def read(path: str) -> tuple[list[Any], int, int]:
     """The whole frames, where they end, and how many bytes follow that are not a frame."""
     with open(path, "rb") as file:
-        content = memoryview(file.read(most))
+        content = memoryview(file.read())
     position = len(_MAGIC) + 1
     if len(content) < position or content[: len(_MAGIC)] != _MAGIC:
         raise FormatError("it does not start like a journal")
