@@ -6,7 +6,6 @@ import contextlib
 import io
 import keyword
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,17 +29,14 @@ class Variables:
 class Line:
     """What one line has fetched, and what it has assigned."""
 
-    def __init__(self, attachment: Attachment) -> None:
+    def __init__(self, attachment: Attachment, with_grad_flags: bool = False) -> None:
+        """`requires_grad` hinders changing a tensor, so it is set only for a line that names it."""
         self.attachment = attachment
+        self._with_grad_flags = with_grad_flags
         self.fetched: dict[str, tuple[Any, object]] = {}  # with a digest, to see changes in place
         self.assigned: dict[str, Any] = {}
         self.modes = contextlib.ExitStack()  # torch's, for as long as the line runs
         self._required_grad: set[str] = set()
-
-    def disable_grad(self) -> None:
-        """Or a parameter could not be changed in place."""
-        if (torch := sys.modules.get("torch")) and torch.is_grad_enabled():
-            self.modes.enter_context(torch.no_grad())
 
     def entry(self, path: str) -> dict[str, Any] | None:
         try:
@@ -59,10 +55,13 @@ class Line:
             return Directory(self, path)
         if path not in self.fetched:
             value = values.fetch(self.attachment, path)
-            if entry.get("requiresGrad"):
+            if self._with_grad_flags and entry.get("requiresGrad"):
+                import torch
+
                 self._required_grad.add(path)
                 value.requires_grad_()
-                self.disable_grad()
+                if torch.is_grad_enabled():
+                    self.modes.enter_context(torch.no_grad())
             self.fetched[path] = value, values.digest(value)
         return self.fetched[path][0]
 
@@ -80,8 +79,15 @@ class Line:
         return changed, [path for path, value in final.items() if value is _REMOVED]
 
     def grad_changes(self) -> dict[str, bool]:
-        """Only a flag that was set on the fetched tensor counts. A new value keeps the old flag."""
-        return {
+        """A new value keeps the old one's flag, unless it is a Parameter."""
+        given = {
+            path: value.requires_grad
+            for path, value in self.assigned.items()
+            if type(value).__name__ == "Parameter"
+            if (entry := self.entry(path)) and entry["kind"] == "tensor"
+            if value.requires_grad != entry.get("requiresGrad", False)
+        }
+        return given | {
             path: value.requires_grad
             for path, (value, _) in self.fetched.items()
             if self.assigned.get(path, value) is value
@@ -204,7 +210,9 @@ def run(
             f"this is neither a command nor Python ({error}); `help` lists the commands"
         ) from None
     attachment.open()
-    line, scope = Line(attachment), dict(variables.values)
+    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    line = Line(attachment, bool(attributes & {"requires_grad", "requires_grad_"}))
+    scope = dict(variables.values)
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     entries = {node.id: line.entry(paths.child(attachment.directory, node.id)) for node in names}
     # A name that is only assigned is not fetched.
@@ -217,7 +225,6 @@ def run(
                 scope[name] = line.value(entry) if name in read else untouched
             elif name in _MODULES and name not in scope:
                 scope[name] = builtins.__import__(_MODULES[name])
-        line.disable_grad()
         before, output = dict(scope), io.StringIO()
         try:
             with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():

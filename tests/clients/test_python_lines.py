@@ -57,6 +57,14 @@ def test_a_variable_made_from_a_parameter_is_usable_in_a_later_line(daemon):
     assert daemon.out(saved(tied(), "a.pt"), stdin=script) == "[1. 2.] [0. 1. 2. 3.]\n"
 
 
+def test_a_new_parameter_brings_its_flag_and_autograd_still_works(checkpoint, capsys):
+    checkpoint.py("t = torch.ones(1, requires_grad=True); (t * fc.weight).sum().backward(); t.grad")
+    assert capsys.readouterr().out == "tensor([6.])\n"
+    checkpoint.py("fc.weight = torch.nn.Parameter(fc.weight, requires_grad=False)")
+    checkpoint.save()
+    assert not torch.load("a.pt")["fc.weight"].requires_grad
+
+
 def test_an_exception_changes_nothing(checkpoint):
     with pytest.raises(graftd.Error, match="ZeroDivisionError"):
         checkpoint.py("fc.bias.zero_(); epoch = 1 / 0")
