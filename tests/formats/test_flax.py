@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -88,3 +89,32 @@ def test_optax_moments_follow_their_parameters(daemon):
     np.testing.assert_allclose(moments.mu["Dense_0"]["kernel"][:, 0], [0.1, 0, 0, 0], rtol=1e-6)
     graft = daemon.run("state", "cp", "state::params/Dense_0", "params/Dense_2")
     assert "/opt_state no longer matches" in graft.stderr
+
+
+@pytest.mark.parametrize("kind", ["adafactor", "masked"])
+def test_partial_moments_follow_a_rename_and_a_resize(daemon, kind):
+    def state(head, rows):
+        params = {"body": {"w": np.ones((2, 2), "f4")}, head: np.ones((rows, 2), "f4")}
+        masked = optax.chain(
+            optax.masked(optax.adam(1), {"body": False, head: True}), optax.ema(0.5)
+        )
+        optimizer = masked if kind == "masked" else optax.adafactor(0.1)
+        return {"params": params, "opt_state": optimizer.init(params)}
+
+    Path("state").write_bytes(serialization.to_bytes(state("head", 2)))
+    script = "mv params/head params/out; resize params/out 3; save"
+    assert "no longer" not in daemon.run("state", "-c", script).stderr
+    wanted = state("out", 3)
+    loaded = serialization.from_bytes(wanted, Path("state").read_bytes())
+    assert jax.tree.map(np.shape, loaded) == jax.tree.map(np.shape, wanted)
+
+
+def test_optax_state_is_neither_averaged_nor_narrowed(daemon):
+    state = _train_state(1)
+    Path("a").write_bytes(serialization.to_bytes(state))
+    Path("b").write_bytes(serialization.to_bytes(jax.tree.map(lambda x: x * 3, state)))
+    daemon.run("a", "-c", "avg b; cast / float16; save")
+    result = load("a")
+    assert result["params"]["Dense_0"]["kernel"].tolist() == [[2, 2]]
+    moment = result["opt_state"]["0"]["nu"]["Dense_0"]["kernel"]
+    assert np.array_equal(moment, state["opt_state"][0].nu["Dense_0"]["kernel"])

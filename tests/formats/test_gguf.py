@@ -146,6 +146,7 @@ def test_diff_compares_decoded_values(daemon):
 def test_the_block_count_and_its_lists_follow(daemon):
     writer = gguf.GGUFWriter("m.gguf", "llama")
     writer.add_block_count(3)
+    writer.add_leading_dense_block_count(2)
     writer.add_head_count_kv([1, 2, 4])
     for number in range(3):
         writer.add_tensor(f"blk.{number}.attn_q.weight", np.ones((2, 2), "f4"))
@@ -156,4 +157,5 @@ def test_the_block_count_and_its_lists_follow(daemon):
     assert "llama.block_count = 3" in stale
     daemon.run("m.gguf", "-c", "rm --renumber blk/1; save; check --strict")
     wanted = {"llama.block_count": 2, "llama.attention.head_count_kv": [1, 4]}
+    wanted["llama.leading_dense_block_count"] = 1
     assert fields("m.gguf") == old | {key: (old[key][0], value) for key, value in wanted.items()}

@@ -116,7 +116,8 @@ def test_tensorboard_reads_the_graph_and_histograms(daemon, model):
 def test_values_and_outputs_are_renamed(daemon, model):
     [wanted] = run(model, x=X, flag=np.array(True))
     assert "already uses the name b" in daemon.error(model, "mv", "y", "b")
-    daemon.run(model, "-c", "mv y logits; mv e summed; save b.onnx")
+    assert "is a node" in daemon.error(model, "mv", "y", "act")
+    daemon.run(model, "-c", "mv y logits; mv e sums/all; save b.onnx")
     graph = onnx.load("b.onnx").graph
-    assert (graph.output[0].name, graph.node[-2].output) == ("logits", ["summed"])
+    assert (graph.output[0].name, graph.node[-2].output) == ("logits", ["sums/all"])
     np.testing.assert_equal(run("b.onnx", x=X, flag=np.array(True))[0], wanted)

@@ -13,6 +13,8 @@ SMALL = {"vocab_size": 20, "num_hidden_layers": 3, "hidden_size": 8, "num_attent
 T5 = {"vocab_size": 20, "num_layers": 3, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2}
 BART = {"vocab_size": 20, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
 SPEECH = SMALL | {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
+NARROW = SMALL | {"intermediate_size": 8, "num_key_value_heads": 2}
+SEEING = {"text_config": NARROW, "vision_config": NARROW}
 TOKENS = torch.tensor([[3, 4, 5]])
 
 
@@ -85,11 +87,17 @@ def test_swapped_layers_take_their_kinds_along(daemon):
 
 
 @pytest.mark.parametrize(
-    ("kind", "head"), [("GPT2LMHeadModel", "lm_head"), ("BioGptForCausalLM", "output_projection")]
+    ("kind", "settings", "head"),
+    [
+        ("GPT2LMHeadModel", SMALL, "lm_head"),
+        ("BioGptForCausalLM", SMALL, "output_projection"),
+        ("TrOCRForCausalLM", BART, "output_projection"),
+        ("Gemma3ForConditionalGeneration", SEEING, "language_model/lm_head"),
+    ],
 )
-def test_an_untied_head_gives_the_same_outputs(daemon, kind, head):
-    model = written(kind, SMALL)
-    assert f"`untie {head}/weight`" in daemon.error("model", "untie", "embed_out")
+def test_an_untied_head_gives_the_same_outputs(daemon, kind, settings, head):
+    model = written(kind, settings)
+    assert f"is called {head.split('/')[-1]}," in daemon.error("model", "untie", "embed_out")
     daemon.run("model", "-c", f"untie {head}; save")
     loaded = reloaded(model)
     assert loaded.get_output_embeddings().weight is not loaded.get_input_embeddings().weight

@@ -19,7 +19,7 @@ def keyed(path: Path, node: Node) -> Keyed:
     return {
         ".".join(at): (path + at, tensor)
         for at, tensor in tree.tensors(node)
-        if not any(at[: len(part)] == part for part in skipped)
+        if not any(at[: len(part)] == part for part in skipped) and not anatomy.optimizer_at(at)
     }
 
 

@@ -168,7 +168,7 @@ def _omitted_head(root: Node, text: str) -> Copy | None:
             "untie it in transformers"
         )
     if target[-2:-1] != (name := heads.head_name(config),):
-        raise UsageError(f"this model's head is called {name}; `untie {name}/weight`")
+        raise UsageError(f"in this kind of model the head is called {name}, so `untie` that")
     return Copy(((tables[0], target),))
 
 

@@ -31,6 +31,8 @@ _BOOKKEEPING = re.compile(
     r"callbacks|loops|masks_dict|(\w+_)?(sched(uler)?s?|scaler|rng|random)(_states?|_state_dict)?"
 )
 
+_OPTIMIZER_NAME = re.compile(r"/(opt_state|(\w+_)?optimizer(_weights)?|\.OPTIMIZER_SLOT)/(?=.)")
+
 # A checkpoint's parts are few and near its top, so looking for them never walks a whole model.
 _MOST_PARTS = 256
 _DEEPEST_PART = 4
@@ -56,6 +58,12 @@ def is_token_table(path: Path) -> bool:
 def is_bookkeeping(path: Path, node: Node) -> bool:
     """Whether a part of a checkpoint belongs to one run, and not to the model."""
     return is_optimizer(node) or bool(path and _BOOKKEEPING.fullmatch(path[-1]))
+
+
+def optimizer_at(path: Path) -> Path | None:
+    """The optimizer of optax, Keras or TensorFlow that a tensor is in, going by names alone."""
+    found = _OPTIMIZER_NAME.search("/" + "/".join(path) + "/")
+    return found and path[: found.string.count("/", 0, found.end()) - 1]
 
 
 def parts_of(root: Node) -> list[Located]:

@@ -8,12 +8,17 @@ from graftd_daemon.core.follow import stacks
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
+from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 _METADATA = "__metadata__"
-_STACK = ("blk",)
-# A list of another kind may happen to be as long as the model is deep.
-_PER_LAYER = ("head_count", "head_count_kv", "feed_forward_length", "sliding_window_pattern")
+_COUNTS: dict[Path, str] = {("blk",): "block_count", ("v", "blk"): "vision.block_count"}
+_PER_LAYER = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.sliding_window_pattern",
+    "feed_forward_length",
+)
 
 
 def _setting(root: Node, name: str) -> object:
@@ -24,26 +29,27 @@ def _setting(root: Node, name: str) -> object:
         return None
 
 
-def block_count(root: Node) -> tuple[str, int] | None:
+def block_count(root: Node, stack: Path) -> tuple[str, int] | None:
     """Its key and its value. None for one file of a split model, which has only some blocks."""
-    name = f"{_setting(root, 'general.architecture')}.block_count"
+    name = f"{_setting(root, 'general.architecture')}.{_COUNTS.get(stack)}"
     count, is_whole = _setting(root, name), _setting(root, "split.count") in (None, 0, 1)
     return (name, count) if type(count) is int and is_whole else None
 
 
-def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
-    table = root.children.get(_METADATA)
-    if table is None or table is not trail.before.children.get(_METADATA):
+def _follow(stack: Path, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    change, stated = stacks.Restack(trail, root, stack), block_count(root, stack)
+    if not change.has_changed:
         return
-    if not (stated := block_count(root)) or _STACK not in stacks.touched(trail):
+    if stated is None or stated[1] != change.old_count:
+        task.notice(f"the metadata is left as it is; `set` its count of {paths.spell(stack)}")
         return
-    change = stacks.Restack(trail, root, _STACK)
-    if not change.has_changed or change.old_count != stated[1]:
-        return
+    table, scope = root.children[_METADATA], stated[0].removesuffix("block_count")
     change.notice_gaps()
     settings: dict[str, object] = {stated[0]: change.count}
-    for name in table.children:
-        items = _setting(root, name) if name.rpartition(".")[2] in _PER_LAYER else None
+    if type(dense := _setting(root, name := f"{scope}leading_dense_block_count")) is int:
+        settings[name] = sum(source < dense for source in change.sources)
+    for name in (scope + name for name in _PER_LAYER):
+        items = _setting(root, name)
         if isinstance(items, list) and len(items) == change.old_count:
             settings[name] = change.rearranged(name, items, _setting(trail.saved, name))
     settings = {name: value for name, value in settings.items() if value != _setting(root, name)}
@@ -52,3 +58,10 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     if settings:
         said = listed([f"{name} = {value}" for name, value in settings.items()])
         task.notice(f"the metadata follows: {paths.printable(said)}")
+
+
+def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
+    table = root.children.get(_METADATA)
+    if table and table is trail.before.children.get(_METADATA):
+        for stack in stacks.touched(trail) if "general.architecture" in table.children else ():
+            _follow(stack, trail, root, apply)

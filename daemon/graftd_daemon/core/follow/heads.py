@@ -1,5 +1,6 @@
 """What a config's `tie_word_embeddings` means for a model's head."""
 
+import re
 from typing import Any
 
 from graftd_daemon.core import tree
@@ -10,9 +11,12 @@ _OTHER_NAMES = {
     "biogpt": "output_projection",
     "gpt_neox": "embed_out",
     "gpt_neox_japanese": "embed_out",
+    "modernbert-decoder": "decoder",
+    "trocr": "output_projection",
     "whisper": "proj_out",
 }
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "WhisperForConditionalGeneration")
+_GENERATES = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
+_UNUSUAL = ("blt", "electra", "git", "prophetnet", "rwkv", "xlm", "xlnet")
 
 
 def head_name(config: dict[str, Any]) -> str:
@@ -24,11 +28,12 @@ def ties_only_the_head(config: dict[str, Any], root: Node) -> bool:
 
     Only a model's code says which, so there the setting must stay as it is.
     """
-    classes = config.get("architectures")
-    if not classes or not isinstance(classes, list):
-        return not config.get("is_encoder_decoder")
-    words = config.get("vocab_size")
-    return str(classes[0]).endswith(_GENERATORS) and not any(
+    text = section if isinstance(section := config.get("text_config"), dict) else config
+    has_encoder = config.get("is_encoder_decoder") or text.get("is_encoder_decoder")
+    if text.get("model_type") in _UNUSUAL or (has_encoder and text.get("model_type") != "whisper"):
+        return False
+    classes, words = config.get("architectures"), text.get("vocab_size")
+    return (not classes or bool(_GENERATES.search(str(classes)))) and not any(
         tensor.shape == (words,) and "bias" in path[-1] and not _is_beside_a_head(root, path[:-1])
         for path, tensor in tree.tensors(root)
     )

@@ -10,67 +10,96 @@ from graftd_daemon.core.follow import anatomy
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.regrouping import Regroup
 from graftd_daemon.core.shaping import Resize, Shaping
-from graftd_daemon.core.tensors import Shape
+from graftd_daemon.core.tensors import Shape, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 _PARAMETERS, _STATE = "params", "opt_state"
+_PLACEHOLDER = (1,)  # Adafactor's, for the moments that a parameter does not use
 
 
-def _layout(node: Node) -> dict[Path, Shape]:
-    return {path: tensor.shape for path, tensor in tree.tensors(node)}
+def _is_mirror(node: Node, parameters: Node) -> bool:
+    """An empty dict stands for whatever is masked out, and factored moments are smaller."""
+    return node.children.keys() == parameters.children.keys() and all(
+        _is_mirror(child, parameters.children[name])
+        for name, child in node.children.items()
+        if child.children or not anatomy.is_kind(child, "dict")
+    )
 
 
 def _mirrors(node: Node, path: Path, parameters: Node) -> Iterator[Path]:
-    if node.children.keys() == parameters.children.keys() and _layout(node) == _layout(parameters):
+    if _is_mirror(node, parameters):
         yield path
     else:
         for name, child in node.children.items():
             yield from _mirrors(child, (*path, name), parameters)
 
 
-def _rebased(change: Change, old: Path, new: Path) -> Change | None:
-    """The same change in another tree. None if it has no meaning there."""
+def _shape(root: Node, path: Path) -> Shape | None:
+    node = tree.find(root, path)
+    return node.value.shape if node and isinstance(node.value, Tensor) else None
+
+
+def _rebased(change: Change, model: tuple[Node, Path], mirror: tuple[Node, Path]) -> Change | None:
+    """The same change in a mirror, as far as it has a meaning there. Each is a tree and a place."""
+    (before, old), (root, new) = model, mirror
 
     def moved(group: Iterable[Path]) -> tuple[Path, ...]:
         return tuple(new + path[len(old) :] for path in group)
 
     def is_inside(path: Path) -> bool:
-        return path[: len(old)] == old and path != old
+        return path[: len(old)] == old
+
+    def is_there(path: Path) -> bool:
+        return is_inside(path) and tree.find(root, *moved([path])) is not None
+
+    def is_alike(path: Path) -> bool:
+        return is_inside(path) and _shape(root, *moved([path])) == _shape(before, path)
 
     if isinstance(change, Remove | Shaping):
+        targets = moved(
+            filter(is_there if isinstance(change, Remove) else is_alike, change.targets)
+        )
         change = replace(change, init="zeros") if isinstance(change, Resize) else change
-        targets = moved(filter(is_inside, change.targets))
         return replace(change, targets=targets) if targets else None
     if isinstance(change, Move | Copy):
-        pairs = tuple(moved(pair) for pair in change.pairs if all(map(is_inside, pair)))
+        pairs = tuple(moved((a, b)) for a, b in change.pairs if is_there(a) and is_inside(b))
         return replace(change, pairs=pairs) if pairs else None
     if isinstance(change, Regroup):
-        inside = [(a, b) for a, b in change.batches if all(map(is_inside, a + b))]
-        batches = tuple((moved(sources), moved(targets)) for sources, targets in inside)
+        found = [(a, b) for a, b in change.batches if all([*map(is_alike, a), *map(is_inside, b)])]
+        batches = tuple((moved(sources), moved(targets)) for sources, targets in found)
         return replace(change, batches=batches) if batches else None
     return None
+
+
+def _fits(root: Node, mirror: Path, at: Path, trail: Trail) -> bool:
+    return _is_mirror(tree.get(root, mirror), tree.get(root, at)) and all(
+        _shape(root, mirror + path[len(at) :]) in (new.shape, None, _PLACEHOLDER)
+        for path, _, new in trail.reshaped(root)
+        if path[: len(at)] == at
+    )
 
 
 def _follow(home: Path, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     at, state = (*home, _PARAMETERS), (*home, _STATE)
     old, new = tree.get(trail.before, at), tree.find(root, at)
     old_state, new_state = tree.get(trail.before, state), tree.find(root, state)
-    if new is None or new is old or new_state is None or new_state is not old_state:
+    if new is None or new is old or new_state is not old_state:
         return  # the model is gone or untouched, or the command has edited the state itself
     mirrors, followed = list(_mirrors(old_state, state, old)), dict[str, None]()
     for mirror in mirrors:
-        for change in filter(None, (_rebased(change, at, mirror) for change in trail.changes)):
-            root, followed[paths.spell(mirror)] = apply(change), None
+        for before, change in trail.applied:
+            if alike := _rebased(change, (before, at), (root, mirror)):
+                root, followed[paths.spell(mirror)] = apply(alike), None
     if followed:
         task.notice(f"the optimizer follows: {listed(list(followed))}")
     if mirrors:
-        is_stale = any(_layout(tree.get(root, mirror)) != _layout(new) for mirror in mirrors)
+        is_stale = not all(_fits(root, mirror, at, trail) for mirror in mirrors)
     else:
-        has_moments = any(_layout(old_state).values())
-        is_stale = has_moments and _layout(old) != _layout(new)
+        has_moments = any(tensor.shape for _, tensor in tree.tensors(old_state))
+        is_stale = has_moments and (not _is_mirror(new, old) or bool(trail.reshaped(root)))
     if is_stale:
         task.notice(f"{paths.spell(state)} no longer matches the parameters, and may not load")
 

@@ -1,12 +1,12 @@
 """From what a user writes to the nodes and outputs that it means."""
 
-from graftd_daemon.core import selection
+from graftd_daemon.core import selection, tree
 from graftd_daemon.core.graph.checking import spelled
 from graftd_daemon.core.graph.splicing import RenameValue
 from graftd_daemon.core.graph.view import Graph, Port, Vertex, dialect_of, graph_of, split_number
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
-from graftd_protocol.errors import NotFoundError, UsageError
+from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
 
 
@@ -41,9 +41,9 @@ def value_renaming(root: Node, text: str, destination: str) -> RenameValue | Non
     if port is None or port.name == port.vertex.operation.label:
         return None
     names = paths.parse(destination)
-    if not names:
-        raise UsageError("a value needs a name")
-    return RenameValue(port.vertex.path, port.name, dialect.name_at(names, port.name))
+    if tree.find(root, names) is not None:
+        raise ExistsError(f"{paths.spell(names)} is a node or a scope; choose another name")
+    return RenameValue(port.vertex.path, port.name, dialect.name_at(("/".join(names),)))
 
 
 def _scope_output(graph: Graph, path: Path) -> Port:

@@ -192,8 +192,9 @@ def against_config(config: dict[str, Any], stacks: Stacks, tensors: Tensors) -> 
 
 
 def _block_count(root: Node, stacks: Stacks) -> Iterator[Finding]:
-    if stated := gguf.block_count(root):
-        yield from _layer_count(dict([stated]), stacks, stated[:1])
+    for path, layers in stacks.items():
+        if stated := gguf.block_count(root, path):
+            yield from _layer_count(dict([stated]), {path: layers}, stated[:1])
 
 
 def examine(root: Node, checkpoint: Checkpoint) -> list[Finding]:
