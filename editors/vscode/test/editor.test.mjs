@@ -3,7 +3,6 @@ import assert from "node:assert/strict";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test as nodeTest } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { Editor, eventually } from "./support/editor.mjs";
 import { GRAFTD, Workspace } from "./support/workspace.mjs";
@@ -55,7 +54,7 @@ test("without graftd it says what to do, and connects once the path is set", asy
   await editor.page.getByText("graftd was not found").waitFor();
   editor.server.configure("Machine", { "graftd.path": GRAFTD });
   await editor.page.getByText("No checkpoint is open").waitFor();
-  await editor.command("Notifications: Clear All Notifications");
+  await editor.dismissNotifications();
 });
 
 test("a checkpoint opened from the Explorer is summarised and revealed", async () => {
@@ -82,6 +81,7 @@ test("an edit from the command line appears, and the expansion and selection fol
 test("F2 renames the focused row, and the command line sees it", async () => {
   await editor.focus("weight");
   await editor.press("ArrowDown", "ArrowDown", "F2");
+  await editor.asks("Rename");
   await editor.input.fill("stem");
   await editor.page.getByText("stem already exists here").waitFor();
   await editor.answer("Rename", "classifier");
@@ -131,9 +131,10 @@ test("when the daemon is killed, it reconnects and the edits are back", async ()
   process.kill(pid, "SIGKILL");
   await editor.notification("recovered 2 unsaved edits").waitFor();
   assert.notEqual((await graftd("daemon", "status")).pid, pid);
+  await editor.statusBar.filter({ hasNotText: "not connected" }).waitFor();
   await editor.row("classifier").waitFor();
   await editor.row("weight").waitFor();
-  await editor.command("Notifications: Clear All Notifications");
+  await editor.dismissNotifications();
 });
 
 test("it saves a file that torch loads", async () => {
@@ -191,7 +192,8 @@ test("rows are dragged, copied, pasted and set, and a typed name is literal", as
   });
   await editor.menu("train.pt", "Revert to the Saved File");
   await holds("model/attn", ["bias", "weight"]);
-  await editor.row("loss").waitFor();
+  await editor.row("loss").and(editor.page.locator("[aria-level='2']")).waitFor();
+  await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
 });
 
 test("it is checked, and compared with another file", async () => {
@@ -212,8 +214,8 @@ test("it is checked, and compared with another file", async () => {
 
 test("a subtree is exported, and loaded to a device", async () => {
   await editor.menu("attn", "Export...");
-  await editor.answer("Export /model/attn", "bfloat16");
-  await editor.answerWithFile("Export To", "part.pt");
+  await editor.pick("Export /model/attn", "bfloat16");
+  await editor.answerWithFile("Export To", "part.pt", "attn.safetensors");
   await eventually(() => assert.ok(existsSync(join(workspace.folder, "part.pt"))));
   assert.equal(
     await torch("p = torch.load('part.pt')\nprint(*sorted(p), p['bias'].dtype)"),
@@ -237,9 +239,7 @@ test("an edit that waits for a script's batch can be cancelled", async () => {
     await cancel.waitFor();
     await editor.expand("stem");
     await shows(editor.row("weight"), "[16, 3, 7, 7]");
-    await cancel.click();
-    await gone(cancel);
-    await sleep(1000);
+    await Promise.all([editor.page.getByText("Cancelled").waitFor(), cancel.click()]);
   } finally {
     holder.kill();
   }
@@ -259,7 +259,7 @@ test("the shell joins the session", async () => {
 
 test("save as asks before it drops values, and moves to the new file", async () => {
   await editor.menu("train.pt", "Save As...");
-  await editor.answerWithFile("Save Checkpoint As", "copy.safetensors");
+  await editor.answerWithFile("Save Checkpoint As", "copy.safetensors", "train.pt");
   await editor.confirm("epoch", "Leave Them Out");
   await shows(editor.statusBar, "copy.safetensors");
   const code =
@@ -267,7 +267,7 @@ test("save as asks before it drops values, and moves to the new file", async () 
   assert.equal(await torch(code), "torch.Size([48, 96])");
   await editor.command("graftd: Close Checkpoint");
   await gone(editor.row("copy.safetensors"));
-  await editor.command("Notifications: Clear All Notifications");
+  await editor.dismissNotifications();
   await graftd("train.pt", "close");
 });
 
@@ -276,16 +276,20 @@ test("markup in a file stays text", async () => {
   await editor.view.getByRole("link", { name: MARKUP }).click();
   await shows(editor.view.locator("pre"), MARKUP);
   assert.equal(await editor.view.locator("img").count(), 0);
-  await editor.row(MARKUP).hover();
   const tooltip = editor.page.locator(".monaco-hover", { hasText: "onerror" });
-  await tooltip.waitFor();
-  assert.equal(await tooltip.locator("a, img, .codicon-bug").count(), 0);
+  // A redraw of the tree takes a tooltip away.
+  const markup = await eventually(async () => {
+    await editor.page.mouse.move(0, 0);
+    await editor.row(MARKUP).hover();
+    return tooltip.innerHTML({ timeout: 4000 });
+  });
+  assert.doesNotMatch(markup, /<a |<img|codicon-bug/);
   await editor.menu(MARKUP, "Rename...");
   const prompt = editor.page.locator(".quick-input-message", { hasText: "onerror" });
   await prompt.waitFor();
   assert.equal(await prompt.locator("a, img").count(), 0);
   await editor.press("Escape");
-  await editor.command("Notifications: Clear All Notifications");
+  await editor.dismissNotifications();
 });
 
 test("the slice picker, odd tensors, and a copy to another checkpoint", async () => {
@@ -349,6 +353,7 @@ test("a session from a terminal is listed, and 100,000 entries come a page at a 
   await editor.press("Enter");
   await editor.row("row200").waitFor();
   await editor.press("Control+f");
+  await editor.asks("Find in wide.pkl");
   await editor.input.fill("row99999");
   await editor.page.locator(".quick-input-list").getByText("/rows/row99999").click();
   await editor.row("row99999").and(editor.page.locator("[aria-selected=true]")).waitFor();

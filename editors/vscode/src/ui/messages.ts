@@ -12,7 +12,7 @@ export function withoutIcons(text: string): string {
 }
 
 export function showError(error: unknown): void {
-  if (hasCode(error, Code.cancelled)) return;
+  if (hasCode(error, Code.cancelled)) return showDone("Cancelled");
   const actions = error instanceof MissingExecutable ? ["Set Path"] : [];
   void vscode.window
     .showErrorMessage(withoutLinks(messageOf(error)), ...actions)

@@ -1,12 +1,17 @@
 // VS Code in Chromium, driven by mouse and keyboard.
+import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { readdirSync } from "node:fs";
+import { existsSync, readdirSync } from "node:fs";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
 import { Server } from "./server.mjs";
 
 const STEP_MS = Number(process.env.STEP_SECONDS ?? 60) * 1000;
+/** For one attempt of a step that is repeated. */
+const BRIEFLY = { timeout: 4000 };
+const GONE = { state: "detached" };
 const OFFLINE = [
   "--disable-background-networking",
   "--disable-component-update",
@@ -50,6 +55,7 @@ export class Editor {
     this.input = page.locator(".quick-input-box input");
     this.view = page
       .locator("iframe.webview.ready:visible")
+      .last()
       .contentFrame()
       .locator("#active-frame")
       .contentFrame()
@@ -66,21 +72,29 @@ export class Editor {
     return this.tree.getByRole("treeitem").filter({ has: label });
   }
 
-  /** Clicks a row for the keys that follow. A page that was just shown may take the focus late. */
+  /** Clicks a row for the keys that follow, and waits for the page that a leaf shows. */
   async focus(name) {
+    const row = this.row(name).first();
     await eventually(async () => {
-      await this.row(name).first().click();
-      await sleep(400);
-      await this.tree.and(this.page.locator(":focus")).waitFor({ timeout: 500 });
+      await row.click();
+      if ((await row.getAttribute("aria-expanded")) === null)
+        await this.view.locator("h1", { hasText: name }).waitFor(BRIEFLY);
+      await this.isFocused(name, BRIEFLY);
     });
+  }
+
+  async isFocused(name, options) {
+    await this.row(name).and(this.page.locator(":focus .focused")).waitFor(options);
   }
 
   async expand(...names) {
     for (const name of names) {
       const row = this.row(name).first();
-      if ((await row.getAttribute("aria-expanded")) === "false")
-        await row.locator(".monaco-tl-twistie").click();
-      await row.and(this.page.locator("[aria-expanded=true]")).waitFor();
+      await eventually(async () => {
+        if ((await row.getAttribute("aria-expanded")) === "false")
+          await row.locator(".monaco-tl-twistie").click();
+        await row.and(this.page.locator("[aria-expanded=true]")).waitFor(BRIEFLY);
+      });
     }
   }
 
@@ -88,26 +102,52 @@ export class Editor {
     for (const key of keys) await this.page.keyboard.press(key);
   }
 
-  /** Types into the box that has this title, and accepts. */
-  async answer(title, text) {
+  /** Waits for the box or the list that has this title. */
+  async asks(title) {
     await this.page.locator(".quick-input-title", { hasText: title }).waitFor();
+  }
+
+  option(text) {
+    return this.page.locator(".quick-input-list [role=option]", { hasText: text }).first();
+  }
+
+  async answer(title, text) {
+    await this.asks(title);
     await this.input.fill(text);
     await this.press("Enter");
   }
 
-  /** The file dialog fills in its own box, and takes keys only when it has. */
-  async answerWithFile(title, name) {
-    await this.page.locator(".quick-input-title", { hasText: title }).waitFor();
-    await this.page.locator(".quick-input-list [role=option]", { hasText: "train.pt" }).waitFor();
-    await this.input.fill(`${this.workspace.folder}/${name}`);
-    await sleep(500);
+  async pick(title, text) {
+    await this.asks(title);
+    await this.option(text).click();
+  }
+
+  /** Types a name into a file dialog, once that has listed the folder and filled in its own box. */
+  async answerWithFile(title, name, suggestion = "") {
+    const { folder } = this.workspace;
+    const isIdle = () => this.page.locator(".quick-input-progress.active").waitFor(GONE);
+    await this.asks(title);
+    await this.option("..").waitFor();
+    await eventually(async () =>
+      assert.equal(await this.input.inputValue(), `${folder}/${suggestion}`),
+    );
+    await isIdle();
+    await this.input.fill(`${folder}/${name}`);
+    // Enter takes the highlighted entry, which lags behind the text.
+    const highlighted = this.page.locator(".quick-input-list .focused");
+    if (existsSync(join(folder, name))) await highlighted.filter({ hasText: name }).waitFor();
+    else await highlighted.waitFor(GONE);
+    await isIdle();
     await this.press("Enter");
   }
 
   async command(title) {
-    await this.press("F1");
-    await this.input.fill(`>${title}`);
-    await this.page.locator(".quick-input-list .focused", { hasText: title }).waitFor();
+    // A key is lost if it goes to a page that is closing.
+    await eventually(async () => {
+      await this.press("F1");
+      await this.input.fill(`>${title}`, BRIEFLY);
+      await this.page.locator(".quick-input-list .focused", { hasText: title }).waitFor(BRIEFLY);
+    });
     await this.press("Enter");
   }
 
@@ -118,13 +158,21 @@ export class Editor {
     // Rows may move between finding one and clicking it.
     await eventually(async () => {
       await this.row(name).first().click({ button: "right" });
-      await entry.hover({ timeout: 3000 }).catch(async (error) => {
+      try {
+        await entry.hover(BRIEFLY);
+        await entry.and(this.page.locator(":focus")).waitFor(BRIEFLY);
+      } catch (error) {
         await this.press("Escape");
         throw error;
-      });
+      }
     });
-    await sleep(200); // a menu ignores a click that comes at once
-    await entry.click();
+    // A menu ignores a click that comes at once, but not a key.
+    await this.press("Enter");
+  }
+
+  async dismissNotifications() {
+    await this.command("Notifications: Clear All Notifications");
+    await this.notification("").first().waitFor(GONE);
   }
 
   async openFromExplorer(name) {

@@ -19,6 +19,8 @@ const QUIET = {
   "json.schemaDownload.enable": false,
   "chat.disableAIFeatures": true,
   "git.enabled": false,
+  // Otherwise any program that opens a port on the machine raises a notification.
+  "remote.autoForwardPorts": false,
   "terminal.integrated.gpuAcceleration": "off",
 };
 const SERVING =
