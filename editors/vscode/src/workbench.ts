@@ -118,10 +118,11 @@ export class Workbench implements vscode.Disposable {
   /** The view forgets a selected row that has left its parent, or its parent's first pages. */
   private keepSelection({ session, moves }: Change): void {
     const [row, ...others] = this.view.selection;
-    if (!(row instanceof Row) || others.length || row.session !== session || !this.view.visible)
-      return;
-    if (moves.flat().some(([, destination]) => paths.isWithin(row.path, destination))) {
-      this.reveal(session, row.path).catch(showError);
-    }
+    if (!(row instanceof Row) || row.session !== session || !this.view.visible) return;
+    // A reveal selects one row, so several are left alone unless they would all be forgotten.
+    const isLost = ([source, destination]: [string, string]) =>
+      paths.isWithin(row.path, destination) &&
+      (!others.length || paths.parent(source) !== paths.parent(destination));
+    if (moves.flat().some(isLost)) this.reveal(session, row.path).catch(showError);
   }
 }

@@ -196,6 +196,25 @@ test("rows are dragged, copied, pasted and set, and a typed name is literal", as
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
 });
 
+test("several rows move into a new directory, and a layer goes without leaving a gap", async () => {
+  await editor.focus("epoch");
+  await editor.row("loss").click({ modifiers: ["Control"] });
+  await editor.menu("loss", "Move To...");
+  await editor.answer("Move To", "run/notes");
+  await holds("run/notes", ["epoch", "loss"]);
+  await editor
+    .row("epoch")
+    .and(editor.page.locator("[aria-level='4'][aria-selected=true]"))
+    .waitFor();
+  await editor.expand("blocks");
+  await editor.menu("0", "Delete and Renumber");
+  await holds("model/blocks", ["0", "1"]);
+  await gone(editor.row("2"));
+  await editor.menu("train.pt", "Revert to the Saved File");
+  await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
+  await gone(editor.row("run"));
+});
+
 test("it is checked, and compared with another file", async () => {
   await editor.menu("train.pt", "Check Health");
   await shows(editor.view, "No damage");

@@ -76,6 +76,14 @@ export function editingCommands(bench: Workbench): Commands {
     return underNewName("cp", row, `${paths.lastName(row.path)}_copy`);
   }
 
+  async function remove(target: unknown, renumber: boolean): Promise<void> {
+    const rows = nodes(target);
+    if (!rows[0]) return;
+    const params = { ...seen(rows[0]), paths: rows.map((row) => row.path), renumber };
+    showNotices(await daemon.work("rm", params));
+    showDone(`Deleted ${counted(rows.length, "node")}`);
+  }
+
   function remember(method: "cp" | "mv", target: unknown): void {
     const rows = nodes(target);
     if (!rows.length) return;
@@ -115,14 +123,23 @@ export function editingCommands(bench: Workbench): Commands {
     async duplicate(target) {
       for (const row of nodes(target).slice(0, 1)) await duplicate(row);
     },
-    async delete(target) {
+    async move(target) {
       const rows = nodes(target);
       if (!rows[0]) return;
-      showNotices(
-        await daemon.work("rm", { ...seen(rows[0]), paths: rows.map((row) => row.path) }),
-      );
-      showDone(`Deleted ${counted(rows.length, "node")}`);
+      const params = { ...seen(rows[0]), sources: rows.map((row) => row.path) };
+      const value = paths.inside(paths.parent(rows[0].path));
+      const typed = await vscode.window.showInputBox({
+        title: "Move To",
+        prompt: "The path of a directory, such as /backbone, which is made if it is missing",
+        value,
+        valueSelection: [value.length, value.length],
+      });
+      if (!typed || typed === value) return;
+      const destination = paths.inside("/" + paths.segments(typed).join("/"));
+      await insisting((flags) => daemon.work("mv", { ...params, destination, ...flags }), REPLACE);
     },
+    delete: (target) => remove(target, false),
+    deleteLayer: (target) => remove(target, true),
     async setValue(target) {
       const row = target instanceof Row ? target : nodes(target)[0];
       if (row?.entry?.kind !== "value") return;

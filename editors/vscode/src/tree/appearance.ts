@@ -80,7 +80,8 @@ export function nodeItem(row: Row, entry: Entry): vscode.TreeItem {
     label: `${name}, ${item.description}${entry.changed ? ", unsaved" : ""}`,
   };
   item.iconPath = iconOf(entry);
-  item.contextValue = `node.${entry.kind}`;
+  const isNumbered = entry.kind !== "value" && /^\d+$/.test(name);
+  item.contextValue = `node.${entry.kind}${isNumbered ? ".numbered" : ""}`;
   // Without a command, a click anywhere on a directory expands it.
   if (entry.kind !== "directory")
     item.command = { command: "graftd.inspect", title: "Inspect", arguments: [row] };
