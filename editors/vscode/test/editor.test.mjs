@@ -153,6 +153,7 @@ test("several rows are deleted in one step, which undo and redo follow", async (
   await editor.press("Delete");
   await holds("/", ["model", "optimizer"]);
   await gone(editor.row("epoch"));
+  await editor.isFocused("model");
   await editor.press("Control+z");
   await editor.row("epoch").waitFor();
   await editor.press("Control+Shift+z");
@@ -210,6 +211,7 @@ test("several rows move into a new directory, and a layer goes without leaving a
   await editor.menu("0", "Delete and Renumber");
   await holds("model/blocks", ["0", "1"]);
   await gone(editor.row("2"));
+  await editor.isFocused("0");
   await editor.menu("train.pt", "Revert to the Saved File");
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
   await gone(editor.row("run"));
@@ -370,7 +372,7 @@ test("a session from a terminal is listed, and 100,000 entries come a page at a 
   await editor.press("End");
   await shows(editor.row("Show 200 more"), "99,800 not shown");
   await editor.press("Enter");
-  await editor.row("row200").waitFor();
+  await editor.isFocused("row200");
   await editor.press("Control+f");
   await editor.asks("Find in wide.pkl");
   await editor.input.fill("row99999");

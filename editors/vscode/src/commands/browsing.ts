@@ -41,10 +41,13 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
       const state = await bench.session(target);
       if (state) panels.inspect(state.session, "/");
     },
-    showMore(row) {
+    async showMore(row) {
       if (!(row instanceof Row)) return;
+      const listed = row.limit;
       row.limit += PAGE;
+      const first = (await tree.getChildren(row))[listed];
       tree.refresh(row);
+      if (first instanceof Row) await bench.reveal(first.session, first.path, true);
     },
     async find(target) {
       const state = await bench.session(target);

@@ -80,8 +80,14 @@ export function editingCommands(bench: Workbench): Commands {
     const rows = nodes(target);
     if (!rows[0]) return;
     const params = { ...seen(rows[0]), paths: rows.map((row) => row.path), renumber };
+    const next = tree.survivor(rows[0], rows);
+    const before = [...bench.view.selection, ...rows, next];
     showNotices(await daemon.work("rm", params));
     showDone(`Deleted ${counted(rows.length, "node")}`);
+    const hasMovedOn = bench.view.selection.some((row) => !before.includes(row));
+    // An edit can take more with it, such as a parameter's mask.
+    if (next && !hasMovedOn && (await tree.lookUp(next.session, next.path)))
+      await bench.reveal(next.session, next.path, true);
   }
 
   function remember(method: "cp" | "mv", target: unknown): void {

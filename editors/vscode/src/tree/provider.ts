@@ -66,6 +66,21 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     return row.path === "/" ? undefined : this.at(row.session, paths.parent(row.path));
   }
 
+  /** The row to go on from once these have gone. A directory may go with its last entry. */
+  survivor(first: Row, leaving: Row[]): Row | undefined {
+    const parent = this.getParent(first);
+    if (!parent) return undefined;
+    if (leaving.includes(parent)) return this.survivor(parent, leaving);
+    const place = parent.children.indexOf(first);
+    const stays = (row: Row) => !leaving.includes(row);
+    return (
+      parent.children.slice(place + 1).find(stays) ??
+      parent.children.findLast(stays) ??
+      this.survivor(parent, leaving) ??
+      parent
+    );
+  }
+
   async getChildren(row?: Row | More): Promise<(Row | More)[]> {
     if (row instanceof More || !["ready", "connecting"].includes(this.daemon.state)) return [];
     if (!row) return this.sessions.all.map(({ session }) => this.at(session, "/"));
@@ -104,6 +119,7 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     const rows = entries.map((entry) =>
       Object.assign(this.at(session, entry.path), { entry, revision }),
     );
+    parent.children = rows;
     return unlisted > 0 ? [...rows, new More(parent, unlisted)] : rows;
   }
 }

@@ -12,6 +12,8 @@ export class Row {
   entry: Entry | undefined;
   revision: number | undefined;
   isExpanded = false;
+  /** As last listed. */
+  children: Row[] = [];
   /** How many of its children to list. */
   limit = PAGE;
   /** A child that was revealed, which is listed even if it lies past the limit. */
