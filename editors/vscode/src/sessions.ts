@@ -29,6 +29,15 @@ export class Sessions {
     return this.all.find((state) => state.session === id);
   }
 
+  /** The file's name, with as many folders as it takes to tell it from the other sessions'. */
+  nameOf(id: string): string {
+    const parts = this.get(id)?.file.split("/") ?? [];
+    const rivals = this.all.filter(({ session }) => session !== id);
+    const endings = parts.map((_, index) => parts.slice(index).join("/"));
+    const isUnique = (ending: string) => !rivals.some(({ file }) => file.endsWith(`/${ending}`));
+    return endings.findLast((ending) => ending && isUnique(ending)) ?? "";
+  }
+
   others(state: SessionState): Attached[] {
     return state.clients.filter((client) => !this.daemon.owns(client.id));
   }

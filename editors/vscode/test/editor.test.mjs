@@ -350,6 +350,19 @@ test("the slice picker, odd tensors, and a copy to another checkpoint", async ()
   await graftd("odd.pt", "close");
 });
 
+test("checkpoints of one name are told apart by their folders", async () => {
+  await graftd("base/model.safetensors", "ls");
+  await editor.row("model.safetensors").waitFor();
+  await graftd("tuned/model.safetensors", "ls");
+  await editor.row("base/model.safetensors").waitFor();
+  await editor.expand("tuned/model.safetensors");
+  await editor.focus("gain");
+  await shows(editor.view.locator("header"), "tuned/model.safetensors");
+  await shows(editor.statusBar, "tuned/model.safetensors");
+  for (const folder of ["base", "tuned"]) await graftd(`${folder}/model.safetensors`, "close");
+  await gone(editor.row("gain"));
+});
+
 test("a graph's node links to its inputs and consumers", async () => {
   await editor.openFromExplorer("net.onnx");
   await editor.row("project").click();

@@ -9,22 +9,25 @@ import { tensor, TensorChoices } from "./tensor";
 const main = document.querySelector("main") as HTMLElement;
 let choices = new TensorChoices();
 
-async function node(path: string): Promise<Child[]> {
+async function node(path: string, checkpoint: string): Promise<Child[]> {
   const [entry] = (await ask("ls", { path, itself: true })).entries;
-  if (!entry || entry.kind === "directory") return summary(path);
+  if (!entry || entry.kind === "directory") return summary(path, checkpoint);
   const edges = entry.op ? connections(await ask("node", { path })) : [];
-  if (entry.kind === "tensor") return [...tensor(entry, choices), ...edges];
+  if (entry.kind === "tensor") return [...tensor(entry, checkpoint, choices), ...edges];
   if (entry.op)
-    return [header(entry.path, [entry.op, entry.note, entry.changed && "unsaved"]), ...edges];
+    return [
+      header(entry.path, [checkpoint, entry.op, entry.note, entry.changed && "unsaved"]),
+      ...edges,
+    ];
   const { nodes } = await ask("cat", { path });
   return [
-    header(entry.path, [entry.type, entry.note, entry.changed && "unsaved"]),
+    header(entry.path, [checkpoint, entry.type, entry.note, entry.changed && "unsaved"]),
     element("pre", "", nodes[0]?.text),
   ];
 }
 
-function contentOf(subject: Subject): Promise<Child[]> {
-  if (subject.kind === "node") return node(subject.path);
+function contentOf(subject: Subject, checkpoint: string): Promise<Child[]> {
+  if (subject.kind === "node") return node(subject.path, checkpoint);
   return subject.kind === "check" ? health() : differences(subject.other);
 }
 
@@ -34,7 +37,7 @@ listen((message) => {
       choices = new TensorChoices();
       scrollTo(0, 0);
     }
-    fill(main, contentOf(message.subject));
+    fill(main, contentOf(message.subject, message.checkpoint));
   } else if (message.type === "opening") {
     fill(main, Promise.resolve([element("p", "muted", message.message)]));
   } else {

@@ -1,6 +1,6 @@
 import type { ACTIONS } from "../src/pages/messages";
 import type { Entry, Share, Status } from "../src/protocol/bindings";
-import { counted, fileName, formatCount, formatShape, formatSize } from "../src/protocol/units";
+import { counted, formatCount, formatShape, formatSize } from "../src/protocol/units";
 import {
   button,
   type Child,
@@ -77,7 +77,7 @@ function toolbar({ unsaved }: Status): HTMLElement {
 }
 
 /** A whole checkpoint, or one directory of it. */
-export async function summary(path: string): Promise<Child[]> {
+export async function summary(path: string, checkpoint: string): Promise<Child[]> {
   const [info, status, listing] = await Promise.all([
     ask("info", { path }),
     ask("status", {}),
@@ -89,8 +89,8 @@ export async function summary(path: string): Promise<Child[]> {
     items.length > 0 && section(title, table([], items, cells));
   return [
     isRoot
-      ? header(fileName(info.file), [info.format, `${formatSize(info.fileBytes)} on disk`, files])
-      : header(path, [fileName(info.file)]),
+      ? header(checkpoint, [info.format, `${formatSize(info.fileBytes)} on disk`, files])
+      : header(path, [checkpoint]),
     isRoot && toolbar(status),
     warnings([...info.notices, ...info.problems]),
     figures([

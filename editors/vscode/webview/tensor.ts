@@ -104,8 +104,11 @@ function picture(
   return titled("Heatmap", canSlice && slicing, chart);
 }
 
-function tensorHeader(entry: Entry): HTMLElement {
-  return header(entry.path, [
+function tensorHeader(entry: Entry, checkpoint: string): HTMLElement {
+  // A file that holds one bare tensor has no other name for it.
+  const isBare = entry.path === "/";
+  return header(isBare ? checkpoint : entry.path, [
+    !isBare && checkpoint,
     `${entry.dtype} ${formatShape(entry.shape ?? [])}`,
     counted(entry.parameters ?? 0, "element"),
     formatSize(entry.bytes ?? 0),
@@ -117,10 +120,11 @@ function tensorHeader(entry: Entry): HTMLElement {
   ]);
 }
 
-export function tensor(entry: Entry, choices: TensorChoices): Child[] {
+export function tensor(entry: Entry, checkpoint: string, choices: TensorChoices): Child[] {
   const { path } = entry;
   const shape = entry.shape ?? [];
-  if (!entry.parameters) return [tensorHeader(entry), element("p", "muted", "It has no elements.")];
+  const heading = tensorHeader(entry, checkpoint);
+  if (!entry.parameters) return [heading, element("p", "muted", "It has no elements.")];
   // Only a dense tensor takes an index, which also leaves out the tensors below it.
   const isDense = !entry.type;
   const alone = entry.directory && isDense ? `${path}[...]` : path;
@@ -129,5 +133,5 @@ export function tensor(entry: Entry, choices: TensorChoices): Child[] {
   const charts =
     entry.parameters > 1 &&
     element("div", "charts", bins, picture(path, isDense && shape.length > 2, choices, grid));
-  return [tensorHeader(entry), numbers, charts, section("Values", grid.element)];
+  return [heading, numbers, charts, section("Values", grid.element)];
 }

@@ -19,7 +19,7 @@ export type Subject =
   { kind: "node"; path: string } | { kind: "check" } | { kind: "diff"; other: string | null };
 
 export type ToPage =
-  | { type: "show"; subject: Subject; isUpdate: boolean }
+  | { type: "show"; subject: Subject; checkpoint: string; isUpdate: boolean }
   | { type: "opening" | "failed"; message: string }
   | { type: "answer"; id: number; result?: unknown; error?: string };
 

@@ -3,7 +3,6 @@ import * as vscode from "vscode";
 import type { Change } from "../protocol/bindings";
 import { messageOf } from "../protocol/errors";
 import * as paths from "../protocol/paths";
-import { fileName } from "../protocol/units";
 import { showError, withoutIcons } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import { ACTIONS, type FromPage, READS, type Subject, type ToPage } from "./messages";
@@ -94,13 +93,13 @@ export class Page {
     if (this.isDisposed) return;
     const { session, subject } = this;
     if (!session) return this.post(this.notice);
+    const checkpoint = this.bench.sessions.nameOf(session);
     if (!this.isFileEditor) {
-      const file = fileName(this.bench.sessions.get(session)?.file ?? "");
       const node = subject.kind === "node" && paths.segments(subject.path).slice(-2).join("/");
       const prefix = { node: "", check: "Health of ", diff: "Differences in " }[subject.kind];
-      this.panel.title = withoutIcons(node || prefix + file);
+      this.panel.title = withoutIcons(node || prefix + checkpoint);
     }
-    this.post({ type: "show", subject, isUpdate });
+    this.post({ type: "show", subject, checkpoint, isUpdate });
   }
 
   private stop(): void {

@@ -1,6 +1,6 @@
 import * as vscode from "vscode";
 import type { Entry, SessionState } from "../protocol/bindings";
-import { counted, fileName, formatCount, formatShape, formatSize } from "../protocol/units";
+import { counted, formatCount, formatShape, formatSize } from "../protocol/units";
 import { type More, PAGE, type Row } from "./rows";
 
 const { None, Collapsed, Expanded } = vscode.TreeItemCollapsibleState;
@@ -55,8 +55,8 @@ function itemOf(
   return item;
 }
 
-export function sessionItem(row: Row, state: SessionState): vscode.TreeItem {
-  const item = itemOf(row, fileName(state.file), true, state.unsaved > 0);
+export function sessionItem(row: Row, state: SessionState, name: string): vscode.TreeItem {
+  const item = itemOf(row, name, true, state.unsaved > 0);
   const facts = [
     state.format,
     ...state.resident.map(({ bytes, device }) => `${formatSize(bytes)} on ${device}`),
@@ -64,7 +64,7 @@ export function sessionItem(row: Row, state: SessionState): vscode.TreeItem {
   if (state.unsaved) facts.push(counted(state.unsaved, "unsaved edit"));
   item.description = facts.join(" · ");
   item.tooltip = `${state.file}\n${item.description}`;
-  item.accessibilityInformation = { label: `${fileName(state.file)}, ${item.description}` };
+  item.accessibilityInformation = { label: `${name}, ${item.description}` };
   item.iconPath = icon("database");
   item.contextValue = state.unsaved ? "session.unsaved" : "session";
   return item;

@@ -58,7 +58,9 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     if (row instanceof More) return moreItem(row);
     if (row.entry) return nodeItem(row, row.entry);
     const state = row.path === "/" && this.sessions.get(row.session);
-    return state ? sessionItem(row, state) : { id: row.id, label: paths.lastName(row.path) };
+    return state
+      ? sessionItem(row, state, this.sessions.nameOf(row.session))
+      : { id: row.id, label: paths.lastName(row.path) };
   }
 
   getParent(row: Row | More): Row | undefined {

@@ -1,5 +1,5 @@
 import * as vscode from "vscode";
-import { counted, fileName } from "../protocol/units";
+import { counted } from "../protocol/units";
 import type { Workbench } from "../workbench";
 import { withoutIcons } from "./messages";
 
@@ -14,7 +14,7 @@ export function createStatusBar(bench: Workbench): vscode.Disposable {
     const state = bench.current();
     if (!state || daemon.state === "stopped") return item.hide();
     const others = sessions.others(state);
-    const parts = [`$(database) ${withoutIcons(fileName(state.file))}`];
+    const parts = [`$(database) ${withoutIcons(sessions.nameOf(state.session))}`];
     if (daemon.state !== "ready") parts.push("$(debug-disconnect) not connected");
     if (state.unsaved) parts.push(`$(circle-filled) ${counted(state.unsaved, "unsaved edit")}`);
     if (others.length) parts.push(`$(organization) ${counted(others.length, "other client")}`);

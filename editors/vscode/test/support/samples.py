@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx.parser
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *"
@@ -44,6 +45,11 @@ odd = {
     "spoilt": torch.tensor([1.0, float("nan"), float("-inf"), 3.0]),
 }
 torch.save(odd, "odd.pt")
+
+for folder, value in (("base", 1.0), ("tuned", 2.0)):
+    Path(folder).mkdir()
+    Path(folder, "config.json").write_text("{}")
+    save_file({"gain": torch.full((4,), value)}, f"{folder}/model.safetensors")
 
 GRAPH = """
 <ir_version: 9, opset_import: ["" : 18]>
