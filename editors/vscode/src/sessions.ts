@@ -50,7 +50,7 @@ export class Sessions {
   }
 
   /** Become a client of a session that is open, which keeps it from being dropped as idle. */
-  async join(file: string): Promise<void> {
+  private async join(file: string): Promise<void> {
     this.joined.add((await this.daemon.read("open", { file })).session);
     await this.list(await this.daemon.connect());
   }

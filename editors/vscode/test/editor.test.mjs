@@ -224,6 +224,7 @@ test("it is checked, and compared with another file", async () => {
   await shows(editor.view.getByRole("region", { name: "Findings" }), "16 NaN");
   await editor.screenshot("health dark");
   await editor.menu("train.pt", "Compare with Another File...");
+  await editor.pick("Compare train.pt", "A file...");
   await editor.answerWithFile("Compare With", "diverged.pt");
   const listed = editor.view.getByRole("region", { name: "Differences" });
   for (const text of ["was /model/attention/weight", "13 → 12", "16 new NaN"])
@@ -283,6 +284,8 @@ test("save as asks before it drops values, and moves to the new file", async () 
   await editor.answerWithFile("Save Checkpoint As", "copy.safetensors", "train.pt");
   await editor.confirm("epoch", "Leave Them Out");
   await shows(editor.statusBar, "copy.safetensors");
+  await shows(editor.view.locator("h1"), "copy.safetensors");
+  await editor.isFocused("copy.safetensors");
   const code =
     "from safetensors.torch import load_file\nprint(load_file('copy.safetensors')['model.attn.weight'].shape)";
   assert.equal(await torch(code), "torch.Size([48, 96])");
@@ -361,6 +364,20 @@ test("checkpoints of one name are told apart by their folders", async () => {
   await shows(editor.statusBar, "tuned/model.safetensors");
   for (const folder of ["base", "tuned"]) await graftd(`${folder}/model.safetensors`, "close");
   await gone(editor.row("gain"));
+});
+
+test("a model folder is compared with another, and saved under a name of its own", async () => {
+  await graftd("tuned", "ls");
+  await editor.menu("tuned", "Compare with Another File...");
+  await editor.pick("Compare tuned", "A model folder...");
+  await editor.answerWithFolder("Compare With", "base");
+  await shows(editor.view.getByRole("region", { name: "Differences" }), "4 of 4 differ");
+  await editor.menu("tuned", "Save as a Hugging Face Folder...");
+  await editor.answerWithFile("Save Checkpoint As", "kept", "tuned-copy");
+  await editor.isFocused("kept");
+  assert.ok(existsSync(join(workspace.folder, "kept/config.json")));
+  for (const folder of ["tuned", "kept"]) await graftd(folder, "close");
+  await gone(editor.row("kept"));
 });
 
 test("a graph's node links to its inputs and consumers", async () => {

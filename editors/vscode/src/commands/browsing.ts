@@ -1,9 +1,11 @@
 import { dirname } from "node:path";
 import * as vscode from "vscode";
 import type { Panels } from "../pages/panels";
+import type { SessionState } from "../protocol/bindings";
+import { inFile } from "../protocol/paths";
 import { counted } from "../protocol/units";
 import { PAGE, Row } from "../tree/rows";
-import { showDone } from "../ui/messages";
+import { showDone, withoutIcons } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import { pickNode } from "./finding";
 import type { Commands } from "./registering";
@@ -28,6 +30,24 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
     const session = await sessions.open(file);
     panels.inspect(session, "/");
     await bench.reveal(session, "/", true);
+  }
+
+  async function chooseOther(state: SessionState): Promise<string | undefined> {
+    const title = "Compare With";
+    const opened = sessions.all.filter(({ session }) => session !== state.session);
+    const chosen = await vscode.window.showQuickPick(
+      [
+        { label: "$(file) A file...", path: () => choose(title, false, state.file) },
+        { label: "$(folder) A model folder...", path: () => choose(title, true, state.file) },
+        ...opened.map(({ session, file }) => ({
+          label: `$(database) ${withoutIcons(sessions.nameOf(session))}`,
+          description: "as it is on disk",
+          path: () => file,
+        })),
+      ],
+      { title: `Compare ${sessions.nameOf(state.session)}` },
+    );
+    return chosen?.path();
   }
 
   return {
@@ -74,8 +94,8 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
     },
     async compare(target) {
       const state = await bench.session(target);
-      const other = state && (await choose("Compare With", false, state.file));
-      if (state && other) panels.report(state.session, { kind: "diff", other });
+      const file = state && (await chooseOther(state));
+      if (state && file) panels.report(state.session, { kind: "diff", other: inFile(file, "/") });
     },
   };
 }

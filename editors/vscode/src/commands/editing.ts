@@ -61,9 +61,7 @@ export function editingCommands(bench: Workbench): Commands {
     const params = {
       session,
       ifRevision,
-      sources: arriving.map(({ path }) =>
-        foreign ? `${paths.escape(foreign.file)}::${path}` : path,
-      ),
+      sources: arriving.map(({ path }) => (foreign ? paths.inFile(foreign.file, path) : path)),
       destination: paths.inside(directory),
     };
     return (

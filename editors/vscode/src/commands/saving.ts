@@ -1,5 +1,5 @@
 import { statSync } from "node:fs";
-import { dirname, extname, isAbsolute, join } from "node:path";
+import { dirname, isAbsolute, join, parse } from "node:path";
 import * as vscode from "vscode";
 import type { SessionState, Written } from "../protocol/bindings";
 import { Code } from "../protocol/errors";
@@ -19,14 +19,24 @@ interface Destination {
   overwrite: Override;
 }
 
+function isDirectory(path: string): boolean {
+  return statSync(path, { throwIfNoEntry: false })?.isDirectory() === true;
+}
+
+/** Given a folder that exists, the dialog would open inside it and suggest nothing. */
+function avoidingFolders(path: string, suffix: string): string {
+  return isDirectory(path) ? avoidingFolders(path + suffix, suffix) : path;
+}
+
 async function chooseDestination(
   state: SessionState,
   name: string,
   title: string,
   isFolder: boolean,
 ): Promise<Destination | undefined> {
+  const suffix = isFolder ? "-copy" : ".safetensors";
   const defaultUri = isAbsolute(state.file)
-    ? vscode.Uri.file(join(dirname(state.file), name))
+    ? vscode.Uri.file(avoidingFolders(join(dirname(state.file), name), suffix))
     : undefined;
   const path = (await vscode.window.showSaveDialog({ title, defaultUri }))?.fsPath;
   if (!path) return undefined;
@@ -49,7 +59,7 @@ export function savingCommands(bench: Workbench): Commands {
     const state = await bench.session(target);
     if (!state) return;
     const name = fileName(state.file);
-    const suggestion = isFolder ? name.slice(0, name.length - extname(name).length) : name;
+    const suggestion = isFolder && !isDirectory(state.file) ? parse(name).name : name;
     const chosen = await chooseDestination(state, suggestion, "Save Checkpoint As", isFolder);
     if (!chosen) return;
     const params = { session: state.session, destination: chosen.destination };
@@ -60,9 +70,7 @@ export function savingCommands(bench: Workbench): Commands {
       LOSSY,
     );
     report(saved);
-    if (!saved) return;
-    await sessions.join(saved.file);
-    await bench.reveal(saved.session, "/");
+    if (saved) await vscode.commands.executeCommand("graftd.open", vscode.Uri.file(saved.file));
   }
 
   async function exportTo(target: unknown, isFolder: boolean): Promise<void> {

@@ -24,6 +24,11 @@ export function escape(name: string): string {
   return name === "." || name === ".." ? "\\" + text : text;
 }
 
+/** A node of another checkpoint. */
+export function inFile(file: string, path: string): string {
+  return `${escape(file)}::${path}`;
+}
+
 export function lastName(path: string): string {
   return (segments(path).pop() ?? "").replace(ESCAPE, (_, code: string) =>
     /^[xuU]./.test(code) ? String.fromCodePoint(parseInt(code.slice(1), 16)) : code,

@@ -125,20 +125,32 @@ export class Editor {
   /** Types a name into a file dialog, once that has listed the folder and filled in its own box. */
   async answerWithFile(title, name, suggestion = "") {
     const { folder } = this.workspace;
-    const isIdle = () => this.page.locator(".quick-input-progress.active").waitFor(GONE);
     await this.asks(title);
     await this.option("..").waitFor();
     await eventually(async () =>
       assert.equal(await this.input.inputValue(), `${folder}/${suggestion}`),
     );
-    await isIdle();
+    await this.isDialogIdle();
     await this.input.fill(`${folder}/${name}`);
     // Enter takes the highlighted entry, which lags behind the text.
     const highlighted = this.page.locator(".quick-input-list .focused");
     if (existsSync(join(folder, name))) await highlighted.filter({ hasText: name }).waitFor();
     else await highlighted.waitFor(GONE);
-    await isIdle();
+    await this.isDialogIdle();
     await this.press("Enter");
+  }
+
+  async answerWithFolder(title, name) {
+    await this.pick(title, name);
+    await eventually(async () =>
+      assert.equal(await this.input.inputValue(), `${this.workspace.folder}/${name}/`),
+    );
+    await this.isDialogIdle();
+    await this.page.locator(".quick-input-widget").getByRole("button", { name: "OK" }).click();
+  }
+
+  async isDialogIdle() {
+    await this.page.locator(".quick-input-progress.active").waitFor(GONE);
   }
 
   async command(title) {
