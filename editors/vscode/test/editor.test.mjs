@@ -1,6 +1,6 @@
 // One VS Code window and one daemon, used from start to end as a person would. The order matters.
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
+import { copyFileSync, existsSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test as nodeTest } from "node:test";
 import { fileURLToPath } from "node:url";
@@ -293,6 +293,24 @@ test("save as asks before it drops values, and moves to the new file", async () 
   await gone(editor.row("copy.safetensors"));
   await editor.dismissNotifications();
   await graftd("train.pt", "close");
+});
+
+test("when a trainer overwrites the file, saving offers to replay the edits on it", async () => {
+  const write = (source) =>
+    copyFileSync(join(workspace.folder, source), join(workspace.folder, "last.pt"));
+  write("train.pt");
+  await graftd("last.pt", "rm", "loss");
+  await editor.menu("last.pt", "Inspect");
+  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "rm /loss");
+  write("diverged.pt");
+  await editor.view.getByRole("button", { name: "Reload" }).waitFor();
+  await editor.view.getByRole("button", { name: "Save" }).click();
+  await editor.confirm("changed on disk", "Reload");
+  await shows(editor.view.getByRole("row", { name: /^epoch/ }), "13");
+  assert.deepEqual(await workspace.names("last.pt", "/"), ["epoch", "model", "optimizer"]);
+  await graftd("last.pt", "close", "-f");
+  await gone(editor.row("last.pt"));
+  await editor.dismissNotifications();
 });
 
 test("markup in a file stays text", async () => {

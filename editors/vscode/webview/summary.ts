@@ -61,13 +61,14 @@ function contents(entries: Entry[], total: number, bytes: number): HTMLElement {
   );
 }
 
-function toolbar({ unsaved }: Status): HTMLElement {
+function toolbar({ unsaved, stale }: Status): HTMLElement {
   const act = (label: string, action: (typeof ACTIONS)[number], className?: string) =>
     button(label, () => send({ type: "act", action }), className);
   return element(
     "div",
     "controls",
-    unsaved > 0 && act("Save", "save", "primary"),
+    stale && act("Reload", "reload", "primary"),
+    unsaved > 0 && act("Save", "save", stale ? "" : "primary"),
     unsaved > 0 && act("Show Changes", "showChanges"),
     act("Find", "find"),
     act("Check Health", "check"),

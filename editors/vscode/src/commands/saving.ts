@@ -11,7 +11,6 @@ import type { Commands } from "./registering";
 
 const LOSSY: Override = { code: Code.lossy, flag: "lossy", button: "Leave Them Out" };
 const OVERWRITE: Override = { code: Code.exists, flag: "force", button: "Overwrite" };
-const OUTDATED: Override = { code: Code.sourceChanged, flag: "force", button: "Overwrite" };
 const KEEP = "Keep the dtypes";
 
 interface Destination {
@@ -55,6 +54,17 @@ function report(written: Written | undefined): void {
 export function savingCommands(bench: Workbench): Commands {
   const { daemon, sessions } = bench;
 
+  const outdated = (session: string): Override => ({
+    code: Code.sourceChanged,
+    flag: "force",
+    button: "Overwrite",
+    instead: {
+      question: "The file has changed on disk.",
+      button: "Reload",
+      run: () => vscode.commands.executeCommand("graftd.reload", bench.tree.at(session, "/")),
+    },
+  });
+
   async function saveAs(target: unknown, isFolder: boolean): Promise<void> {
     const state = await bench.session(target);
     if (!state) return;
@@ -66,7 +76,7 @@ export function savingCommands(bench: Workbench): Commands {
     const saved = await insisting(
       (flags) => daemon.work("save", { ...params, ...flags }),
       chosen.overwrite,
-      OUTDATED,
+      outdated(state.session),
       LOSSY,
     );
     report(saved);
@@ -114,7 +124,7 @@ export function savingCommands(bench: Workbench): Commands {
       report(
         await insisting(
           (flags) => daemon.work("save", { session, ...flags }),
-          OUTDATED,
+          outdated(session),
           OVERWRITE,
           LOSSY,
         ),

@@ -13,7 +13,15 @@ export const READS = [
   "check",
   "diff",
 ] as const;
-export const ACTIONS = ["save", "find", "check", "showChanges", "compare", "terminal"] as const;
+export const ACTIONS = [
+  "save",
+  "reload",
+  "find",
+  "check",
+  "showChanges",
+  "compare",
+  "terminal",
+] as const;
 
 export type Subject =
   { kind: "node"; path: string } | { kind: "check" } | { kind: "diff"; other: string | null };

@@ -53,6 +53,7 @@ export class Page {
       panel.onDidChangeViewState(() => panel.active && this.session && bench.use(this.session)),
       bench.daemon.onDidChangeState(() => bench.daemon.state === "ready" && this.redraw()),
       bench.sessions.onDidEdit((change) => change.session === this.session && this.follow(change)),
+      bench.sessions.onDidChangeFile(({ session }) => session === this.session && this.redraw()),
       bench.sessions.onDidChangeList(() => {
         if (!this.session || bench.sessions.get(this.session)) return;
         if (isFileEditor) this.tell("failed", "This checkpoint has been closed.");

@@ -35,9 +35,21 @@ export interface Override {
   flag: "force" | "lossy";
   button: string;
   isGranted?: () => boolean;
+  /** A safer course, which is offered first and ends the attempt. */
+  instead?: { question: string; button: string; run: () => Thenable<unknown> };
 }
 
 export type Flags = Partial<Record<Override["flag"], true>>;
+
+async function agrees({ button, instead }: Override, refusal: unknown): Promise<boolean> {
+  const chosen = await vscode.window.showWarningMessage(
+    instead?.question ?? `${button}?`,
+    { modal: true, detail: withoutLinks(messageOf(refusal)) },
+    ...(instead ? [instead.button, button] : [button]),
+  );
+  if (instead && chosen === instead.button) await instead.run();
+  return chosen === button;
+}
 
 /** Try without flags, and add each only when the user has read the refusal and agreed. */
 export async function insisting<Result extends { notices: string[] }>(
@@ -53,11 +65,7 @@ export async function insisting<Result extends { notices: string[] }>(
     } catch (error) {
       const override = overrides.find(({ code, flag }) => hasCode(error, code) && !flags[flag]);
       if (!override) throw error;
-      const options = { modal: true, detail: withoutLinks(messageOf(error)) };
-      const agreed =
-        override.isGranted?.() ||
-        (await vscode.window.showWarningMessage(`${override.button}?`, options, override.button));
-      if (!agreed) return undefined;
+      if (!override.isGranted?.() && !(await agrees(override, error))) return undefined;
       flags[override.flag] = true;
     }
   }
