@@ -434,6 +434,10 @@ test("a damaged file shows the daemon's message", async () => {
   await editor.openFromExplorer("broken.pt");
   const shown = await editor.view.getByRole("alert").textContent();
   assert.ok(shown.length > 20 && stderr.includes(shown), `${shown} is not ${stderr}`);
+  await editor.command("graftd: Open Checkpoint");
+  await editor.answerWithFile("Open Checkpoint", "broken.pt");
+  await editor.notification(shown).locator(".notification-list-item.expanded").waitFor();
+  await editor.dismissNotifications();
 });
 
 test("a daemon that is told to stop stays stopped, and the next one is found", async () => {

@@ -1,6 +1,8 @@
 import * as vscode from "vscode";
 import { Code, hasCode, messageOf, MissingExecutable } from "../protocol/errors";
 
+const LINE_CHARACTERS = 50;
+
 /** Notifications and prompts turn `[label](command:...)` into a link that runs the command. */
 export function withoutLinks(text: string): string {
   return text.replaceAll("](", "]\u200b(");
@@ -11,18 +13,25 @@ export function withoutIcons(text: string): string {
   return text.replaceAll("$(", "$\u200b(");
 }
 
+/** A notification is cut to one line unless it has a button, so a long one is given a button. */
+function notify(severity: "showErrorMessage" | "showWarningMessage", text: string): void {
+  const buttons = text.length > LINE_CHARACTERS ? ["Copy Message"] : [];
+  void vscode.window[severity](withoutLinks(text), ...buttons).then(
+    (chosen) => chosen && void vscode.env.clipboard.writeText(text),
+  );
+}
+
 export function showError(error: unknown): void {
   if (hasCode(error, Code.cancelled)) return showDone("Cancelled");
-  const actions = error instanceof MissingExecutable ? ["Set Path"] : [];
+  if (!(error instanceof MissingExecutable)) return notify("showErrorMessage", messageOf(error));
   void vscode.window
-    .showErrorMessage(withoutLinks(messageOf(error)), ...actions)
+    .showErrorMessage(withoutLinks(error.message), "Set Path")
     .then((chosen) => chosen && vscode.commands.executeCommand("graftd.setPath"));
 }
 
 export function showNotices({ notices }: { notices: string[] }, subject?: string): void {
   if (!notices.length) return;
-  const text = (subject ? `${subject}: ` : "") + notices.join("; ");
-  void vscode.window.showWarningMessage(withoutLinks(text));
+  notify("showWarningMessage", (subject ? `${subject}: ` : "") + notices.join("; "));
 }
 
 export function showDone(text: string): void {
