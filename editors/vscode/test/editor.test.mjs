@@ -128,10 +128,18 @@ test("it follows the theme", async () => {
 
 test("when the daemon is killed, it reconnects and the edits are back", async () => {
   const { pid } = await graftd("daemon", "status");
+  const seen = await editor.statusBar.evaluateHandle((item) => {
+    const texts = [];
+    const { MutationObserver } = item.ownerDocument.defaultView;
+    const changes = { subtree: true, childList: true, characterData: true };
+    new MutationObserver(() => texts.push(item.textContent)).observe(item, changes);
+    return texts;
+  });
   process.kill(pid, "SIGKILL");
   await editor.notification("recovered 2 unsaved edits").waitFor();
   assert.notEqual((await graftd("daemon", "status")).pid, pid);
   await editor.statusBar.filter({ hasNotText: "not connected" }).waitFor();
+  assert.doesNotMatch((await seen.jsonValue()).join("\n"), /not connected.*other client/);
   await editor.row("classifier").waitFor();
   await editor.row("weight").waitFor();
   await editor.dismissNotifications();

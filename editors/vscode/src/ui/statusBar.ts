@@ -13,7 +13,7 @@ export function createStatusBar(bench: Workbench): vscode.Disposable {
   function update(): void {
     const state = bench.current();
     if (!state || daemon.state === "stopped") return item.hide();
-    const others = sessions.others(state);
+    const others = daemon.state === "ready" ? sessions.others(state) : [];
     const parts = [`$(database) ${withoutIcons(sessions.nameOf(state.session))}`];
     if (daemon.state !== "ready") parts.push("$(debug-disconnect) not connected");
     if (state.unsaved) parts.push(`$(circle-filled) ${counted(state.unsaved, "unsaved edit")}`);
