@@ -431,7 +431,10 @@ test("a session from a terminal is listed, and 100,000 entries come a page at a 
   await editor.isFocused("row200");
   await editor.press("Control+f");
   await editor.asks("Find in wide.pkl");
-  await editor.input.fill("row99999");
+  await editor.input.fill("rows/row9999?");
+  await editor.asks("10 nodes");
+  await editor.input.fill("/rows/row99999");
+  await editor.asks("1 node");
   await editor.page.locator(".quick-input-list").getByText("/rows/row99999").click();
   await editor.row("row99999").and(editor.page.locator("[aria-selected=true]")).waitFor();
   await shows(editor.view.locator("pre"), "99999");

@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import type { Entry } from "../protocol/bindings";
 import { messageOf } from "../protocol/errors";
+import { segments } from "../protocol/paths";
 import { counted, fileName } from "../protocol/units";
 import { factsOf, iconOf } from "../tree/appearance";
 import { withoutIcons } from "../ui/messages";
@@ -21,12 +22,13 @@ export function pickNode(
 ): Promise<Entry | undefined> {
   const picker = vscode.window.createQuickPick<Match>();
   const title = (picker.title = `Find in ${fileName(file)}`);
-  picker.placeholder = "Part of a name or of a dotted key, or a pattern such as layers.*.bias";
+  picker.placeholder = "Part of a name, path or dotted key, or a pattern such as layers.*.bias";
   let search = new vscode.CancellationTokenSource();
   let timer: NodeJS.Timeout | undefined;
 
   async function update(text: string, token: vscode.CancellationToken): Promise<void> {
-    const name = /[*?{]/.test(text) ? text : `*${text.replaceAll("/", ".")}*`;
+    const key = segments(text).join(".");
+    const name = /[*?{]/.test(key) ? key : `*${key}*`;
     let [matches, outcome]: [Entry[], string] = [[], ""];
     try {
       const { entries, total } = await daemon.compute(
