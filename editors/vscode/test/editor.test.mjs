@@ -22,7 +22,7 @@ const figure = (label) =>
     .locator(".figures div")
     .filter({ hasText: new RegExp(`^${label}`) })
     .locator("dd");
-const firstCell = () => editor.view.locator(".grid tbody td").first();
+const chosenCell = () => editor.view.locator(".grid .chosen");
 
 function test(name, body) {
   nodeTest(name, async () => {
@@ -98,12 +98,12 @@ test("a tensor shows the statistics and values that torch computes", async () =>
     await shows(figure(label), value.toPrecision(4));
   await editor.view.getByRole("img", { name: /^Histogram/ }).waitFor();
   await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
-  assert.equal(Number(await firstCell().getAttribute("title")), first);
+  assert.equal(Number(await chosenCell().getAttribute("title")), first);
   await editor.screenshot("tensor light");
   await editor.view.getByRole("button", { name: "Next columns" }).click();
   await editor.view.locator(".grid").press("PageDown");
   await eventually(async () =>
-    assert.equal(Number(await firstCell().getAttribute("title")), later),
+    assert.equal(Number(await chosenCell().getAttribute("title")), later),
   );
 });
 
@@ -353,14 +353,23 @@ test("the slice picker, odd tensors, and a copy to another checkpoint", async ()
     await editor.view.getByLabel(label, { exact: true }).fill(index);
     await editor.press("Enter");
   }
-  await shows(firstCell(), String(((1 * 3 + 2) * 40 + 39) * 20));
+  await shows(chosenCell(), String(((1 * 3 + 2) * 40 + 39) * 20));
+  await shows(editor.view.locator(".grid tbody th").first(), /^36$/);
+  await editor.view.locator(".grid").press("ArrowRight");
+  await shows(editor.view.getByRole("status"), "[1, 2, 39, 1] = 4781");
+  await graftd("odd.pt", "set", "counting", "7");
+  await shows(editor.view.getByRole("status"), "[1, 2, 39, 1] = 7");
+  await editor.press("ArrowUp");
+  await shows(editor.view.getByRole("status"), "[1, 2, 38, 1] = 7");
+  await graftd("odd.pt", "undo");
+  await shows(chosenCell(), "4761");
   await editor.view
     .getByRole("img", { name: "Heatmap, 40 × 20" })
     .click({ position: { x: 1, y: 1 } });
-  await shows(firstCell(), "4000");
+  await shows(chosenCell(), "4000");
   await editor.screenshot("slice dark");
   await editor.row("scalar").click();
-  await shows(firstCell(), "4611686018427387905");
+  await shows(chosenCell(), "4611686018427387905");
   await editor.row("spoilt").click();
   await shows(editor.view.locator(".grid tbody"), "1NaN-Inf3");
   await shows(figure("NaN"), /^1$/);

@@ -100,7 +100,9 @@ export function fill(place: HTMLElement, content: Promise<Child[]>): HTMLElement
   void content
     .catch((error) => [failure(error)])
     .then((children) => {
+      const focused = document.hasFocus() && document.activeElement?.id;
       place.replaceChildren(...present(children));
+      if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
       place.ariaBusy = "false";
     });
   return place;

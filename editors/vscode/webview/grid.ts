@@ -1,4 +1,5 @@
 import type { Grid } from "../src/protocol/bindings";
+import { formatCount, formatShape } from "../src/protocol/units";
 import { button, element, fill } from "./elements";
 import { ask } from "./host";
 import { formatValue } from "./numbers";
@@ -6,16 +7,18 @@ import { formatValue } from "./numbers";
 const ROWS = 12;
 const COLUMNS = 8;
 
-function cell(value: unknown): HTMLElement {
+function cell(value: unknown, isChosen: boolean): HTMLElement {
   const text = formatValue(value);
   const made = element("td", /NaN|Inf/.test(text) ? "bad" : value === 0 ? "muted" : "", text);
   made.title = formatValue(value, String);
+  made.classList.toggle("chosen", isChosen);
   return made;
 }
 
 /** A vector is wrapped, so its row labels count elements and its column labels are offsets. */
-function tableOf({ shape, values, row, column }: Grid): HTMLElement {
+function tableOf({ shape, values, row, column }: Grid, down: number, across: number): HTMLElement {
   const isVector = shape.length === 1;
+  const chosen = down * COLUMNS + across;
   const [first = []] = values;
   const lines = isVector
     ? Array.from({ length: Math.ceil(first.length / COLUMNS) }, (_, line) =>
@@ -30,7 +33,7 @@ function tableOf({ shape, values, row, column }: Grid): HTMLElement {
       "tr",
       "",
       element("th", "", String(isVector ? column + y * COLUMNS : row + y)),
-      ...line.map(cell),
+      ...line.map((value, x) => cell(value, y * COLUMNS + x === chosen)),
     ),
   );
   return element(
@@ -41,11 +44,12 @@ function tableOf({ shape, values, row, column }: Grid): HTMLElement {
   );
 }
 
-/** A page of values. `position` has one index for each axis, and is changed in place. */
+/** The page of values around `position`, which has an index for each axis and is changed in place. */
 export class ValueGrid {
   readonly element: HTMLElement;
   onDidMove: () => void = () => undefined;
   private readonly page = element("div", "grid scrolls");
+  private readonly exact = element("code", "");
   private readonly inputs: HTMLInputElement[] = [];
   private request = new AbortController();
 
@@ -68,8 +72,11 @@ export class ValueGrid {
     const pager = (sign: string, label: string, axis: number, distance: number) => {
       const made = button(sign, () => this.step(axis, distance));
       made.ariaLabel = made.title = label;
+      made.id = label.replace(" ", "-");
       return (shape[axis] ?? 0) > Math.abs(distance) && made;
     };
+    this.exact.role = "status";
+    this.page.id = "values";
     this.page.tabIndex = 0;
     this.page.role = "group";
     this.page.ariaLabel = "Values. The arrow and page keys move.";
@@ -92,7 +99,7 @@ export class ValueGrid {
       rank > 1 && pager("←", "Previous columns", across, -wide),
       rank > 1 && pager("→", "Next columns", across, wide),
     );
-    this.element = element("div", "", controls, this.page);
+    this.element = element("div", "", controls, this.page, element("p", "", this.exact));
     this.moveTo(position);
   }
 
@@ -106,25 +113,31 @@ export class ValueGrid {
       ),
     );
     this.inputs.forEach((input, axis) => (input.value = String(position[axis])));
-    const [row, column] = [0, 0, ...position].slice(-2);
+    const [row = 0, column = 0] = [0, 0, ...position].slice(-2);
     const size = { rows: ROWS, columns: shape.length === 1 ? ROWS * COLUMNS : COLUMNS };
+    const [down, across] = [row % size.rows, column % size.columns];
+    const corner = { row: row - down, column: column - across };
     this.request.abort();
     this.request = new AbortController();
     const page = ask(
       "grid",
-      { path, indices: position.slice(0, -2), row, column, ...size },
+      { path, indices: position.slice(0, -2), ...corner, ...size },
       this.request.signal,
     );
     fill(
       this.page,
-      page.then((grid) => [tableOf(grid)]),
+      page.then((grid) => {
+        const value = formatValue(grid.values[down]?.[across], String);
+        this.exact.textContent = `${formatShape(position)} = ${value}`;
+        return [tableOf(grid, down, across)];
+      }),
     );
     this.onDidMove();
   }
 
   private step(axis: number, distance: number): void {
-    const index = (this.position[axis] ?? 0) + distance;
-    if (index < (this.shape[axis] ?? 0)) this.moveTo(this.position.with(axis, index));
+    if (this.shape.length)
+      this.moveTo(this.position.with(axis, (this.position[axis] ?? 0) + distance));
   }
 
   private picker(axis: number, name: string): HTMLElement {
@@ -138,6 +151,13 @@ export class ValueGrid {
       this.moveTo(this.position.with(axis, input.valueAsNumber)),
     );
     this.inputs.push(input);
-    return element("label", "", name, input);
+    input.ariaLabel = name;
+    return element(
+      "label",
+      "",
+      name,
+      input,
+      element("span", "muted", `of ${formatCount(this.shape[axis] ?? 0)}`),
+    );
   }
 }
