@@ -375,6 +375,9 @@ test("the slice picker, odd tensors, and a copy to another checkpoint", async ()
   await shows(figure("NaN"), /^1$/);
   await editor.row("kernel").click();
   await shows(figure("max"), /^1$/);
+  await editor.row("zeros").click();
+  const opacity = (canvas) => canvas.getContext("2d").getImageData(0, 0, 1, 1).data[3];
+  assert.equal(await editor.view.getByRole("img", { name: "Heatmap, 2 × 2" }).evaluate(opacity), 0);
   await editor.row("empty").click();
   await shows(editor.view, "It has no elements");
   await graftd("diverged.pt", "ls");

@@ -5,11 +5,13 @@ import { formatNumber } from "./numbers";
 
 type Pixel = [red: number, green: number, blue: number, alpha: number];
 
+const CLEAR: Pixel = [0, 0, 0, 0];
 const NAN: Pixel = [255, 0, 255, 255];
 const INF: Pixel = [0, 255, 0, 255];
 
 /** Values fade into the editor's background, so one scale suits every theme. */
 function pixel(value: number, { low, high }: Heatmap): Pixel {
+  if (!low && !high) return CLEAR;
   const span = high / 2 - low / 2;
   const along = span ? (value / 2 - low / 2) / span : 0.5;
   const strength = low < 0 && high > 0 ? 2 * along - 1 : high > 0 ? along : along - 1;
@@ -79,13 +81,9 @@ export function heatmap(map: Heatmap, choose: (position: number[]) => void): HTM
   );
   const key = (count: number, label: string, colour: Pixel) =>
     count > 0 && element("span", "key", canvasOf("swatch", [[colour]]), label);
-  const legend = element(
-    "span",
-    "key",
-    formatNumber(low),
-    canvasOf("scale", [steps]),
-    formatNumber(high),
-  );
+  const legend =
+    low !== high &&
+    element("span", "key", formatNumber(low), canvasOf("scale", [steps]), formatNumber(high));
   return element(
     "div",
     "",

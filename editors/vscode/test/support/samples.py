@@ -43,6 +43,7 @@ odd = {
     "kernel.moment": torch.full((4,), 9.0),
     "scalar": torch.tensor(2**62 + 1),
     "spoilt": torch.tensor([1.0, float("nan"), float("-inf"), 3.0]),
+    "zeros": torch.zeros(2, 2),
 }
 torch.save(odd, "odd.pt")
 
