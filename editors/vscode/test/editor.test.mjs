@@ -242,6 +242,14 @@ test("it is checked, and compared with another file", async () => {
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
 });
 
+test("a click that hides a report leaves the keyboard in the tree", async () => {
+  await editor.row("epoch").click();
+  await shows(editor.view.locator("pre"), "12");
+  await editor.press("F2");
+  await editor.asks("Rename");
+  await editor.press("Escape");
+});
+
 test("a subtree is exported, and loaded to a device", async () => {
   await editor.menu("attn", "Export...");
   await editor.pick("Export /model/attn", "bfloat16");

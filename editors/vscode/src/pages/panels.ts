@@ -25,7 +25,8 @@ export class Panels implements vscode.CustomReadonlyEditorProvider {
     let page = this.pages.get(kind);
     if (!page) {
       const place = { viewColumn: vscode.ViewColumn.Active, preserveFocus };
-      const options = { retainContextWhenHidden: true, enableFindWidget: true };
+      // No find widget: a panel that has one takes the focus from the tree as it is hidden.
+      const options = { retainContextWhenHidden: true };
       const panel = vscode.window.createWebviewPanel("graftd.page", "graftd", place, options);
       panel.iconPath = vscode.Uri.joinPath(this.home, "media", "graftd.svg");
       panel.onDidDispose(() => this.pages.delete(kind));
