@@ -26,6 +26,7 @@ export class Workbench implements vscode.Disposable {
   private readonly currentChanged = new vscode.EventEmitter<void>();
   readonly onDidChangeCurrent = this.currentChanged.event;
   private lastUsed: string | undefined;
+  private revealing: Promise<void> = Promise.resolve();
 
   constructor() {
     const { view, sessions } = this;
@@ -96,18 +97,24 @@ export class Workbench implements vscode.Disposable {
     }
     if (outdated) this.tree.refresh(this.tree.at(session, "/"));
     this.use(session);
-    await this.view.reveal(row, { focus, expand: path === "/" });
+    await this.revealInTurn(row, focus);
     // The view drops a reveal that comes while it is redrawing for a new session.
     for (let tries = 0; path === "/" && tries < REVEAL_TRIES; tries++) {
       await sleep(REVEAL_PAUSE_MS);
       if (row.isExpanded || !this.sessions.get(session)) return;
-      await this.view.reveal(row, { focus, expand: true });
+      await this.revealInTurn(row, focus);
     }
   }
 
   dispose(): void {
     this.view.dispose();
     this.daemon.dispose();
+  }
+
+  /** The view runs reveals side by side, so an earlier one could end last and keep the selection. */
+  private revealInTurn(row: Row, focus: boolean): Promise<void> {
+    const reveal = () => this.view.reveal(row, { focus, expand: row.path === "/" });
+    return (this.revealing = this.revealing.then(reveal, reveal));
   }
 
   private updateBadge(): void {

@@ -14,6 +14,7 @@ const editor = new Editor(workspace);
 const graftd = (...words) => workspace.graftd(...words);
 const shows = (place, text) => place.filter({ hasText: text }).first().waitFor();
 const gone = (place) => place.waitFor({ state: "detached" });
+const rowIs = (name, selector) => editor.row(name).and(editor.page.locator(selector)).waitFor();
 const holds = (path, names) =>
   eventually(async () => assert.deepEqual(await workspace.names("train.pt", path), names));
 const torch = (code) => workspace.python("-c", `import torch\n${code}`);
@@ -69,11 +70,8 @@ test("a checkpoint opened from the Explorer is summarised and revealed", async (
 test("an edit from the command line appears, and the expansion and selection follow it", async () => {
   await editor.row("weight").click();
   await graftd("train.pt", "mv", "model/attention", "model/attn");
-  await editor
-    .row("attn")
-    .and(editor.page.locator("[aria-expanded=true][aria-label*=unsaved]"))
-    .waitFor();
-  await editor.row("weight").and(editor.page.locator("[aria-selected=true]")).waitFor();
+  await rowIs("attn", "[aria-expanded=true][aria-label*=unsaved]");
+  await rowIs("weight", "[aria-selected=true]");
   await shows(editor.view.locator("h1"), "/model/attn/weight");
   await shows(editor.statusBar, "1 unsaved edit");
 });
@@ -201,7 +199,7 @@ test("rows are dragged, copied, pasted and set, and a typed name is literal", as
   });
   await editor.menu("train.pt", "Revert to the Saved File");
   await holds("model/attn", ["bias", "weight"]);
-  await editor.row("loss").and(editor.page.locator("[aria-level='2']")).waitFor();
+  await rowIs("loss", "[aria-level='2']");
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
 });
 
@@ -211,10 +209,7 @@ test("several rows move into a new directory, and a layer goes without leaving a
   await editor.menu("loss", "Move To...");
   await editor.answer("Move To", "run/notes");
   await holds("run/notes", ["epoch", "loss"]);
-  await editor
-    .row("epoch")
-    .and(editor.page.locator("[aria-level='4'][aria-selected=true]"))
-    .waitFor();
+  await rowIs("epoch", "[aria-level='4'][aria-selected=true]");
   await editor.expand("blocks");
   await editor.menu("0", "Delete and Renumber");
   await holds("model/blocks", ["0", "1"]);
@@ -296,9 +291,15 @@ test("the shell joins the session", async () => {
 });
 
 test("save as asks before it drops values, and moves to the new file", async () => {
-  await editor.menu("train.pt", "Save As...");
+  await editor.focus("loss");
+  await editor.menu("loss", "Move To...");
+  await editor.answer("Move To", "run");
+  await rowIs("loss", "[aria-level='3'][aria-selected=true]");
+  await editor.press("Control+Shift+s");
   await editor.answerWithFile("Save Checkpoint As", "copy.safetensors", "train.pt");
   await editor.confirm("epoch", "Leave Them Out");
+  await gone(editor.row("run"));
+  await rowIs("copy.safetensors", "[aria-selected=true]");
   await shows(editor.statusBar, "copy.safetensors");
   await shows(editor.view.locator("h1"), "copy.safetensors");
   await editor.isFocused("copy.safetensors");
@@ -456,7 +457,7 @@ test("a session from a terminal is listed, and 100,000 entries come a page at a 
   await editor.input.fill("/rows/row99999");
   await editor.asks("1 node");
   await editor.page.locator(".quick-input-list").getByText("/rows/row99999").click();
-  await editor.row("row99999").and(editor.page.locator("[aria-selected=true]")).waitFor();
+  await rowIs("row99999", "[aria-selected=true]");
   await shows(editor.view.locator("pre"), "99999");
 });
 
