@@ -10,7 +10,7 @@ import { Provider } from "./tree/provider";
 import { Row } from "./tree/rows";
 import { showError, withoutIcons } from "./ui/messages";
 
-const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [3, 250];
+const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [5, 250];
 
 /** The Checkpoints view, and what a command applies to. */
 export class Workbench implements vscode.Disposable {
@@ -26,7 +26,8 @@ export class Workbench implements vscode.Disposable {
   private readonly currentChanged = new vscode.EventEmitter<void>();
   readonly onDidChangeCurrent = this.currentChanged.event;
   private lastUsed: string | undefined;
-  private revealing: Promise<void> = Promise.resolve();
+  private reveals = 0;
+  private revealing = Promise.resolve(true);
 
   constructor() {
     const { view, sessions } = this;
@@ -97,12 +98,13 @@ export class Workbench implements vscode.Disposable {
     }
     if (outdated) this.tree.refresh(this.tree.at(session, "/"));
     this.use(session);
-    await this.revealInTurn(row, focus);
-    // The view drops a reveal that comes while it is redrawing for a new session.
-    for (let tries = 0; path === "/" && tries < REVEAL_TRIES; tries++) {
-      await sleep(REVEAL_PAUSE_MS);
-      if (row.isExpanded || !this.sessions.get(session)) return;
-      await this.revealInTurn(row, focus);
+    const turn = ++this.reveals;
+    // The view drops or refuses a reveal that comes while it is redrawing.
+    for (let tries = 1; tries <= REVEAL_TRIES; tries++) {
+      const isAccepted = await this.revealInTurn(row, focus);
+      const isDone = () => isAccepted && (path !== "/" || row.isExpanded);
+      if (!isDone()) await sleep(tries * REVEAL_PAUSE_MS);
+      if (isDone() || turn !== this.reveals || !this.sessions.get(session)) return;
     }
   }
 
@@ -112,9 +114,12 @@ export class Workbench implements vscode.Disposable {
   }
 
   /** The view runs reveals side by side, so an earlier one could end last and keep the selection. */
-  private revealInTurn(row: Row, focus: boolean): Promise<void> {
+  private revealInTurn(row: Row, focus: boolean): Promise<boolean> {
     const reveal = () => this.view.reveal(row, { focus, expand: row.path === "/" });
-    return (this.revealing = this.revealing.then(reveal, reveal));
+    return (this.revealing = this.revealing.then(reveal).then(
+      () => true,
+      () => false,
+    ));
   }
 
   private updateBadge(): void {
