@@ -166,6 +166,7 @@ test("several rows are deleted in one step, which undo and redo follow", async (
   await gone(editor.row("epoch"));
   await editor.press("Control+z");
   await holds("/", ["epoch", "loss", "model", "optimizer"]);
+  await editor.row("loss").waitFor();
 });
 
 test("undoing another author's edit asks first", async () => {
@@ -180,6 +181,7 @@ test("undoing another author's edit asks first", async () => {
 test("rows are dragged, copied, pasted and set, and a typed name is literal", async () => {
   await editor.row("loss").dragTo(editor.row("attn"));
   await holds("model/attn", ["bias", "loss", "weight"]);
+  await rowIs("loss", "[aria-level='4']");
   await editor.focus("epoch");
   await editor.press("Control+c");
   await editor.menu("attn", "Paste");
@@ -278,7 +280,9 @@ test("an edit that waits for a script's batch can be cancelled", async () => {
   }
   await graftd("train.pt", "set", "loss", "1");
   await holds("/", ["epoch", "loss", "model", "optimizer"]);
+  await rowIs("loss", "[aria-label*=unsaved]");
   await graftd("train.pt", "undo");
+  await shows(editor.row("loss"), "0.4172");
 });
 
 test("the shell joins the session", async () => {
