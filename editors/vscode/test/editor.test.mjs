@@ -289,7 +289,7 @@ test("the shell joins the session", async () => {
   await editor.command("graftd: Open Shell");
   await shows(editor.page.locator(".xterm-rows"), "train.pt:/>");
   await shows(editor.statusBar, "1 other client");
-  await editor.page.keyboard.type("exit\n");
+  await editor.page.locator(".xterm-helper-textarea").pressSequentially("exit\n");
   await editor.statusBar.filter({ hasNotText: "other client" }).waitFor();
   await editor.page.locator(".xterm-rows").waitFor({ state: "hidden" });
 });
