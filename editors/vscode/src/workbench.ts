@@ -10,7 +10,7 @@ import { Provider } from "./tree/provider";
 import { Row } from "./tree/rows";
 import { showError, withoutIcons } from "./ui/messages";
 
-const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [3, 250];
+const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [5, 250];
 
 /** The Checkpoints view, and what a command applies to. */
 export class Workbench implements vscode.Disposable {
@@ -26,6 +26,8 @@ export class Workbench implements vscode.Disposable {
   private readonly currentChanged = new vscode.EventEmitter<void>();
   readonly onDidChangeCurrent = this.currentChanged.event;
   private lastUsed: string | undefined;
+  private reveals = 0;
+  private revealing = Promise.resolve(true);
 
   constructor() {
     const { view, sessions } = this;
@@ -96,18 +98,28 @@ export class Workbench implements vscode.Disposable {
     }
     if (outdated) this.tree.refresh(this.tree.at(session, "/"));
     this.use(session);
-    await this.view.reveal(row, { focus, expand: path === "/" });
-    // The view drops a reveal that comes while it is redrawing for a new session.
-    for (let tries = 0; path === "/" && tries < REVEAL_TRIES; tries++) {
-      await sleep(REVEAL_PAUSE_MS);
-      if (row.isExpanded || !this.sessions.get(session)) return;
-      await this.view.reveal(row, { focus, expand: true });
+    const turn = ++this.reveals;
+    // The view drops or refuses a reveal that comes while it is redrawing.
+    for (let tries = 1; tries <= REVEAL_TRIES; tries++) {
+      const isAccepted = await this.revealInTurn(row, focus);
+      const isDone = () => isAccepted && (path !== "/" || row.isExpanded);
+      if (!isDone()) await sleep(tries * REVEAL_PAUSE_MS);
+      if (isDone() || turn !== this.reveals || !this.sessions.get(session)) return;
     }
   }
 
   dispose(): void {
     this.view.dispose();
     this.daemon.dispose();
+  }
+
+  /** The view runs reveals side by side, so an earlier one could end last and keep the selection. */
+  private revealInTurn(row: Row, focus: boolean): Promise<boolean> {
+    const reveal = () => this.view.reveal(row, { focus, expand: row.path === "/" });
+    return (this.revealing = this.revealing.then(reveal).then(
+      () => true,
+      () => false,
+    ));
   }
 
   private updateBadge(): void {
@@ -118,10 +130,11 @@ export class Workbench implements vscode.Disposable {
   /** The view forgets a selected row that has left its parent, or its parent's first pages. */
   private keepSelection({ session, moves }: Change): void {
     const [row, ...others] = this.view.selection;
-    if (!(row instanceof Row) || others.length || row.session !== session || !this.view.visible)
-      return;
-    if (moves.flat().some(([, destination]) => paths.isWithin(row.path, destination))) {
-      this.reveal(session, row.path).catch(showError);
-    }
+    if (!(row instanceof Row) || row.session !== session || !this.view.visible) return;
+    // A reveal selects one row, so several are left alone unless they would all be forgotten.
+    const isLost = ([source, destination]: [string, string]) =>
+      paths.isWithin(row.path, destination) &&
+      (!others.length || paths.parent(source) !== paths.parent(destination));
+    if (moves.flat().some(isLost)) this.reveal(session, row.path).catch(showError);
   }
 }

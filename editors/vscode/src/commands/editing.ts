@@ -61,9 +61,7 @@ export function editingCommands(bench: Workbench): Commands {
     const params = {
       session,
       ifRevision,
-      sources: arriving.map(({ path }) =>
-        foreign ? `${paths.escape(foreign.file)}::${path}` : path,
-      ),
+      sources: arriving.map(({ path }) => (foreign ? paths.inFile(foreign.file, path) : path)),
       destination: paths.inside(directory),
     };
     return (
@@ -74,6 +72,20 @@ export function editingCommands(bench: Workbench): Commands {
 
   function duplicate(row: Row): Promise<void> {
     return underNewName("cp", row, `${paths.lastName(row.path)}_copy`);
+  }
+
+  async function remove(target: unknown, renumber: boolean): Promise<void> {
+    const rows = nodes(target);
+    if (!rows[0]) return;
+    const params = { ...seen(rows[0]), paths: rows.map((row) => row.path), renumber };
+    const next = tree.survivor(rows[0], rows);
+    const before = [...bench.view.selection, ...rows, next];
+    showNotices(await daemon.work("rm", params));
+    showDone(`Deleted ${counted(rows.length, "node")}`);
+    const hasMovedOn = bench.view.selection.some((row) => !before.includes(row));
+    // An edit can take more with it, such as a parameter's mask.
+    if (next && !hasMovedOn && (await tree.lookUp(next.session, next.path)))
+      await bench.reveal(next.session, next.path, true);
   }
 
   function remember(method: "cp" | "mv", target: unknown): void {
@@ -115,14 +127,23 @@ export function editingCommands(bench: Workbench): Commands {
     async duplicate(target) {
       for (const row of nodes(target).slice(0, 1)) await duplicate(row);
     },
-    async delete(target) {
+    async move(target) {
       const rows = nodes(target);
       if (!rows[0]) return;
-      showNotices(
-        await daemon.work("rm", { ...seen(rows[0]), paths: rows.map((row) => row.path) }),
-      );
-      showDone(`Deleted ${counted(rows.length, "node")}`);
+      const params = { ...seen(rows[0]), sources: rows.map((row) => row.path) };
+      const value = paths.inside(paths.parent(rows[0].path));
+      const typed = await vscode.window.showInputBox({
+        title: "Move To",
+        prompt: "The path of a directory, such as /backbone, which is made if it is missing",
+        value,
+        valueSelection: [value.length, value.length],
+      });
+      if (!typed || typed === value) return;
+      const destination = paths.inside("/" + paths.segments(typed).join("/"));
+      await insisting((flags) => daemon.work("mv", { ...params, destination, ...flags }), REPLACE);
     },
+    delete: (target) => remove(target, false),
+    deleteLayer: (target) => remove(target, true),
     async setValue(target) {
       const row = target instanceof Row ? target : nodes(target)[0];
       if (row?.entry?.kind !== "value") return;

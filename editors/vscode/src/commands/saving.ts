@@ -1,5 +1,5 @@
 import { statSync } from "node:fs";
-import { dirname, extname, isAbsolute, join } from "node:path";
+import { dirname, isAbsolute, join, parse } from "node:path";
 import * as vscode from "vscode";
 import type { SessionState, Written } from "../protocol/bindings";
 import { Code } from "../protocol/errors";
@@ -11,12 +11,20 @@ import type { Commands } from "./registering";
 
 const LOSSY: Override = { code: Code.lossy, flag: "lossy", button: "Leave Them Out" };
 const OVERWRITE: Override = { code: Code.exists, flag: "force", button: "Overwrite" };
-const OUTDATED: Override = { code: Code.sourceChanged, flag: "force", button: "Overwrite" };
 const KEEP = "Keep the dtypes";
 
 interface Destination {
   destination: string;
   overwrite: Override;
+}
+
+function isDirectory(path: string): boolean {
+  return statSync(path, { throwIfNoEntry: false })?.isDirectory() === true;
+}
+
+/** Given a folder that exists, the dialog would open inside it and suggest nothing. */
+function avoidingFolders(path: string, suffix: string): string {
+  return isDirectory(path) ? avoidingFolders(path + suffix, suffix) : path;
 }
 
 async function chooseDestination(
@@ -25,8 +33,9 @@ async function chooseDestination(
   title: string,
   isFolder: boolean,
 ): Promise<Destination | undefined> {
+  const suffix = isFolder ? "-copy" : ".safetensors";
   const defaultUri = isAbsolute(state.file)
-    ? vscode.Uri.file(join(dirname(state.file), name))
+    ? vscode.Uri.file(avoidingFolders(join(dirname(state.file), name), suffix))
     : undefined;
   const path = (await vscode.window.showSaveDialog({ title, defaultUri }))?.fsPath;
   if (!path) return undefined;
@@ -45,24 +54,33 @@ function report(written: Written | undefined): void {
 export function savingCommands(bench: Workbench): Commands {
   const { daemon, sessions } = bench;
 
+  const outdated = (session: string): Override => ({
+    code: Code.sourceChanged,
+    flag: "force",
+    button: "Overwrite",
+    instead: {
+      question: "The file has changed on disk.",
+      button: "Reload",
+      run: () => vscode.commands.executeCommand("graftd.reload", bench.tree.at(session, "/")),
+    },
+  });
+
   async function saveAs(target: unknown, isFolder: boolean): Promise<void> {
     const state = await bench.session(target);
     if (!state) return;
     const name = fileName(state.file);
-    const suggestion = isFolder ? name.slice(0, name.length - extname(name).length) : name;
+    const suggestion = isFolder && !isDirectory(state.file) ? parse(name).name : name;
     const chosen = await chooseDestination(state, suggestion, "Save Checkpoint As", isFolder);
     if (!chosen) return;
     const params = { session: state.session, destination: chosen.destination };
     const saved = await insisting(
       (flags) => daemon.work("save", { ...params, ...flags }),
       chosen.overwrite,
-      OUTDATED,
+      outdated(state.session),
       LOSSY,
     );
     report(saved);
-    if (!saved) return;
-    await sessions.join(saved.file);
-    await bench.reveal(saved.session, "/");
+    if (saved) await vscode.commands.executeCommand("graftd.open", vscode.Uri.file(saved.file));
   }
 
   async function exportTo(target: unknown, isFolder: boolean): Promise<void> {
@@ -106,7 +124,7 @@ export function savingCommands(bench: Workbench): Commands {
       report(
         await insisting(
           (flags) => daemon.work("save", { session, ...flags }),
-          OUTDATED,
+          outdated(session),
           OVERWRITE,
           LOSSY,
         ),

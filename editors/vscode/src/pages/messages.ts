@@ -13,13 +13,21 @@ export const READS = [
   "check",
   "diff",
 ] as const;
-export const ACTIONS = ["save", "find", "check", "showChanges", "compare", "terminal"] as const;
+export const ACTIONS = [
+  "save",
+  "reload",
+  "find",
+  "check",
+  "showChanges",
+  "compare",
+  "terminal",
+] as const;
 
 export type Subject =
   { kind: "node"; path: string } | { kind: "check" } | { kind: "diff"; other: string | null };
 
 export type ToPage =
-  | { type: "show"; subject: Subject; isUpdate: boolean }
+  | { type: "show"; subject: Subject; checkpoint: string; isUpdate: boolean }
   | { type: "opening" | "failed"; message: string }
   | { type: "answer"; id: number; result?: unknown; error?: string };
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx.parser
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *"
@@ -42,8 +43,14 @@ odd = {
     "kernel.moment": torch.full((4,), 9.0),
     "scalar": torch.tensor(2**62 + 1),
     "spoilt": torch.tensor([1.0, float("nan"), float("-inf"), 3.0]),
+    "zeros": torch.zeros(2, 2),
 }
 torch.save(odd, "odd.pt")
+
+for folder, value in (("base", 1.0), ("tuned", 2.0)):
+    Path(folder).mkdir()
+    Path(folder, "config.json").write_text("{}")
+    save_file({"gain": torch.full((4,), value)}, f"{folder}/model.safetensors")
 
 GRAPH = """
 <ir_version: 9, opset_import: ["" : 18]>
