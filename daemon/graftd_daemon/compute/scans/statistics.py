@@ -28,11 +28,11 @@ class Moments(NamedTuple):
 
 def merged(rows: Sequence[Row]) -> Moments:
     """The moments of all the values together."""
-    counts = (sum(row[field] for row in rows) for field in (5, 6, 7))
-    rows = [row for row in rows if row[0]]
-    if not rows:
+    counts = [sum(row[field] for row in rows) for field in (5, 6, 7)]
+    measured = [row for row in rows if row[0]]
+    if not measured:
         return Moments(0, inf, -inf, 0.0, 0.0, *counts)
-    sizes, lows, highs, means, stds, *_ = zip(*rows, strict=True)
+    sizes, lows, highs, means, stds, *_ = zip(*measured, strict=True)
     finite, low, high = sum(sizes), min(lows), max(highs)
     if low == high:
         return Moments(finite, low, high, float(low), 0.0, *counts)
