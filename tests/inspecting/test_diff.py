@@ -113,3 +113,11 @@ def test_renumbered_layers_are_folded(daemon):
     file = saved({f"layers.{n}.w": torch.arange(9.0) + n for n in range(9)}, "a.pt")
     shown = daemon.out(file, "-c", "rm --renumber layers/1; diff", status=1)
     assert "/layers/{2..8}/w -> /layers/{1..7}/w (7)" in shown
+
+
+def test_the_protocol_takes_a_bare_folder(daemon, tmp_path):
+    (tmp_path / "base").mkdir()
+    save_file({"w": torch.ones(2)}, "base/model.safetensors")
+    client = daemon.connect()
+    client.open(saved({"w": torch.zeros(2)}, tmp_path / "a.pt"))
+    assert by_path(client.do("diff", other=str(tmp_path / "base")))["/w"]["changed"] == 2

@@ -101,7 +101,8 @@ def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
         found = _one(saved, path)[1] if tree.find(saved, at) else Node(None)
         return _Base("the saved file", at, found, own.format)
     file, inside = paths.split_file(other)
-    if file is None and other != "/" and os.path.isfile(other):
+    is_node = tree.find(call.root, paths.parse(other)) is not None
+    if file is None and (os.path.isfile(other) or (os.path.isdir(other) and not is_node)):
         file, inside = other, "/"
     if not file:
         there, node = _one(call.root, inside)

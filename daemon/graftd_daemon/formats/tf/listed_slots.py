@@ -71,7 +71,7 @@ def _has_gaps(weights: Shapes) -> bool:
 
 class _Follower:
     def __init__(self, at: Path, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
-        self.at, self.trail, self.root, self.apply = at, trail, root, apply
+        self.trail, self.root, self.apply = trail, root, apply
         (old_lists, self.old), (lists, self.new) = _shapes(trail.before), _shapes(root)
         self.slots, self.label = lists[at], paths.spell(at)
         self.owners = _owners(root, self.slots, self.new)
@@ -123,9 +123,7 @@ class _Follower:
             counts = {"reshaped": self._reshape(self.owners), "removed": self._remove(self.owners)}
             if report := [f"{counted(n, 'slot')} {what}" for what, n in counts.items() if n]:
                 task.notice(f"{self.label} follows: {', '.join(report)}")
-            # Adafactor keeps some of its slots in lists of their own.
-            has_others = any(path[: len(self.at)] == self.at for path in self.new)
-            is_stale = self._is_stale(self.owners) or (has_others and bool(report))
+            is_stale = self._is_stale(self.owners)
         if is_stale:
             task.notice(
                 f"{self.label} no longer lines up with the weights. Its state goes by position, so "
