@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from graftd_daemon.core import dtypes, task
 from graftd_daemon.core.data import Data, Elementwise, inline, stream, verify
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Reading this much that is not needed costs less than another call to read.
 _SLACK_BYTES = 32 << 10
+# Each read of a transpose costs a pass over its source, and in a chain of them that multiplies.
+_SCATTERED_SLACK_BYTES = 16 << 20
 
 
 class Gathered(Elementwise, frozen=True):
@@ -31,16 +33,17 @@ class Gathered(Elementwise, frozen=True):
         import numpy as np
 
         target = np.frombuffer(out, _word(self.item_size))
+        slack = _SCATTERED_SLACK_BYTES if _is_scattered(self.source) else _SLACK_BYTES
         for box in Box(self.offset, self.shape, self.strides).cover(first, first + len(target)):
-            self._fill(target[: box.size].reshape(box.shape), box)
+            self._fill(target[: box.size].reshape(box.shape), box, slack)
             target = target[box.size :]
 
-    def _fill(self, target: "NDArray[Any]", box: Box) -> None:
+    def _fill(self, target: "NDArray[Any]", box: Box, slack: int) -> None:
         import numpy as np
 
         size = self.item_size
         span = (box.end - box.offset) * size
-        if span <= 3 * box.size * size + _SLACK_BYTES:
+        if span <= 3 * box.size * size + slack:
             raw = np.empty(span, np.uint8)
             self.source.read_into(box.offset * size, raw.data)
             strides = [
@@ -52,7 +55,16 @@ class Gathered(Elementwise, frozen=True):
         length = box.shape[axis]
         for start, stop in ((0, length // 2), (length // 2, length)):
             half = target[(*[slice(None)] * axis, slice(start, stop))]
-            self._fill(half, box.narrow(axis, start, stop))
+            self._fill(half, box.narrow(axis, start, stop), slack)
+
+
+def _is_scattered(value: object) -> bool:
+    """Whether a transpose lies anywhere beneath."""
+    if isinstance(value, Gathered) and value.strides[-1] > 1:
+        return True
+    if isinstance(value, Data):
+        return any(map(_is_scattered, astuple(value)))
+    return isinstance(value, tuple) and any(_is_scattered(v) for v in value if isinstance(v, Data))
 
 
 class Signed(Elementwise, frozen=True):

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Iterable, Sequence
 from math import prod
 
+from msgspec.structs import replace
+
 from graftd_daemon.core import task
-from graftd_daemon.core.contents import contents, gathered, with_contents
+from graftd_daemon.core.contents import Gathered, contents, gathered, with_contents
 from graftd_daemon.core.data import Data, Vouched, join
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.geometry import Box
+from graftd_daemon.core.geometry import Box, fills_storage
 from graftd_daemon.core.tensors import AnyTensor, Shape, Tensor
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -67,6 +69,19 @@ def packed(view: Tensor) -> Tensor:
     is_scattered = view.nbytes > _WINDOW_BYTES and view.strides[-1] > 1
     data = Windowed(data.nbytes, data) if is_scattered else data
     return derived(view, data, view.dtype, view.shape)
+
+
+def unpacked(tensor: Tensor) -> Tensor:
+    """The view that `packed` was given, so that a further transpose only changes its strides."""
+    data = tensor.storage.data
+    inner = data.source if isinstance(data, Vouched) else data
+    inner = inner.source if isinstance(inner, Windowed) else inner
+    if not isinstance(inner, Gathered) or inner.shape != tensor.shape or not fills_storage(tensor):
+        return tensor
+    source = inner.source
+    source = Vouched(source.nbytes, source, data.stored) if isinstance(data, Vouched) else source
+    storage = replace(tensor.storage, data=source)
+    return replace(tensor, storage=storage, strides=inner.strides, offset=inner.offset)
 
 
 class Interleaved(Data, frozen=True):

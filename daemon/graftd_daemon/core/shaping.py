@@ -15,6 +15,7 @@ from graftd_daemon.core.deriving import (
     packed,
     pieces_of,
     require_dense,
+    unpacked,
     with_size,
 )
 from graftd_daemon.core.limits import MAX_RANK, MAX_TENSOR_BYTES
@@ -75,6 +76,7 @@ class Transpose(Shaping, frozen=True):
                 f"{paths.spell(path)} has shape {list(tensor.shape)}; "
                 "name two axes to swap, or every axis once in its new order"
             )
+        tensor = unpacked(tensor)
         shape, strides = (tuple(old[n] for n in order) for old in (tensor.shape, tensor.strides))
         return packed(replace(tensor, shape=shape, strides=strides))
 
