@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from support.daemons import GRAFTD, wait_until
+from support.daemons import GRAFTD, bytes_read, wait_until
 from support.samples import saved, sparse_safetensors
 from support.wire import RpcError
 
@@ -24,12 +24,9 @@ def _during_a_save(daemon, action):
     client.open(sparse_safetensors(Path("a.safetensors").absolute(), SIZE))
     client.do("mv", sources=["/w"], destination="/v")
 
-    def bytes_read():
-        return int(Path(f"/proc/{pid}/io").read_text().split()[1])
-
-    before = bytes_read()
+    before = bytes_read(pid)
     saving = client.start("save", destination=os.path.abspath("b.safetensors"))
-    wait_until(lambda: bytes_read() > before + (16 << 20))
+    wait_until(lambda: bytes_read(pid) > before + (16 << 20))
     os.kill(pid, signal.SIGSTOP)
     try:
         assert not os.path.exists("b.safetensors")

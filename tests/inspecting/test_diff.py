@@ -1,4 +1,5 @@
 import math
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -121,3 +122,32 @@ def test_the_protocol_takes_a_bare_folder(daemon, tmp_path):
     client = daemon.connect()
     client.open(saved({"w": torch.zeros(2)}, tmp_path / "a.pt"))
     assert by_path(client.do("diff", other=str(tmp_path / "base")))["/w"]["changed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        (torch.nn.Sequential(torch.nn.ReLU()), torch.nn.Sequential(torch.nn.Tanh()), True),
+        (torch.nn.Dropout(0.1), torch.nn.Dropout(0.5), True),
+        ({0: torch.ones(1)}, {"0": torch.ones(1)}, True),
+        ([1, 2], {0: 1, 1: 2}, True),
+        (OrderedDict(a=1), {"a": 1}, False),
+    ],
+)
+def test_classes_attributes_and_key_types_count(opened, old, new, differs):
+    saved({"m": old}, "old.pt")
+    ckpt = opened(saved({"m": new}, "new.pt"))
+    assert [ckpt.diff("old.pt", path)["ok"] for path in ("/", "/m")] == [not differs] * 2
+
+
+def test_counters_that_pass_each_other_are_not_renames(opened):
+    saved({"epoch": torch.tensor(9), "best": torch.tensor(8)}, "old.pt")
+    ckpt = opened(saved({"epoch": torch.tensor(10), "best": torch.tensor(9)}, "new.pt"))
+    assert [each["kind"] for each in ckpt.diff("old.pt")["differences"]] == ["changed"] * 2
+    assert ckpt.diff("old.pt", atol=1)["ok"]
+
+
+def test_a_layer_that_was_all_zeros_is_not_folded_away(daemon):
+    old = {f"layers.{n}.w": torch.randn(9) * (n != 3) for n in range(6)}
+    saved({key: tensor + 1e-3 for key, tensor in old.items()}, "new.pt")
+    assert "/layers/3/w" in daemon.out("new.pt", "diff", saved(old, "old.pt"), status=1)

@@ -3,6 +3,8 @@
 import math
 import random
 
+import h5py
+import numpy as np
 import pytest
 import torch
 
@@ -66,3 +68,23 @@ def test_every_scan_agrees_with_torch(opened, seed, dtype, device):
             assert (found and (found["count"], found["index"])) == (
                 (wanted[kind], first) if wanted[kind] else None
             )
+
+
+def test_only_a_single_best_score_may_be_infinite(opened):
+    state = {"best_loss": torch.tensor(math.inf), "best_model.token": torch.full((4,), math.inf)}
+    [finding] = opened(saved(state, "a.pt")).check()["findings"]
+    assert finding["path"] == "/best_model/token"
+
+
+def test_what_cannot_be_searched_is_named(daemon):
+    with h5py.File("a.h5", "w") as file:
+        file["records"] = np.array([(1, math.nan)], [("a", "i1"), ("b", "f8")])
+        file["text"], file["plain"] = "words", np.ones(2)
+    assert daemon.run("a.h5", "check").stderr.endswith("not plain tensors: /records\n")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensor_is_not_tied_to_its_transpose(opened):
+    matrix = torch.tensor([[0, 0, math.nan], [1, 0, 0]]).to_sparse_csr()
+    findings = opened(saved({"a": matrix, "b": matrix.t()}, "a.pt")).check()["findings"]
+    assert [finding["index"] for finding in findings] == [[0, 2], [2, 0]]

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import graftd
+from support.daemons import bytes_read
 from support.samples import saved
 
 DTYPES = [
@@ -95,19 +96,14 @@ def test_views_sparse_and_quantized_tensors_and_unsaved_edits(opened):
     assert_exact(ckpt.stats("/part")["tensors"][0], views["part"].bfloat16())
 
 
-def _bytes_read(pid):
-    with open(f"/proc/{pid}/io") as counters:
-        return int(counters.readline().split()[1])
-
-
 def test_results_are_kept_across_renames_and_clients_but_not_rewrites(new_daemon):
     pid = new_daemon().start()
     ckpt = graftd.open(saved({"w": torch.ones(8_000_000)}, "a.pt"))
     ckpt.stats()
-    before = _bytes_read(pid)
+    before = bytes_read(pid)
     ckpt.mv("/w", "/v")
     assert graftd.open("a.pt").stats("/v")["total"]["mean"] == 1
-    assert _bytes_read(pid) - before < 8_000_000
+    assert bytes_read(pid) - before < 8_000_000
     ckpt.undo()
     saved({"w": torch.full((8_000_000,), 2.0)}, "a.pt")
     assert ckpt.stats()["total"]["mean"] == 2

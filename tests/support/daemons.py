@@ -42,6 +42,11 @@ def open_files(pid):
     return names
 
 
+def bytes_read(pid):
+    with open(f"/proc/{pid}/io") as counters:
+        return int(counters.readline().split()[1])
+
+
 def status_bytes(pid, field):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024

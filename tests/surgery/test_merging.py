@@ -139,3 +139,11 @@ def test_an_average_passes_over_a_trainers_callbacks(opened):
         saved({"state_dict": {"w": torch.tensor(value)}, "callbacks": scores}, name)
     (ckpt := opened("a.pt")).avg("b.pt")
     assert ckpt["/state_dict/w"] == 2
+
+
+def test_a_float64_average_keeps_equal_values_and_does_not_overflow(opened):
+    same, huge = torch.randn(1000, dtype=torch.double), torch.tensor([1e308], dtype=torch.double)
+    for name, factor in zip("abc", (1.5, 1.6, 1.7), strict=True):
+        saved({"same": same, "huge": huge * factor}, f"{name}.pt")
+    (ckpt := opened("a.pt")).avg("b.pt", "c.pt")
+    assert torch.equal(ckpt["same"], same) and float(ckpt["huge"]) == pytest.approx(1.6e308)

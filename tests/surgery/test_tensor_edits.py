@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import graftd
 from support.comparing import assert_same_weights
+from support.daemons import bytes_read
 from support.samples import saved, sparse_safetensors
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -138,3 +139,33 @@ def test_a_bad_edit_changes_nothing_and_names_the_path(daemon, line, named):
     file = saved({"a": torch.ones(2, 3), "b": torch.ones(4, 5)}, "a.pt")
     assert named in daemon.error(file, "-c", line)
     assert daemon.json(file, "status")["unsaved"] == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "source", "dtype", "overflows"),
+    [
+        ([0, 2**40], torch.int64, "int32", True),
+        ([0, -1], torch.int8, "uint64", True),
+        ([-(2**31), 2**31 - 1], torch.int64, "int32", False),
+        ([0, 70_000], torch.int32, "float16", True),
+        ([-128.9, 127.9], torch.float32, "int8", False),
+        ([0, 128], torch.float32, "int8", True),
+        ([0, float("nan")], torch.half, "int64", True),
+        ([0, float("inf")], torch.float32, "float8_e4m3fn", True),
+        ([float("nan"), float("-inf")], torch.float32, "float16", False),
+    ],
+)
+def test_overflow_is_reported_as_values_are_written(opened, values, source, dtype, overflows):
+    """At any size, as a large cast is not looked at before then."""
+    ckpt = opened(saved({"w": torch.tensor(values, dtype=source)}, "a.pt"))
+    ckpt.cast("/w", dtype)
+    assert ("overflow" in " ".join(ckpt.save()["notices"])) == overflows
+
+
+def test_a_chain_of_transposes_reads_its_source_only_a_few_times(new_daemon):
+    daemon, kernel = new_daemon(), torch.randn(128, 128, 3, 3)
+    daemon.run(saved({"w": kernel}, "a.pt"), "stats")
+    there, back, before = "transpose w 2 3 1 0", "transpose w 3 2 0 1", bytes_read(daemon.pid)
+    daemon.run("a.pt", "-c", f"{there}; {back}; {there}; reshape w 3 3 128 128; {back}; save")
+    assert bytes_read(daemon.pid) - before < 20 * kernel.nbytes
+    assert torch.equal(torch.load("a.pt")["w"], kernel)

@@ -126,10 +126,11 @@ def _label(text: str, group: list[Json]) -> str:
 
 
 def _likeness(difference: Json) -> tuple[object, ...]:
-    """A layer with a new NaN must not be folded in among the others."""
+    """A layer with a new NaN, or one that was all zeros, must not be folded in among the others."""
     described = (difference.get(key) for key in ("kind", "before", "after"))
     alarms = (bool(difference.get(key)) for key in ("newNan", "newInf"))
-    return *described, *alarms, *difference.get("aspects", ())
+    figures = (key in difference for key in ("maxAbs", "relativeNorm", "cosine"))
+    return *described, *alarms, *figures, *difference.get("aspects", ())
 
 
 def _remark(group: list[Json]) -> Cell:

@@ -13,7 +13,7 @@ from graftd_daemon.core.display import brief, tensor_summary
 from graftd_daemon.core.equality import is_same_value
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.values import Container
+from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_protocol import paths
@@ -148,6 +148,19 @@ def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
     )
 
 
+def _key_type(node: Node) -> str:
+    key = node.slot.key and node.slot.key.value
+    return key.type_label() if key else "str"
+
+
+def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bool:
+    """Between two files, a dict for an OrderedDict or a module for its state dict is no news."""
+    if not isinstance(old, Container) or new is None or old.type_label() == new.type_label():
+        return False
+    kinds = {old.kind, new.kind if isinstance(new, Container) else ""}
+    return is_strict or not kinds <= {"dict", "module"} or kinds == {"module"}
+
+
 def _tensor_changes(
     at: Path, matched: "Matched", atol: float, rtol: float, tags: bool
 ) -> list[Difference]:
@@ -221,9 +234,7 @@ def diff(
     task.current().verify_checksums = False  # to see what damage did, one compares with a backup
     at, node = _one(call.root, path)
     base = _base(call, other, path, at)
-    is_alike = base.format == call.session.checkpoint.format and (
-        other is None or not (at or base.path)
-    )
+    is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
     old, new = matching.side_of(base.node, is_alike), matching.side_of(node, is_alike)
     for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled
         for shared in side.leaves.keys() & opposite.inner.keys():
@@ -234,15 +245,15 @@ def diff(
     pairs += matching.take_pairs(old.inner, new.inner, lambda path, _: path)
     tensors, found = [], []
     for pair in pairs:
-        _, before, relative, after = pair
+        former, before, relative, after = pair
         was, now = before.value, after.value
+        if is_alike and former == relative != () and _key_type(before) != _key_type(after):
+            found.append(change := _changed(paths.spell(at + relative), before, after, "value"))
+            change.before, change.after = (f"a key of type {_key_type(n)}" for n in (before, after))
         if isinstance(was, Tensor | Encoded) and isinstance(now, Tensor | Encoded):
             tensors.append(pair)
         elif not is_same_value(before, after, atol, rtol) or (
-            other is None
-            and isinstance(was, Container)
-            and now
-            and was.type_label() != now.type_label()
+            is_alike and _is_other_class(was, now, other is None)
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
     matched = matching.match_tensors(old.leaves, new.leaves, tensors)

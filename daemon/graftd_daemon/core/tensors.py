@@ -103,7 +103,8 @@ class Encoded(Value, frozen=True):
 
     @property
     def tie(self) -> Hashable:
-        return (self.settings, *(part.tie for part in self.parts)) if self.parts else self.identity
+        layout = self.encoding, self.dtype, self.shape, self.settings
+        return (*layout, *(part.tie for part in self.parts)) if self.parts else self.identity
 
 
 AnyTensor = Tensor | Encoded

@@ -24,10 +24,17 @@ def average(
     tensors = _operands(buffer, places, types)
     wide = torch.complex128 if tensors[0].is_complex() else torch.float64
     (first, weight), *rest = (pair for pair in zip(tensors, weights, strict=True) if pair[1])
-    total = first.to(wide, copy=True).mul_(weight)
+    # Inputs that are float64 already have no bits or range to spare.
+    is_wide = tensors[0].dtype == wide
+    early, late = (sum(weights), 1) if is_wide else (1, sum(weights))
+    total = first.to(wide, copy=True).mul_(weight / early)
     for tensor, weight in rest:
-        total.add_(tensor.to(wide), alpha=weight)
-    _write(buffer, total.div_(sum(weights)), tensors[0].dtype)
+        total.add_(tensor.to(wide), alpha=weight / early)
+    total.div_(late)
+    if is_wide and rest:
+        is_equal = torch.stack([tensor.to(wide) == first.to(wide) for tensor, _ in rest]).all(0)
+        total = torch.where(is_equal, first, total)
+    _write(buffer, total, tensors[0].dtype)
 
 
 def update(

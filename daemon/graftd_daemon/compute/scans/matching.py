@@ -109,11 +109,11 @@ def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
 
 
 def _sample(node: Node) -> Hashable:
-    """Equal for equal tensors. None for one that starts with one value repeated, as many do."""
+    """Equal for equal tensors. None if that may be chance: a counter, or one value repeated."""
     if not isinstance(node.value, Tensor):
         return None
     head = readable(node.value).read(0, _SAMPLE_BYTES)
-    return None if head[8:] == head[:-8] and len(head) > 8 else (layout(node.value), head)
+    return None if head[8:] == head[:-8] else (layout(node.value), head)
 
 
 def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:

@@ -7,22 +7,25 @@ from typing import NamedTuple
 from graftd_daemon.compute.scans import statistics, surveying
 from graftd_daemon.compute.scans.surveying import Condition
 from graftd_daemon.compute.scans.widening import kind_of, numeric
-from graftd_daemon.core import keys
+from graftd_daemon.core import keys, strings, task
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.geometry import fills_storage
+from graftd_daemon.core.graph.model import CONSTANT, Operation
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Located, Node
-from graftd_daemon.core.values import Blob, NumpyScalar, Scalar
+from graftd_daemon.core.values import Blob, NumpyScalar, Scalar, Value
 from graftd_daemon.sessions.health.findings import Finding
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
 
 # Attention masks, quantization observers and best-so-far scores hold infinities on purpose.
 _MEANT_TO_BE_INFINITE = re.compile(
-    r"mask(s|ed_bias|s?/[0-9]+)?$|(min|max)_val|(?<![a-z])(min|max)$|best|kth_value|logit_bias",
+    r"mask(s|ed_bias|s?/[0-9]+)?$|(min|max)_val|(?<![a-z])(min|max)$|logit_bias",
     re.I,
 )
+_SCORE = re.compile("best|kth_value", re.I)
 _ATTENTION_BIAS = re.compile(r"att(entio)?n[_/]bias$")
 _WEIGHT_NAMES = ("weight", "weights", "kernel", "kernel:0", "embeddings", "embedding")
 
@@ -56,7 +59,10 @@ def _is_weight(path: Path, tensor: AnyTensor) -> bool:
 def _is_meant_to_be_infinite(path: Path, tensor: AnyTensor) -> bool:
     name = "/".join(path[-2:])
     is_mask = len(tensor.shape) > 1 and _ATTENTION_BIAS.search(name)
-    return bool(is_mask or _MEANT_TO_BE_INFINITE.search(name)) and not _is_weight(path, tensor)
+    is_score = tensor.count == 1 and _SCORE.search(name)
+    return bool(is_mask or is_score or _MEANT_TO_BE_INFINITE.search(name)) and not _is_weight(
+        path, tensor
+    )
 
 
 def _zeros(path: Path) -> Finding:
@@ -110,6 +116,15 @@ def _counted_or_blamed(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
     return _counted_or_blamed(suspects[:middle]) + _counted_or_blamed(suspects[middle:])
 
 
+def _is_unread(value: Value | None) -> bool:
+    """Whether it may hold floats that graftd cannot decode, or does not show as tensors."""
+    if isinstance(value, Operation):
+        return value.kind == CONSTANT or bool(value.inner_names)
+    if not isinstance(value, Encoded) or value.encoding == strings.STRING:
+        return False
+    return value.nbytes > 0 and numeric(value) is None
+
+
 def examine(root: Node, nodes: list[Located]) -> Survey:
     conditions = conditions_of(nodes)
     findings, suspects = [], list[tuple[Path, AnyTensor]]()
@@ -133,5 +148,7 @@ def examine(root: Node, nodes: list[Located]) -> Survey:
             number = keys.to_python(node)
             if isinstance(number, float) and isnan(number):
                 findings.append(Finding("warning", "nan", "it is NaN", paths.spell(path), 1))
+    if unread := [paths.spell(path) for path, node in nodes if _is_unread(node.value)]:
+        task.notice(f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}")
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
     return Survey(findings + _counted_or_blamed(suspects), verified)
