@@ -8,6 +8,12 @@ from support.tensorflow_process import TensorFlow  # noqa: E402
 from support.terminals import Terminal  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _own_folder(monkeypatch, tmp_path):
+    """Every test runs in an empty folder, so a relative name never reaches the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def _shared_daemon():
     daemon = Daemon()
@@ -15,27 +21,26 @@ def _shared_daemon():
     daemon.stop()
 
 
-def _use(daemon, monkeypatch, tmp_path):
+def _use(daemon, monkeypatch):
     for name, value in daemon.settings.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.chdir(tmp_path)
     return daemon
 
 
 @pytest.fixture
-def daemon(_shared_daemon, monkeypatch, tmp_path):
-    """A daemon that tests share. The test runs in its own empty folder."""
-    return _use(_shared_daemon, monkeypatch, tmp_path)
+def daemon(_shared_daemon, monkeypatch):
+    """A daemon that tests share."""
+    return _use(_shared_daemon, monkeypatch)
 
 
 @pytest.fixture
-def new_daemon(monkeypatch, tmp_path):
+def new_daemon(monkeypatch):
     """Makes a daemon that the test may kill or configure. `graftd.open` reaches the latest."""
     made = []
 
     def make(**settings):
         made.append(Daemon(**settings))
-        return _use(made[-1], monkeypatch, tmp_path)
+        return _use(made[-1], monkeypatch)
 
     yield make
     for daemon in made:
