@@ -151,3 +151,14 @@ def test_a_layer_that_was_all_zeros_is_not_folded_away(daemon):
     old = {f"layers.{n}.w": torch.randn(9) * (n != 3) for n in range(6)}
     saved({key: tensor + 1e-3 for key, tensor in old.items()}, "new.pt")
     assert "/layers/3/w" in daemon.out("new.pt", "diff", saved(old, "old.pt"), status=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantized tensor|TypedStorage)")
+def test_neighbouring_32_bit_quantized_values_differ(opened):
+    old, new = (
+        torch._make_per_tensor_quantized_tensor(torch.tensor([7, n], dtype=torch.int32), 0.5, 0)
+        for n in (2**30, 2**30 + 1)
+    )
+    saved({"bias": old}, "old.pt")
+    [change] = opened(saved({"bias": new}, "new.pt")).diff("old.pt")["differences"]
+    assert (change["changed"], change["maxAbs"]) == (1, 0.5)

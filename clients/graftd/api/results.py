@@ -113,7 +113,7 @@ class Difference(TypedDict):
     old: NotRequired[str]
     before: NotRequired[str]
     after: NotRequired[str]
-    aspects: NotRequired[list[Literal["device", "dtype", "shape", "value", "values"]]]
+    aspects: NotRequired[list[Literal["attributes", "device", "dtype", "shape", "value", "values"]]]
     count: NotRequired[int]
     changed: NotRequired[int]
     newNan: NotRequired[int]

@@ -138,7 +138,9 @@ def _remark(group: list[Json]) -> Cell:
     first, alarms = group[0], []
     if first["kind"] != "changed":
         return first.get("before") or first.get("after") or "", "dim"
-    parts = [f"{first['before']} -> {first['after']}"] * (first["aspects"] != ["values"])
+    is_described = not set(first["aspects"]) <= {"values", "attributes"}
+    parts = [f"{first['before']} -> {first['after']}"] * is_described
+    parts += ["its attributes differ"] * ("attributes" in first["aspects"])
     if "values" in first["aspects"] and "count" not in first:
         parts.append("its contents differ")
     elif "values" in first["aspects"]:

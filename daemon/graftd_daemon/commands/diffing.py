@@ -10,7 +10,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Here, Record, Result, query
 from graftd_daemon.core import selection, task, tree
 from graftd_daemon.core.display import brief, tensor_summary
-from graftd_daemon.core.equality import is_same_value
+from graftd_daemon.core.equality import is_identical, is_same_value
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, Value
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from graftd_daemon.compute.scans.matching import Matched
 
 Tolerance = Annotated[float, Meta(ge=0)]
-Aspect = Literal["shape", "dtype", "device", "values", "value"]
+Aspect = Literal["shape", "dtype", "device", "values", "value", "attributes"]
 
 _PREVIEW = 100
 
@@ -161,8 +161,13 @@ def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bo
     return is_strict or not kinds <= {"dict", "module"} or kinds == {"module"}
 
 
+def _has_other_attributes(old: AnyTensor, new: AnyTensor) -> bool:
+    before, after = old.traits.attributes, new.traits.attributes
+    return before is not after and not is_identical(before, after)
+
+
 def _tensor_changes(
-    at: Path, matched: "Matched", atol: float, rtol: float, tags: bool
+    at: Path, matched: "Matched", atol: float, rtol: float, tags: bool, is_alike: bool
 ) -> list[Difference]:
     from graftd_daemon.compute.scans import comparing
     from graftd_daemon.compute.scans.widening import numeric
@@ -174,14 +179,15 @@ def _tensor_changes(
     unequal = range(len(matched.differing))
     measurable: dict[int, tuple[Tensor, Tensor]] = {}
     for number in unequal:
-        before, after = map(numeric, pairs[number][1:])
+        before, after = (numeric(tensor, exact=True) for tensor in pairs[number][1:])
         if before and after and before.shape == after.shape:
             measurable[number] = before, after
     measured = comparing.distances(list(measurable.values()), atol, rtol)
     distances, found = dict(zip(measurable, measured, strict=True)), []
     for number, (path, old, new) in enumerate(pairs):
         is_moved = tags and old.device != new.device
-        if number not in unequal and not is_moved:
+        is_relabelled = is_alike and _has_other_attributes(old, new)
+        if number not in unequal and not is_moved and not is_relabelled:
             continue
         distance = distances.get(number)
         is_opaque = number in unequal and old.shape == new.shape and not distance
@@ -190,6 +196,7 @@ def _tensor_changes(
             "dtype": old.dtype != new.dtype,
             "device": is_moved,
             "values": is_opaque or bool(distance and distance.changed),
+            "attributes": is_relabelled,
         }
         if any(aspects.values()):
             named = (aspect for aspect, differs in aspects.items() if differs)
@@ -257,7 +264,7 @@ def diff(
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
     matched = matching.match_tensors(old.leaves, new.leaves, tensors)
-    changes = _tensor_changes(at, matched, atol, rtol, tags=other is None)
+    changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike)
     found += changes
     for source, target in matched.renames:
         was_at = paths.spell(base.path + source)

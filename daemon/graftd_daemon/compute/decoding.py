@@ -18,15 +18,16 @@ _PACKING = {"quint4x2": 4, "quint2x4": 2}
 
 class Dequantized(Elementwise, frozen=True):
     tensor: Encoded
+    dtype: str = "float32"
 
     def element_size(self) -> int:
-        return 4
+        return dtypes.ITEM_SIZES[self.dtype]
 
     def read_elements(self, first: int, out: memoryview) -> None:
         import numpy as np
 
         tensor, (stored, *channels) = self.tensor, self.tensor.parts
-        positions = np.arange(first, first + len(out) // 4)
+        positions = np.arange(first, first + len(out) // self.element_size())
         settings: tuple[Any, ...] = tensor.settings[3:]
         if bits := _PACKING.get(tensor.dtype):
             packed = to_array(stored)[positions * bits // 8]
@@ -41,7 +42,7 @@ class Dequantized(Elementwise, frozen=True):
             scale, zero = (to_array(part)[channel] for part in channels)
         else:
             scale, zero = np.float32(settings[0]), settings[1]
-        np.frombuffer(out, np.float32)[:] = (integers.astype(np.float64) - zero) * scale
+        np.frombuffer(out, self.dtype)[:] = (integers.astype(np.float64) - zero) * scale
 
 
 class Densified(Elementwise, frozen=True):
@@ -90,8 +91,9 @@ def _scatter(tensor: Encoded) -> tuple["NDArray[Any]", "NDArray[Any]"]:
     return (np.reshape(cells, (-1, 1)) * inner + np.arange(inner)).ravel(), values.ravel()
 
 
-def _dequantized(tensor: Encoded) -> Tensor:
-    return dense(Dequantized(4 * tensor.count, tensor), "float32", tensor.shape, tensor.device)
+def dequantized(tensor: Encoded, dtype: str = "float32") -> Tensor:
+    nbytes = tensor.count * dtypes.ITEM_SIZES[dtype]
+    return dense(Dequantized(nbytes, tensor, dtype), dtype, tensor.shape, tensor.device)
 
 
 def _densified(tensor: Encoded) -> Tensor:
@@ -101,7 +103,7 @@ def _densified(tensor: Encoded) -> Tensor:
 
 DECODERS: dict[str, Callable[[Encoded], Tensor | None]] = {
     ggml.ENCODING: ggml.decode,
-    "quantized": _dequantized,
+    "quantized": dequantized,
     **{f"sparse_{layout}": _densified for layout in ("coo", "csr", "csc", "bsr", "bsc")},
 }
 

@@ -35,6 +35,11 @@ def _essence(value: object) -> object:
     return "nan" if value != value else value
 
 
+def is_identical(old: Node | None, new: Node | None) -> bool:
+    """In everything below them too, bit for bit."""
+    return _essence(old) == _essence(new)
+
+
 def is_same_value(old: Node, new: Node, atol: float, rtol: float) -> bool:
     before, after = old.value, new.value
     if isinstance(before, Container) and isinstance(after, Container) and before.is_directory:

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from graftd_daemon.compute.decoding import decoded
+from graftd_daemon.compute.decoding import decoded, dequantized
 from graftd_daemon.compute.scans.arithmetic import Operand
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.contents import contents
 from graftd_daemon.core.data import Data, Elementwise
-from graftd_daemon.core.tensors import AnyTensor, Tensor, dense
+from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
 
 # With its float32 and float64 copies, a chunk of this many elements stays in a core's cache.
 CHUNK_ELEMENTS = 1 << 17
 NARROW = ("bfloat16", "float16", *dtypes.FLOAT8)
 
+_WIDE = ("quantized", "qint32")
 _FLOAT4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
@@ -34,8 +35,13 @@ class Float4Values(Elementwise, frozen=True):
         np.frombuffer(out, np.float32)[:] = np.concatenate([_FLOAT4, -_FLOAT4])[codes]
 
 
-def numeric(tensor: AnyTensor) -> Tensor | None:
-    """A dense tensor with one number to an element, or None if it holds no numbers."""
+def numeric(tensor: AnyTensor, exact: bool = False) -> Tensor | None:
+    """A dense tensor with one number to an element, or None if it holds no numbers.
+
+    torch decodes qint32 to float32, where neighbours fall together. `exact` keeps them apart.
+    """
+    if exact and isinstance(tensor, Encoded) and (tensor.encoding, tensor.dtype) == _WIDE:
+        return dequantized(tensor, "float64")
     values = decoded(tensor)
     if values is None or values.dtype != "float4_e2m1fn_x2":
         return values

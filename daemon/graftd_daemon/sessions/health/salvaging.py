@@ -11,6 +11,7 @@ from graftd_daemon.core.contents import stream_tensor
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, Scalar
+from graftd_daemon.sessions.health import attachments
 from graftd_daemon.sessions.health.values import conditions_of, stored_data
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
@@ -36,16 +37,24 @@ def _survives(tensor: object) -> bool:
 
 def triage(root: Node) -> Triage:
     nodes = list(tree.walk(root, hidden=True))
-    conditions, lost = conditions_of(nodes), {}
+    attached = [inner for located in nodes for inner in attachments.below(*located)]
+    conditions, lost = conditions_of(nodes + attached), {}
     kept = unverified = 0
+
+    def damage_of(node: Node) -> str | None:
+        damage = next(filter(None, (conditions[data].damage for data in stored_data(node))), None)
+        return damage if damage and not _survives(node.value) else None
+
     for path, node in nodes:
-        own = [conditions[data] for data in stored_data(node)]
-        damage = next((condition.damage for condition in own if condition.damage), None)
-        if damage and not _survives(node.value):
+        if damage := damage_of(node):
             lost[path] = damage
         elif isinstance(node.value, Tensor | Encoded):
             kept += 1
-            unverified += bool(node.value.nbytes) and not all(c.checksums for c in own)
+            is_vouched = all(conditions[data].checksums for data in stored_data(node))
+            unverified += bool(node.value.nbytes) and not is_vouched
+            for _, inner in attachments.below(path, node):
+                if damage := damage_of(inner):
+                    lost[*path, attachments.NAME] = damage
     return Triage(lost, kept, unverified)
 
 
@@ -56,7 +65,7 @@ def without(root: Node, lost: list[Path]) -> Node:
         holder = tree.owner(root, path)[1].value
         return isinstance(holder, Container) and holder.kind == "dict"
 
-    gone = {path for path in lost if is_in_dict(path)}
+    gone = {path for path in lost if is_in_dict(path) or tree.find(root, path) is None}
     if blanks := tuple((path, Node(Scalar(None))) for path in lost if path not in gone):
         task.notice("in lists and objects, None stands in the place of what was lost")
         root = Put(blanks).apply(root)
@@ -72,4 +81,6 @@ def _pruned(node: Node, path: Path, gone: set[Path], affected: set[Path]) -> Nod
     pruned = ((n, _pruned(child, (*path, n), gone, affected)) for n, child in node.children.items())
     children = {name: child for name, child in pruned if child is not None}
     value = None if path in gone else node.value
+    if isinstance(value, Tensor | Encoded) and (*path, attachments.NAME) in gone:
+        value = replace(value, traits=replace(value.traits, subclass=None, attributes=None))
     return replace(node, value=value, children=children) if value or children else None

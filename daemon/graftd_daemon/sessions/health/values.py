@@ -7,13 +7,14 @@ from typing import NamedTuple
 from graftd_daemon.compute.scans import statistics, surveying
 from graftd_daemon.compute.scans.surveying import Condition
 from graftd_daemon.compute.scans.widening import kind_of, numeric
-from graftd_daemon.core import keys, strings, task
+from graftd_daemon.core import keys, strings, task, tree
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.geometry import fills_storage
 from graftd_daemon.core.graph.model import CONSTANT, Operation
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import Located, Node
-from graftd_daemon.core.values import Blob, NumpyScalar, Scalar, Value
+from graftd_daemon.core.values import Blob, Container, NumpyScalar, Scalar
+from graftd_daemon.sessions.health import attachments
 from graftd_daemon.sessions.health.findings import Finding
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError
@@ -27,6 +28,8 @@ _MEANT_TO_BE_INFINITE = re.compile(
 )
 _SCORE = re.compile("best|kth_value", re.I)
 _ATTENTION_BIAS = re.compile(r"att(entio)?n[_/]bias$")
+_ARRAY_BUILDER = re.compile(r"numpy\..*\.(_reconstruct|_mareconstruct|_frombuffer)$")
+_FLOAT_CODE = re.compile("[fc][0-9]+$")
 _WEIGHT_NAMES = ("weight", "weights", "kernel", "kernel:0", "embeddings", "embedding")
 
 
@@ -116,8 +119,16 @@ def _counted_or_blamed(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
     return _counted_or_blamed(suspects[:middle]) + _counted_or_blamed(suspects[middle:])
 
 
-def _is_unread(value: Value | None) -> bool:
+def _is_unread(node: Node) -> bool:
     """Whether it may hold floats that graftd cannot decode, or does not show as tensors."""
+    value = node.value
+    if isinstance(value, Container) and _ARRAY_BUILDER.match(value.type_name):
+        return any(
+            isinstance(part.value, Scalar)
+            and isinstance(part.value.value, str)
+            and _FLOAT_CODE.match(part.value.value)
+            for _, part in tree.walk(node, hidden=True)
+        )
     if isinstance(value, Operation):
         return value.kind == CONSTANT or bool(value.inner_names)
     if not isinstance(value, Encoded) or value.encoding == strings.STRING:
@@ -125,14 +136,14 @@ def _is_unread(value: Value | None) -> bool:
     return value.nbytes > 0 and numeric(value) is None
 
 
-def examine(root: Node, nodes: list[Located]) -> Survey:
+def _examine(root: Node, nodes: list[Located]) -> Survey:
     conditions = conditions_of(nodes)
     findings, suspects = [], list[tuple[Path, AnyTensor]]()
     for path, node in nodes:
         value, own = node.value, [conditions[data] for data in stored_data(node)]
         if damage := next((condition.damage for condition in own if condition.damage), None):
             if damage.endswith("mismatch"):
-                name = keys.dotted(root, path) or "the tensor"
+                name = (tree.find(root, path) and keys.dotted(root, path)) or "the tensor"
                 text = f"{damage} in {name}: its bytes differ from those that were saved"
                 findings.append(Finding("damage", "checksum", text, paths.spell(path)))
             else:
@@ -148,7 +159,20 @@ def examine(root: Node, nodes: list[Located]) -> Survey:
             number = keys.to_python(node)
             if isinstance(number, float) and isnan(number):
                 findings.append(Finding("warning", "nan", "it is NaN", paths.spell(path), 1))
-    if unread := [paths.spell(path) for path, node in nodes if _is_unread(node.value)]:
+    if unread := [paths.spell(path) for path, node in nodes if _is_unread(node)]:
         task.notice(f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}")
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
     return Survey(findings + _counted_or_blamed(suspects), verified)
+
+
+def examine(root: Node, nodes: list[Located]) -> Survey:
+    """What is wrong with an attached tensor is reported at the tensor that holds it."""
+    attached = [(path, inner) for path, node in nodes for inner in attachments.below(path, node)]
+    survey = _examine(root, nodes + [inner for _, inner in attached])
+    holders = {paths.spell(at): (path, at[len(path) + 1 :]) for path, (at, _) in attached}
+    for finding in survey.findings:
+        if finding.path in holders:
+            path, name = holders[finding.path]
+            finding.path, finding.index = paths.spell(path), None
+            finding.message = f"in its attribute {'.'.join(name)}: {finding.message}"
+    return survey
