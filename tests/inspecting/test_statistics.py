@@ -64,6 +64,7 @@ def test_values_that_defeat_a_naive_sum(opened):
         "near16": (noise[:524_288] + 0.9).half(),
         "outlier16": torch.cat([noise[:524_287] * 1e-3, torch.tensor([1e9])]).bfloat16(),
         "tiny16": (noise[:524_288] * 1e-30).bfloat16(),
+        "mixed16": torch.cat([noise, torch.linspace(5, 90, 700_001), noise]).bfloat16(),
         "tiny": noise * 1e-30,
         "subnormal": noise * 1e-42,
         "constant": torch.full((500_000,), 0.1),

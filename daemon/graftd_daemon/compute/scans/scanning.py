@@ -12,9 +12,14 @@ import numpy as np
 
 from graftd_daemon.compute.blocks import place_on_device
 from graftd_daemon.compute.parallel import in_parallel
-from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Row
+from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Operand, Row
 from graftd_daemon.compute.scans.shortcuts import SHORTCUTS, narrow_moments
-from graftd_daemon.compute.scans.widening import CHUNK_ELEMENTS, NARROW, Scratch
+from graftd_daemon.compute.scans.widening import (
+    CHUNK_ELEMENTS,
+    NARROW,
+    NARROW_CHUNK_ELEMENTS,
+    Scratch,
+)
 from graftd_daemon.compute.worker import WORKER
 from graftd_daemon.core import dtypes, task
 from graftd_daemon.core.contents import readable
@@ -71,8 +76,12 @@ class _Scan:
         on_device = _ON_DEVICE.issuperset(types) and all(
             place_on_device(data, 0, 0) for side in sources for data in side
         )
-        step = _DEVICE_ELEMENTS if on_device else CHUNK_ELEMENTS << self._is_narrow(types)
-        compute = self._on_device if on_device else self._on_host
+        if on_device:
+            step, compute = _DEVICE_ELEMENTS, self._on_device
+        elif self._name == "moments" and types[0] in NARROW and len(piece.jobs) == 1:
+            step, compute = NARROW_CHUNK_ELEMENTS, self._narrow
+        else:
+            step, compute = CHUNK_ELEMENTS, self._on_host
         width = len(piece.jobs) * sum(dtypes.ITEM_SIZES[dtype] for dtype in types)
         job, end, results = task.current(), piece.first + piece.size, []
         with np.errstate(all="ignore"):
@@ -82,30 +91,46 @@ class _Scan:
                 job.advance(count * width)
         return [self._merge([rows[0] for rows in results])] if results[1:] else results[0]
 
-    def _is_narrow(self, types: list[str]) -> bool:
-        """Such a chunk usually needs no float64 copy, so twice as much of it fits the cache."""
-        return self._name == "moments" and types[0] in NARROW
+    def _buffers(self, count: int) -> list[Scratch]:
+        if not hasattr(self._local, "buffers"):
+            self._local.buffers = [Scratch() for _ in range(count)]
+        buffers: list[Scratch] = self._local.buffers
+        return buffers
+
+    def _narrow(
+        self, sources: list[list[Data]], types: list[str], first: int, count: int
+    ) -> list[Row]:
+        """A long chunk that the shortcut declines is done as ordinary ones, without rereading."""
+        [[data]], [dtype], [scratch] = sources, types, self._buffers(1)
+        size, raw = dtypes.ITEM_SIZES[dtype], scratch.raw
+        data.read_into(first * size, raw[: count * size])
+        if found := narrow_moments(scratch.unordered(dtype, count)):
+            return found
+        rows = []
+        for start in range(0, count, CHUNK_ELEMENTS):
+            part = min(CHUNK_ELEMENTS, count - start)
+            raw[: part * size] = raw[start * size : (start + part) * size]
+            rows += self._reduced([scratch.operand(dtype, part)], 1)
+        return [self._merge(rows)] if rows[1:] else rows
 
     def _on_host(
         self, sources: list[list[Data]], types: list[str], first: int, count: int
     ) -> list[Row]:
-        if not hasattr(self._local, "buffers"):
-            self._local.buffers = [Scratch() for _ in sources]
-        buffers, rows = self._local.buffers, len(sources[0])
+        buffers, rows = self._buffers(len(sources)), len(sources[0])
         for side, dtype, scratch in zip(sources, types, buffers, strict=True):
             size = dtypes.ITEM_SIZES[dtype]
             nbytes, raw = count * size, scratch.raw
             for row, data in enumerate(side):
                 data.read_into(first * size, raw[row * nbytes : (row + 1) * nbytes])
-        is_narrow = rows == 1 and self._is_narrow(types)
-        if is_narrow and (found := narrow_moments(buffers[0].unordered(types[0], count))):
-            return found
         operands = [buffers[0].operand(types[0], rows * count, rows)]
         if sources[1:]:
             is_same = types[0] == types[1] and buffers[0].equals(buffers[1], rows * nbytes)
             operands.append(
                 operands[0] if is_same else buffers[1].operand(types[1], rows * count, rows)
             )
+        return self._reduced(operands, rows)
+
+    def _reduced(self, operands: list[Operand], rows: int) -> list[Row]:
         shortcut = SHORTCUTS.get(self._name) if rows == 1 else None
         quick = shortcut(*operands, **self._params) if shortcut else None
         return quick or REDUCTIONS[self._name](np, *operands, **self._params)

@@ -15,6 +15,8 @@ from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
 
 # With its float32 and float64 copies, a chunk of this many elements stays in a core's cache.
 CHUNK_ELEMENTS = 1 << 17
+# These need no float64 copy. With longer chunks of them, threads trade the GIL less often.
+NARROW_CHUNK_ELEMENTS = 4 * CHUNK_ELEMENTS
 NARROW = ("bfloat16", "float16", *dtypes.FLOAT8)
 
 _WIDE = ("quantized", "qint32")
@@ -75,7 +77,7 @@ class Scratch:
     def __init__(self) -> None:
         self._bytes = bytearray(16 * CHUNK_ELEMENTS)
         self.raw = memoryview(self._bytes)
-        self._single = np.empty(2 * CHUNK_ELEMENTS, np.float32)
+        self._single = np.empty(NARROW_CHUNK_ELEMENTS, np.float32)
         self._double = np.empty(2 * CHUNK_ELEMENTS, np.float64)
 
     def equals(self, other: "Scratch", nbytes: int) -> bool:
