@@ -10,6 +10,8 @@ from graftd_daemon.core.data import CHUNK_BYTES, Data, stream
 from graftd_daemon.storage import system
 
 _WRITEBACK_BYTES = 16 << 20
+# Writes of a huge page (2 MB) or more can fill the page cache several times slower in a VM.
+_WRITE_BYTES = 1 << 20
 _GATHER_BELOW = 256 << 10
 _TEMPORARY = re.compile(r"\.graftd-([0-9a-f]{8})-([0-9]+)-[0-9a-f]{8}")
 
@@ -101,7 +103,7 @@ class Output:
 
     def _write_all(self, view: memoryview) -> None:
         while len(view):
-            view = view[os.write(self.descriptor, view) :]
+            view = view[os.write(self.descriptor, view[:_WRITE_BYTES]) :]
 
     def finish(self, like: str | None = None) -> None:
         """Make the bytes durable, with the mode and owner of the file that they will replace."""
