@@ -14,6 +14,17 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _PACKING = {"quint4x2": 4, "quint2x4": 2}
+_MOST_REPEATED_BYTES = 64 << 20
+
+
+def _whole(part: Tensor) -> "NDArray[Any]":
+    """With a stride of 0, a few stored bytes can claim any size."""
+    if part.nbytes > max(part.storage.data.nbytes, _MOST_REPEATED_BYTES):
+        raise FormatError(
+            f"a sparse or quantized tensor has a part of shape {list(part.shape)}, "
+            f"far larger than its {part.storage.data.nbytes:,} stored bytes"
+        )
+    return to_array(part)
 
 
 class Dequantized(Elementwise, frozen=True):
@@ -39,7 +50,7 @@ class Dequantized(Elementwise, frozen=True):
         if channels:
             axis = settings[0]
             channel = positions // prod(tensor.shape[axis + 1 :]) % tensor.shape[axis]
-            scale, zero = (to_array(part)[channel] for part in channels)
+            scale, zero = (_whole(part)[channel] for part in channels)
         else:
             scale, zero = np.float32(settings[0]), settings[1]
         np.frombuffer(out, self.dtype)[:] = (integers.astype(np.float64) - zero) * scale
@@ -72,22 +83,34 @@ class Densified(Elementwise, frozen=True):
 def _scatter(tensor: Encoded) -> tuple["NDArray[Any]", "NDArray[Any]"]:
     import numpy as np
 
-    *indices, values = map(to_array, tensor.parts)
+    *indices, values = map(_whole, tensor.parts)
     shape = tensor.shape
+    if not values.size:
+        return np.zeros(0, np.int64), values.ravel()
     if tensor.encoding == "sparse_coo":
         rank = len(indices[0])
         cells = np.ravel_multi_index(tuple(indices[0]), shape[:rank])
     else:
         bounds, minor = (index.reshape(prod(index.shape[:-1]), -1) for index in indices)
         rank = indices[0].ndim + 1
+        is_rising = (bounds[:, 1:] >= bounds[:, :-1]).all()
+        if not is_rising or bounds[:, 0].any() or (bounds[:, -1] != minor.shape[1]).any():
+            raise ValueError("its offsets do not rise from 0 to the number of values")
         major = np.stack([np.repeat(np.arange(len(row) - 1), np.diff(row)) for row in bounds])
         rows, columns = (major, minor) if tensor.encoding.endswith("r") else (minor, major)
         height, width = values.shape[rank - 1 : rank + 1] if "_bs" in tensor.encoding else (1, 1)
+        if rows.size * height * width > values.size:
+            raise ValueError("there are more of them than values")
+        for index, size in ((rows, shape[rank - 2] // height), (columns, shape[rank - 1] // width)):
+            if index.min() < 0 or index.max() >= size:
+                raise ValueError("one lies outside its shape")
         rows = rows[:, :, None, None] * height + np.arange(height)[:, None]
         columns = columns[:, :, None, None] * width + np.arange(width)
         batch = np.arange(len(bounds))[:, None, None, None]
         cells = (batch * shape[rank - 2] + rows) * shape[rank - 1] + columns
     inner = prod(shape[rank:])
+    if np.size(cells) * inner != values.size:
+        raise ValueError("they do not match its values in number")
     return (np.reshape(cells, (-1, 1)) * inner + np.arange(inner)).ravel(), values.ravel()
 
 
