@@ -10,8 +10,8 @@ from support.samples import saved
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 
-def csr(offsets, columns):
-    return torch.sparse_csr_tensor(offsets, columns, [1.0, 2.0], (2, 2), check_invariants=False)
+def csr(offsets, columns, values=(1.0, 2.0)):
+    return torch.sparse_csr_tensor(offsets, columns, values, (2, 2), check_invariants=False)
 
 
 def repeated():
@@ -27,6 +27,7 @@ def repeated():
         (lambda: csr([1, 2, 3], [0, 1]), "offsets"),
         (lambda: csr([0, 1, 2], [2, 1]), "outside its shape"),
         (lambda: csr([0, 1, 2], [0, -1]), "outside its shape"),
+        (lambda: csr([0, 1, 2], [0, 1], torch.ones(0)), "more of them than values"),
         (repeated, "far larger"),
     ],
 )

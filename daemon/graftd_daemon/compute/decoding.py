@@ -69,7 +69,7 @@ class Densified(Elementwise, frozen=True):
         if not self.cache:
             try:
                 positions, values = _scatter(self.tensor)
-            except (ValueError, IndexError) as error:
+            except (ValueError, IndexError, ZeroDivisionError) as error:
                 raise FormatError(f"a sparse tensor's indices are damaged: {error}") from None
             order = np.argsort(positions, kind="stable")
             self.cache[:] = positions[order], values[order]
@@ -85,7 +85,7 @@ def _scatter(tensor: Encoded) -> tuple["NDArray[Any]", "NDArray[Any]"]:
 
     *indices, values = map(_whole, tensor.parts)
     shape = tensor.shape
-    if not values.size:
+    if not (values.size or indices[-1].size or indices[0].any()):
         return np.zeros(0, np.int64), values.ravel()
     if tensor.encoding == "sparse_coo":
         rank = len(indices[0])
