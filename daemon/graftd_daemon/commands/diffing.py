@@ -161,11 +161,6 @@ def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bo
     return is_strict or not kinds <= {"dict", "module"} or kinds == {"module"}
 
 
-def _has_other_attributes(old: AnyTensor, new: AnyTensor) -> bool:
-    before, after = old.traits.attributes, new.traits.attributes
-    return before is not after and not is_identical(before, after)
-
-
 def _tensor_changes(
     at: Path, matched: "Matched", atol: float, rtol: float, tags: bool, is_alike: bool
 ) -> list[Difference]:
@@ -186,7 +181,7 @@ def _tensor_changes(
     distances, found = dict(zip(measurable, measured, strict=True)), []
     for number, (path, old, new) in enumerate(pairs):
         is_moved = tags and old.device != new.device
-        is_relabelled = is_alike and _has_other_attributes(old, new)
+        is_relabelled = is_alike and not is_identical(old.traits.attributes, new.traits.attributes)
         if number not in unequal and not is_moved and not is_relabelled:
             continue
         distance = distances.get(number)

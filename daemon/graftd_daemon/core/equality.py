@@ -37,7 +37,7 @@ def _essence(value: object) -> object:
 
 def is_identical(old: Node | None, new: Node | None) -> bool:
     """In everything below them too, bit for bit."""
-    return _essence(old) == _essence(new)
+    return old is new or _essence(old) == _essence(new)
 
 
 def is_same_value(old: Node, new: Node, atol: float, rtol: float) -> bool:

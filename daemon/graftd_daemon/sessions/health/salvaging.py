@@ -12,7 +12,7 @@ from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, Scalar
 from graftd_daemon.sessions.health import attachments
-from graftd_daemon.sessions.health.values import conditions_of, stored_data
+from graftd_daemon.sessions.health.values import conditions_of, damage_in, stored_data
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
 
@@ -42,7 +42,7 @@ def triage(root: Node) -> Triage:
     kept = unverified = 0
 
     def damage_of(node: Node) -> str | None:
-        damage = next(filter(None, (conditions[data].damage for data in stored_data(node))), None)
+        damage = damage_in(node, conditions)
         return damage if damage and not _survives(node.value) else None
 
     for path, node in nodes:

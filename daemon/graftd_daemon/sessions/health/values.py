@@ -53,6 +53,10 @@ def conditions_of(nodes: list[Located]) -> dict[Data, Condition]:
     return surveying.survey(stored)
 
 
+def damage_in(node: Node, conditions: dict[Data, Condition]) -> str | None:
+    return next(filter(None, (conditions[data].damage for data in stored_data(node))), None)
+
+
 def _is_weight(path: Path, tensor: AnyTensor) -> bool:
     names = [name for name in path if name not in (".ATTRIBUTES", "VARIABLE_VALUE")]
     is_matrix = len(tensor.shape) > 1 and tensor.count > 1
@@ -140,16 +144,16 @@ def _examine(root: Node, nodes: list[Located]) -> Survey:
     conditions = conditions_of(nodes)
     findings, suspects = [], list[tuple[Path, AnyTensor]]()
     for path, node in nodes:
-        value, own = node.value, [conditions[data] for data in stored_data(node)]
-        if damage := next((condition.damage for condition in own if condition.damage), None):
+        value = node.value
+        if damage := damage_in(node, conditions):
             if damage.endswith("mismatch"):
                 name = (tree.find(root, path) and keys.dotted(root, path)) or "the tensor"
                 text = f"{damage} in {name}: its bytes differ from those that were saved"
                 findings.append(Finding("damage", "checksum", text, paths.spell(path)))
             else:
                 findings.append(Finding("damage", "file", damage, paths.spell(path)))
-        elif isinstance(value, Tensor) and own[0].finite:
-            if _is_weight(path, value) and own[0].zero:
+        elif isinstance(value, Tensor) and (own := conditions[value.storage.data]).finite:
+            if _is_weight(path, value) and own.zero:
                 findings.append(_zeros(path))
             elif _is_weight(path, value) and not fills_storage(value):
                 suspects.append((path, value))
