@@ -35,6 +35,7 @@ class Job:
 class PlannedFile(NamedTuple):
     nbytes: int  # as counted by `stream`, for the progress bar
     write: Callable[[Output], None]
+    like: str | None = None  # the file that this is a copy of, whose permissions it gets
 
 
 class FolderPlan(NamedTuple):

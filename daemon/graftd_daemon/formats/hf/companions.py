@@ -65,6 +65,7 @@ def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
     return PlannedFile(
         file.size if file else os.path.getsize(path),
         lambda output: output.copy((file or SourceFile(path)).extent(), path),
+        like=path,
     )
 
 
