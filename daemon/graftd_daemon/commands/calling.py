@@ -100,7 +100,7 @@ class Call:
                         f"not {self._if_revision}; look again, then retry"
                     )
                 result = self._edit() if self.kind == "edit" else self._handle()
-        result.notices = job.notices
+        result.notices, result.warnings = job.notices, job.warnings
         return result
 
     def _handle(self) -> Result:

@@ -62,6 +62,7 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
 class Result(Record, kw_only=True):
     notices: list[str] = msgspec.field(default_factory=list)
+    warnings: list[str] = msgspec.field(default_factory=list)  # the notices that tell of harm
 
 
 class Edited(Result, kw_only=True):

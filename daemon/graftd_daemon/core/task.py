@@ -1,8 +1,9 @@
 """The request being served: its progress, its notices, and whether it was cancelled."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graftd_protocol.errors import CancelledError
@@ -12,17 +13,24 @@ if TYPE_CHECKING:
 
 
 class Task:
-    def __init__(self) -> None:
+    def __init__(self, find_umask: Callable[[], int] = lambda: 0o077) -> None:
+        self._find_umask = find_umask
         self.cancelled = False
         self._interruptible = True
         self.title = ""
         self.done = 0
         self.total = 0
         self.notices: list[str] = []
+        self.warnings: list[str] = []
         self.imports: set[str] = set()  # what the pickles that it has read name
         self.verify_checksums = True
         self.verified: set[Data] = set()
         self.resident: Mapping[Data, Data] = {}
+
+    @cached_property
+    def umask(self) -> int:
+        """The permissions that the caller withholds from new files."""
+        return self._find_umask()
 
     def begin(self, title: str, total_bytes: int = 0) -> None:
         self.title, self.done, self.total = title, 0, total_bytes
@@ -40,6 +48,12 @@ class Task:
     def notice(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    def warn(self, text: str) -> None:
+        """Add a notice that tells of harm: something may not load, is stale, or was lost."""
+        self.notice(text)
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -60,3 +74,7 @@ def current() -> Task:
 
 def notice(text: str) -> None:
     current().notice(text)
+
+
+def warn(text: str) -> None:
+    current().warn(text)

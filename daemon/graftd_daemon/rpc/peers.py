@@ -27,6 +27,15 @@ def identify(peer: socket.socket) -> tuple[int, int | None]:
     return struct.unpack_from("2I", peer.getsockopt(0, 1, 76))[1], None  # LOCAL_PEERCRED
 
 
+def umask_of(pid: int | None) -> int:
+    """A client's present umask. Where the system does not tell, one that shares nothing."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.split()[1], 8)
+    return 0o077
+
+
 def _hand_over(peer: socket.socket, offers: Offers) -> None:
     with peer, contextlib.suppress(OSError):
         if identify(peer)[0] == os.getuid():

@@ -13,6 +13,7 @@ from graftd_daemon import commands
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Command, Result
 from graftd_daemon.core.task import Task
+from graftd_daemon.rpc import peers
 from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import DeviceError, Error, InternalError, VersionError, from_os_error
 from graftd_protocol.table import Table
@@ -33,7 +34,7 @@ class Request:
     def __init__(self, connection: "Connection", params: Any) -> None:
         self.connection = connection
         self.params = params
-        self.task = Task()
+        self.task = Task(partial(peers.umask_of, connection.client.pid))
         self.token = params.pop("workDoneToken", None) if isinstance(params, dict) else None
         self._timer: asyncio.TimerHandle | None = None
         self._reported = False
