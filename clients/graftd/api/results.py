@@ -33,6 +33,7 @@ class Chunk(TypedDict):
     """`data` is base64 in JSON. `bytes` is the size of the whole tensor."""
 
     notices: list[str]
+    warnings: list[str]
     dtype: str
     shape: list[int]
     bytes: int
@@ -42,6 +43,7 @@ class Chunk(TypedDict):
 
 class Company(TypedDict):
     notices: list[str]
+    warnings: list[str]
     clients: list[Attached]
 
 
@@ -65,6 +67,7 @@ class DaemonState(TypedDict):
     `recoverable` are files with edits from an earlier daemon, which opening brings back."""
 
     notices: list[str]
+    warnings: list[str]
     pid: int
     version: str
     socket: str
@@ -92,6 +95,7 @@ class DeviceBudget(TypedDict):
 
 class Devices(TypedDict):
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -127,6 +131,7 @@ class Differences(TypedDict):
     """From `before` to `after`, which is this session. `ok` means that nothing differs."""
 
     notices: list[str]
+    warnings: list[str]
     ok: bool
     before: str
     after: str
@@ -147,16 +152,19 @@ class Digest(TypedDict):
 
 class Digests(TypedDict):
     notices: list[str]
+    warnings: list[str]
     tensors: list[Digest]
 
 
 class Directory(TypedDict):
     notices: list[str]
+    warnings: list[str]
     path: str
 
 
 class DiskUsage(TypedDict):
     notices: list[str]
+    warnings: list[str]
     entries: list[Usage]
     total: Usage
 
@@ -165,6 +173,7 @@ class Drawing(TypedDict):
     """`nodes` has producers before their consumers. `omitted` counts those past the limit."""
 
     notices: list[str]
+    warnings: list[str]
     nodes: list[Drawn]
     omitted: int
     focus: str | None
@@ -191,6 +200,7 @@ class Edited(TypedDict):
     """`effects` is filled by a dry run. `moves` are groups of simultaneous moves, in order."""
 
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -225,6 +235,7 @@ class Entry(TypedDict):
 
 class EventFile(TypedDict):
     notices: list[str]
+    warnings: list[str]
     file: str
     nodes: int
     histograms: int
@@ -244,6 +255,7 @@ class Fetched(TypedDict):
     [encoding, dtype, shape, settings, parts], and `opaque` an object's description."""
 
     notices: list[str]
+    warnings: list[str]
     path: str
     revision: int
     value: Any
@@ -269,6 +281,7 @@ class Fit(TypedDict):
     """`ok` means that a strict load would succeed, after any renames that were applied."""
 
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -320,6 +333,7 @@ class GraphNode(TypedDict):
     """`name` is as the file has it. `dtype` and `shape` are those of the first output."""
 
     notices: list[str]
+    warnings: list[str]
     path: str
     name: str
     op: str
@@ -339,6 +353,7 @@ class Grid(TypedDict):
     `row` and `column` are where the page starts, and `indices` select along the other axes."""
 
     notices: list[str]
+    warnings: list[str]
     path: str
     dtype: str
     shape: list[int]
@@ -355,6 +370,7 @@ class Hdf5Names(TypedDict):
     """Wire values, in the order of h5py's `visit`."""
 
     notices: list[str]
+    warnings: list[str]
     names: list[Any]
 
 
@@ -365,6 +381,7 @@ class Health(TypedDict):
     pickles would import or call, and `unusualImports` those that plain tensors do not need."""
 
     notices: list[str]
+    warnings: list[str]
     ok: bool
     file: str
     format: str | None
@@ -386,6 +403,7 @@ class Heatmap(TypedDict):
     scale. If the picture was saved to `file`, `values` and `flagged` are empty."""
 
     notices: list[str]
+    warnings: list[str]
     path: str
     dtype: str
     shape: list[int]
@@ -409,6 +427,7 @@ class Held(TypedDict):
 
 class Help(TypedDict):
     notices: list[str]
+    warnings: list[str]
     text: str
 
 
@@ -419,6 +438,7 @@ class Histogram(TypedDict):
     bins. `discrete` says that each bin holds one integer."""
 
     notices: list[str]
+    warnings: list[str]
     path: str
     tensors: int
     edges: list[float]
@@ -436,6 +456,7 @@ class Listing(TypedDict):
     """`directory` is the one whose children are listed, or null if the matches themselves are."""
 
     notices: list[str]
+    warnings: list[str]
     entries: list[Entry]
     total: int
     directory: str | None
@@ -444,6 +465,7 @@ class Listing(TypedDict):
 
 class Location(TypedDict):
     notices: list[str]
+    warnings: list[str]
     file: str
     format: str
 
@@ -452,6 +474,7 @@ class Log(TypedDict):
     """`script` is filled on request."""
 
     notices: list[str]
+    warnings: list[str]
     entries: list[Logged]
     script: list[str]
 
@@ -474,6 +497,7 @@ class Loss(TypedDict):
 
 class Matches(TypedDict):
     notices: list[str]
+    warnings: list[str]
     entries: list[Entry]
     total: int
 
@@ -482,6 +506,7 @@ class Mean(TypedDict):
     """`weights` sum to 1, and the first is this checkpoint's. `kept` tensors are not floats."""
 
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -496,6 +521,7 @@ class Measured(TypedDict):
     """`total` takes all the values together, those of tied tensors once."""
 
     notices: list[str]
+    warnings: list[str]
     tensors: list[Statistics]
     total: Statistics
 
@@ -511,6 +537,7 @@ class Merged(TypedDict):
     """`replaced` are the tensors that the adapter holds whole."""
 
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -540,6 +567,7 @@ class Misfit(TypedDict):
 
 class Opened(TypedDict):
     notices: list[str]
+    warnings: list[str]
     session: str
     revision: int
     file: str
@@ -551,6 +579,7 @@ class Outcomes(TypedDict):
     """`equal` says that both graphs have every output, and agree within the tolerances."""
 
     notices: list[str]
+    warnings: list[str]
     inputs: list[Fed]
     outputs: list[ComparedOutput]
     equal: bool
@@ -558,17 +587,20 @@ class Outcomes(TypedDict):
 
 class Outline(TypedDict):
     notices: list[str]
+    warnings: list[str]
     rows: list[Row]
 
 
 class Parameters(TypedDict):
     notices: list[str]
+    warnings: list[str]
     parameters: int
     tensors: int
 
 
 class Printed(TypedDict):
     notices: list[str]
+    warnings: list[str]
     nodes: list[Shown]
 
 
@@ -600,6 +632,7 @@ Region = list[Any]
 
 class Renamed(TypedDict):
     notices: list[str]
+    warnings: list[str]
     revision: int
     unsaved: int
     dryRun: bool
@@ -612,6 +645,7 @@ class Residence(TypedDict):
     """`tensors` and `bytes` are what was named; `resident` is all that the session now holds."""
 
     notices: list[str]
+    warnings: list[str]
     tensors: int
     bytes: int
     resident: list[Held]
@@ -619,6 +653,7 @@ class Residence(TypedDict):
 
 class Result(TypedDict):
     notices: list[str]
+    warnings: list[str]
 
 
 class Row(TypedDict):
@@ -635,6 +670,7 @@ class Salvaged(TypedDict):
     """`unverified` of the `rescued` tensors had no checksum to vouch for their bytes."""
 
     notices: list[str]
+    warnings: list[str]
     file: str
     format: str
     bytes: int
@@ -647,6 +683,7 @@ class Saved(TypedDict):
     """`session` is the one that the caller is in now."""
 
     notices: list[str]
+    warnings: list[str]
     file: str
     format: str
     bytes: int
@@ -673,6 +710,7 @@ class Shaped(TypedDict):
 
 class Shapes(TypedDict):
     notices: list[str]
+    warnings: list[str]
     tensors: list[Shaped]
 
 
@@ -713,6 +751,7 @@ class Status(TypedDict):
     """`stale` means that the file has changed on disk since it was read."""
 
     notices: list[str]
+    warnings: list[str]
     file: str
     revision: int
     unsaved: int
@@ -739,6 +778,7 @@ class StoredItem(TypedDict):
 
 class StoredItems(TypedDict):
     notices: list[str]
+    warnings: list[str]
     format: str
     items: list[StoredItem]
 
@@ -750,6 +790,7 @@ class StoredPiece(TypedDict):
     wire values. Of a tensor that has none of these, `data` and `items` are both null."""
 
     notices: list[str]
+    warnings: list[str]
     data: builtins.bytes | None
     next: int | None
     layout: str | None
@@ -760,6 +801,7 @@ class Summary(TypedDict):
     """`classes` are the classes and functions that a pickle names, apart from tensors' own."""
 
     notices: list[str]
+    warnings: list[str]
     file: str
     format: str
     fileBytes: int
@@ -787,6 +829,7 @@ class Tagged(TypedDict):
 
 class Uploading(TypedDict):
     notices: list[str]
+    warnings: list[str]
     upload: int
 
 
@@ -806,6 +849,7 @@ class Written(TypedDict):
     """`bytes` counts what was written, which leaves out shards that no edit touched."""
 
     notices: list[str]
+    warnings: list[str]
     file: str
     format: str
     bytes: int
