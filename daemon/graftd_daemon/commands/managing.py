@@ -34,10 +34,24 @@ class DeviceBudget(Record, kw_only=True):
     limit: int
 
 
+class WaitingEdits(Record, kw_only=True):
+    """Unsaved edits in a journal that no session of this daemon has open.
+
+    `host` is the machine that made them, if that is another. `editing` means that a daemon there
+    may still have them open.
+    """
+
+    file: str
+    unsaved: int
+    host: str | None = None
+    editing: bool = False
+
+
 class DaemonState(Result, kw_only=True):
     """`worker` is the pid of the torch worker, if it is running.
 
     `recoverable` are files with edits from an earlier daemon, which opening brings back.
+    `waiting` has the details of those, and of edits that other machines have open.
     """
 
     pid: int
@@ -48,6 +62,7 @@ class DaemonState(Result, kw_only=True):
     sessions: list[SessionState]
     budgets: list[DeviceBudget]
     recoverable: list[str]
+    waiting: list[WaitingEdits]
 
 
 @service("daemonStatus", None)
@@ -69,6 +84,7 @@ def daemon_status(call: Call) -> DaemonState:
         )
         for session in registry.sessions
     ]
+    waiting = journaling.files_with_edits(state.session for state in sessions)
     return DaemonState(
         pid=os.getpid(),
         version=graftd_protocol.__version__,
@@ -76,7 +92,8 @@ def daemon_status(call: Call) -> DaemonState:
         started=registry.started,
         worker=WORKER.pid,
         sessions=sessions,
-        recoverable=journaling.files_with_edits(state.session for state in sessions),
+        recoverable=[file for file, _ in waiting],
+        waiting=[WaitingEdits(file=file, unsaved=count) for file, count in waiting],
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

@@ -34,15 +34,15 @@ def folder_for(session_id: str) -> str:
     return os.path.join(locations.state_folder(), "sessions", session_id)
 
 
-def files_with_edits(open_sessions: Iterable[str]) -> list[str]:
-    """The other checkpoints whose journals hold unsaved edits."""
+def files_with_edits(open_sessions: Iterable[str]) -> list[tuple[str, int]]:
+    """The other checkpoints whose journals hold unsaved edits, and how many."""
     found = glob.glob(os.path.join(glob.escape(folder_for("")), "?" * 16, "journal"))
     files, own = [], {os.path.join(folder_for(name), "journal") for name in open_sessions}
     for path in sorted(set(found) - own):
         with contextlib.suppress(Error, OSError, LookupError, TypeError, ValueError):
             header, *frames = journal.read(path)[0]
-            if next((frame["unsaved"] for frame in reversed(frames) if "unsaved" in frame), 1):
-                files.append(os.fsdecode(header["file"]))
+            if count := next((f["unsaved"] for f in reversed(frames) if "unsaved" in f), 1):
+                files.append((os.fsdecode(header["file"]), count))
     return files
 
 
