@@ -64,7 +64,8 @@ class ComparedOutput(TypedDict):
 class DaemonState(TypedDict):
     """`worker` is the pid of the torch worker, if it is running.
 
-    `recoverable` are files with edits from an earlier daemon, which opening brings back."""
+    `recoverable` are files with edits from an earlier daemon, which opening brings back.
+    `waiting` has the details of those, and of edits that other machines have open."""
 
     notices: list[str]
     warnings: list[str]
@@ -76,6 +77,7 @@ class DaemonState(TypedDict):
     sessions: list[SessionState]
     budgets: list[DeviceBudget]
     recoverable: list[str]
+    waiting: list[WaitingEdits]
 
 
 class Dependency(TypedDict):
@@ -843,6 +845,18 @@ class Usage(TypedDict):
 
 
 View = list[Any]
+
+
+class WaitingEdits(TypedDict):
+    """Unsaved edits in a journal that no session of this daemon has open.
+
+    `host` is the machine that made them, if that is another. `editing` means that a daemon there
+    may still have them open."""
+
+    file: str
+    unsaved: int
+    host: str | None
+    editing: bool
 
 
 class Written(TypedDict):
