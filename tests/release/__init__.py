@@ -1,0 +1,1 @@
+"""What each release promised, and the tools that freeze it. See docs/compatibility.md."""
