@@ -19,6 +19,7 @@ from graftd_protocol.errors import DiskError, FormatError, InternalError, LossyE
 from graftd_protocol.units import counted
 
 BeforeCommit = Callable[[dict[str, Stamp]], None]
+_HEADER_BYTES = 4096  # a guess at what `nbytes` leaves out of each file
 
 
 def require_absolute(path: str) -> None:
@@ -56,6 +57,11 @@ def replaced_paths(plan: Plan, destination: str) -> list[str]:
     amended = plan.amended if isinstance(plan, FolderPlan) else ()
     paths = (os.path.join(folder, name) for name in (*files, *superseded) if name not in amended)
     return [path for path in paths if os.path.lexists(path)]
+
+
+def space_needed(plan: Plan) -> int:
+    """An estimate of the free bytes that a plan needs. The old files stay until all are written."""
+    return sum(file.nbytes + _HEADER_BYTES for file in _files(plan, "")[1].values())
 
 
 def execute(

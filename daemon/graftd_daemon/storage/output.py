@@ -15,6 +15,14 @@ _WRITE_BYTES = 1 << 20
 _GATHER_BELOW = 256 << 10
 _TEMPORARY = re.compile(r"\.graftd-([0-9a-f]{8})-([0-9]+)-[0-9a-f]{8}")
 
+# NFS and FUSE give such names to a file that was removed while a program had it open.
+_DEBRIS = re.compile(r"\.graftd-.*|\.(nfs|fuse_hidden)[0-9a-f]{8,}")
+
+
+def is_debris(name: str) -> bool:
+    """Whether a name in a folder is a by-product of writing there, which no copy should include."""
+    return bool(_DEBRIS.fullmatch(name))
+
 
 def _host() -> str:
     import zlib
