@@ -1,10 +1,13 @@
 """Split a line into statements and words.
 
 Quotes only group, and are removed. Backslashes are kept, since patterns act on them later: that
-is what makes a line mean the same when a system shell has already split it into arguments.
+is what makes a path mean the same when a system shell has already split the line into arguments.
+A word that turns out to be free text is read by `text`.
 """
 
 from __future__ import annotations
+
+import re
 
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -16,29 +19,67 @@ if TYPE_CHECKING:
 # Words, or Python source; the flag tells a `py` line from one that may be a mistyped command.
 Statement = list[str] | tuple[str, bool]
 
+# The escapes that the log writes into text: a doubled backslash, and a character's code.
+TEXT_ESCAPE = r"\\(?:\\|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"
+
+
+class Word(str):
+    """A word of a line. `bare` lacks the backslashes that only guided the splitting."""
+
+    bare: str
+
+    def __new__(cls, typed: str, bare: str) -> Word:
+        word = super().__new__(cls, typed)
+        word.bare = bare
+        return word
+
+
+def _bare(word: str) -> str:
+    return word.bare if isinstance(word, Word) else word
+
+
+def text(word: str) -> str:
+    """A word as free text, in which a backslash that escapes nothing stays."""
+    if "\\" not in word:
+        return str(word)
+    return re.sub(TEXT_ESCAPE, lambda found: paths.unescape(found[0]), _bare(word))
+
+
+def _is_syntax(character: str, quote: str, is_first: bool) -> bool:
+    """Whether the line would act on this character, if no backslash came before it."""
+    if quote:
+        return character == quote
+    return character.isspace() or character in set("'\";#[]") or (is_first and character == "-")
+
 
 def scan(line: str, start: int = 0) -> tuple[list[tuple[int, str]], int, str]:
     """The words up to a `;` or a comment with where each starts, the end, and any open quote."""
     words: list[tuple[int, str]] = []
-    begin, word, quote, position = -1, "", "", start
+    begin, word, bare, quote, position = -1, "", "", "", start
     while position < len(line):
         character = line[position]
         if not quote and (character == ";" or (character == "#" and begin < 0)):
             break
         if not quote and character.isspace():
-            words += [(begin, word)] * (begin >= 0)
-            begin, word = -1, ""
+            if begin >= 0:
+                words.append((begin, Word(word, bare)))
+            begin, word, bare = -1, "", ""
         else:
             begin = position if begin < 0 else begin
             if character == "\\":
-                word += line[position : position + 2]
+                pair = line[position : position + 2]
+                bare += pair[1] if _is_syntax(pair[1:], quote, not word) else pair
+                word += pair
                 position += 1
             elif character == quote or (not quote and character in "'\""):
                 quote = "" if quote else character
             else:
                 word += character
+                bare += character
         position += 1
-    return words + [(begin, word)] * (begin >= 0), min(position, len(line)), quote
+    if begin >= 0:
+        words.append((begin, Word(word, bare)))
+    return words, min(position, len(line)), quote
 
 
 def _is_command(words: list[tuple[int, str]], commands: Container[str]) -> bool:
@@ -84,8 +125,8 @@ def rejoin_brackets(words: list[str]) -> list[str]:
     pending: list[str] = []
     for word in words:
         pending.append(word)
-        text = " ".join(pending)
-        if len(paths.split(text, "[")) <= len(paths.split(text, "]")):
-            joined.append(text)
+        whole = " ".join(pending)
+        if len(paths.split(whole, "[")) <= len(paths.split(whole, "]")):
+            joined.append(Word(whole, " ".join(map(_bare, pending))))
             pending = []
     return joined + pending
