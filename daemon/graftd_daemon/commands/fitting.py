@@ -11,6 +11,7 @@ from graftd_daemon.core.fitting import Key, pair_up
 from graftd_daemon.core.follow import anatomy
 from graftd_daemon.core.tensors import AnyTensor
 from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.formats import simplifying
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
@@ -90,6 +91,16 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
     return {old for old, _ in pairs}
 
 
+def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
+    """Keys are compared as if joined by dots, which a load of nested dicts does not do."""
+    nested = simplifying.nested_dicts(node)
+    if nested and not simplifying.is_flax_weights(call.session.checkpoint, node):
+        task.warn(
+            f"{paths.spell(top + nested[0])} is nested and the reference is flat, so torch will "
+            f"not find these keys; `export {paths.spell(top)} DEST --flat` joins them"
+        )
+
+
 @edit(
     "fit",
     "Edit",
@@ -114,7 +125,10 @@ def fit(
     other = others.resolve(call, reference)
     top, node = state_dict_at(*selection.select_one(call.root, path), "this checkpoint's")
     own = _table(top, node)
-    wanted = _table(*state_dict_at(*selection.only(other.matches, reference), "the reference's"))
+    model = state_dict_at(*selection.only(other.matches, reference), "the reference's")
+    wanted = _table(*model)
+    if not simplifying.nested_dicts(model[1]):
+        _warn_of_nesting(call, top, node)
     for table, excused in (
         (own, _excused(own, wanted, other.checkpoint.root)),
         (wanted, _excused(wanted, own, call.root)),

@@ -21,6 +21,7 @@ from graftd_daemon.core.values import (
     new_dict,
 )
 from graftd_daemon.formats import flattening
+from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.planning import Job
 from graftd_protocol.paths import Path
 
@@ -28,11 +29,13 @@ _SAFE_CALLS = ("torch.Size", "torch.device", "__builtin__.set", "builtins.set")
 _SAFE_DICTS = ("", "collections.OrderedDict", "collections.Counter")
 
 
-def _bare(tensor: AnyTensor, _: Path | None = None) -> AnyTensor:
+def _torch(tensor: AnyTensor) -> AnyTensor:
     family = "torch" if tensor.traits.family == "numpy" else tensor.traits.family
-    return replace(
-        tensor, traits=replace(tensor.traits, family=family, subclass=None, attributes=None)
-    )
+    return replace(tensor, traits=replace(tensor.traits, family=family))
+
+
+def _bare(tensor: AnyTensor, _: Path | None = None) -> AnyTensor:
+    return replace(tensor, traits=replace(_torch(tensor).traits, subclass=None, attributes=None))
 
 
 def state_dict(job: Job) -> Node:
@@ -45,6 +48,39 @@ def state_dict(job: Job) -> Node:
         )
 
     return map_tensors(build(new_dict(), (leaf(e.key, e.tensor) for e in table)), detached)
+
+
+def nested_dicts(root: Node) -> list[Path]:
+    """The dicts that hold tensors inside this one. `load_state_dict` finds no key in them."""
+    if isinstance(root.value, Container) and root.value.kind == "module":
+        return []
+    return [
+        path
+        for path, node in tree.entries(root)
+        if isinstance(node.value, Container) and not node.slot.hidden and tree.tensors(node)
+    ]
+
+
+def flat(job: Job) -> Node:
+    """The tensors in one dict, under keys joined by dots."""
+    if not nested_dicts(job.root):
+        return job.root
+    table = flattening.flatten(job, lambda _: True, keeps_torch=True)
+    return build(new_dict(), (leaf(entry.key, _torch(entry.tensor)) for entry in table))
+
+
+def is_flax_weights(source: Checkpoint, root: Node) -> bool:
+    """Whether this is what Flax has in place of a state dict: dicts of nothing but tensors."""
+    return source.format == "flax" and all(
+        isinstance(node.value, Tensor)
+        or (isinstance(node.value, Container) and node.value.kind == "dict" and node.children)
+        for _, node in tree.walk(root)
+    )
+
+
+def for_torch(job: Job) -> Node:
+    """Flax can only nest a model's weights, and torch can only load them flat."""
+    return flat(job) if is_flax_weights(job.source, job.root) else job.root
 
 
 def weights_only(job: Job) -> Node:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from graftd_daemon.core.data import Data, inline, join
+from graftd_daemon.formats import simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles import lifting, opcodes, storages
 from graftd_daemon.formats.pickles.dumping import Dumper
@@ -78,6 +79,7 @@ def lone_storage(storage: PlannedStorage) -> Data:
 def plan(job: Job) -> PlannedFile:
     protocol = storages.protocol_for(job, "torch-legacy")
     sources = storages.extras_of(job.source, "torch-legacy")
+    job.root = simplifying.for_torch(job)
     dumper = Dumper(job, protocol, _emit_id, sources if isinstance(sources, dict) else None)
 
     def write(output: Output) -> None:

@@ -7,7 +7,7 @@ from graftd_daemon.core import dtypes
 from graftd_daemon.core.data import Data, inline, swapped, verify
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tree import Node
-from graftd_daemon.formats import archive
+from graftd_daemon.formats import archive, simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles import lifting, opcodes, storages
 from graftd_daemon.formats.pickles.dumping import Dumper
@@ -104,6 +104,7 @@ def plan(job: Job) -> PlannedFile:
         stem = os.path.splitext(os.path.basename(job.destination))[0]
         layout = Layout(stem if stem.isascii() and stem.isprintable() else "archive", 64, {})
     folder, alignment, others = layout
+    job.root = simplifying.for_torch(job)
     dumper = Dumper(job, storages.protocol_for(job, "torch"), emit_persistent_id)
     pickle = dumper.emitter
     notes = {".format_version": "1", ".storage_alignment": str(alignment), "byteorder": "little"}

@@ -97,6 +97,8 @@ def _same(one: Node, other: Node) -> bool:
             return first.identity == second.identity and first.tie == second.tie
         if isinstance(first, Scalar) and isinstance(second, Scalar):
             return first.describe() == second.describe() and first.value == second.value
+        if isinstance(first, Symbol) and isinstance(second, Symbol):
+            return first.describe() == second.describe()
         if not (isinstance(first, Container) and isinstance(second, Container)):
             return False
     return one.children is other.children or (
@@ -192,7 +194,7 @@ class Dumper:
             self._written.setdefault(value.identity, []).append((node, self.emitter.remember()))
             return
         if value.identity in self._written and value.identity not in self._enclosing:
-            task.notice(
+            task.warn(
                 f"a {value.type_label()} that had several names was edited through only some of "
                 "them, so it is now saved as separate objects"
             )
