@@ -4,7 +4,10 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
 import socket
+import struct
+import sys
 import threading
 import time
 from typing import Any
@@ -16,7 +19,15 @@ from graftd_protocol import locations
 from graftd_protocol.errors import DaemonError, UsageError
 from graftd_protocol.units import counted, format_size
 
-_STOP_SECONDS = 15
+_ANSWER_SECONDS = 30
+_FORCED_ANSWER_SECONDS = 5
+_STOP_SECONDS = 70  # the daemon waits up to a minute for a commit
+
+
+class _NoAnswerError(DaemonError):
+    def __init__(self, pid: int) -> None:
+        super().__init__(f"the daemon (pid {pid}) does not answer; `graftd daemon stop -f` ends it")
+        self.pid = pid
 
 
 def _bridge() -> None:
@@ -36,8 +47,9 @@ def _bridge() -> None:
             out.flush()
 
 
-def _wait_until_gone() -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
+def _wait_until_gone(seconds: float = _STOP_SECONDS) -> bool:
+    """Wait for the daemon to let go of its lock. False if it has not in that time."""
+    deadline = time.monotonic() + seconds
     with (
         contextlib.suppress(FileNotFoundError),
         open(os.path.join(locations.runtime_folder(), "lock")) as lock,
@@ -45,24 +57,74 @@ def _wait_until_gone() -> None:
         while time.monotonic() < deadline:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return
+                return True
             except BlockingIOError:
                 time.sleep(0.01)
+        return False
+    return True
 
 
-def _ask(method: str, **params: Any) -> dict[str, Any] | None:
+def _pid_of(peer: socket.socket) -> int:
+    """The listener's process id, from the kernel. It is 0 if that is in another container."""
+    if sys.platform == "linux":
+        return int(
+            struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        )
+    return peer.getsockopt(0, 2)  # LOCAL_PEERPID
+
+
+def _ask(method: str, patience: float = _ANSWER_SECONDS, **params: Any) -> dict[str, Any] | None:
     """None if there is no daemon. One that is dying accepts the call, and then hangs up."""
     if (peer := launching.try_connect()) is None:
         return None
+    peer.settimeout(patience)
+    deadline = time.monotonic() + patience
     with contextlib.closing(Connection(peer)) as connection:
         try:
             answer: dict[str, Any] = connection.call(f"graftd/{method}", params)
         except DaemonError:
             if connection.is_open:
                 raise
+            if time.monotonic() >= deadline:
+                raise _NoAnswerError(_pid_of(peer)) from None
             _wait_until_gone()
             return None
         return answer
+
+
+def _end(pid: int) -> None:
+    """End a daemon that does not answer. SIGTERM comes first, so that a commit can finish."""
+    if pid <= 0:
+        raise DaemonError(
+            "the daemon does not answer, and runs in another container; kill it there"
+        )
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGCONT)  # it may have been suspended by Ctrl-Z
+        if not _wait_until_gone():
+            os.kill(pid, signal.SIGKILL)
+    print(
+        "graftd: the daemon did not answer, so it was ended by a signal; "
+        "`graftd daemon start` lists any unsaved edits that it kept",
+        file=sys.stderr,
+    )
+
+
+def _stop(force: bool) -> bool:
+    """Stop the daemon and wait until it has gone. False if none was running."""
+    try:
+        patience = _FORCED_ANSWER_SECONDS if force else _ANSWER_SECONDS
+        if _ask("daemonStop", patience, force=force) is None:
+            return False
+    except _NoAnswerError as silence:
+        if not force:
+            raise
+        _end(silence.pid)
+    if not _wait_until_gone():
+        raise DaemonError(
+            "the daemon was told to stop and has not gone; a disk or a mount may be hanging"
+        )
+    return True
 
 
 def _show(console: Console, state: dict[str, Any]) -> None:
@@ -95,9 +157,7 @@ def run(words: list[str], as_json: bool) -> int:
     if action not in ("start", "stop", "status", "run", "stdio") or set(flags) - set(allowed):
         raise UsageError("usage: graftd daemon start|stop [-f]|status|run|stdio")
     if action == "stop":
-        was_running = _ask("daemonStop", force=bool(flags)) is not None
-        if was_running:
-            _wait_until_gone()
+        was_running = _stop(force=bool(flags))
         state = None
     else:
         state = _ask("daemonStatus")

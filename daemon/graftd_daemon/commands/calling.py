@@ -55,7 +55,16 @@ class Call:
 
     @property
     def is_ordered(self) -> bool:
-        return self.command.ordered or self.kind in ("edit", "control")
+        return self.command.ordered or self.needs_turn
+
+    @property
+    def needs_turn(self) -> bool:
+        return self.kind in ("edit", "control")
+
+    @property
+    def opens(self) -> str | None:
+        """The file that it opens, if that is all it does."""
+        return self._arguments["file"] if self.command.name == "open" else None
 
     @property
     def root(self) -> Node:

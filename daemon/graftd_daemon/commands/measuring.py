@@ -1,6 +1,5 @@
 """Commands that count and summarise."""
 
-import re
 from collections import Counter
 from typing import Annotated, Any
 
@@ -8,7 +7,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Record, Result, query
 from graftd_daemon.compute.decoding import decoded
 from graftd_daemon.compute.parallel import in_parallel
-from graftd_daemon.core import keys, selection, task, tree
+from graftd_daemon.core import keys, patterns, selection, task, tree
 from graftd_daemon.core.compaction import by_storage, compact
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.fingerprints import sha256
@@ -21,11 +20,14 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 
-def compile_regex(pattern: str) -> re.Pattern[str]:
+def _matching(regex: str, places: list[Path]) -> list[bool]:
+    """Whether a regular expression occurs in each path, or in its dotted key."""
+    spellings = [text for at in places for text in ("/" + "/".join(at), ".".join(at))]
     try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise UsageError(f"{pattern!r} is not a regular expression: {error}") from None
+        hits = patterns.search(regex, spellings)
+    except patterns.PatternError as error:
+        raise UsageError(f"{regex!r} is not a regular expression that can run: {error}") from None
+    return [path or key for path, key in zip(hits[::2], hits[1::2], strict=True)]
 
 
 class Parameters(Result, kw_only=True):
@@ -46,10 +48,8 @@ def count_parameters(
     """Count the elements of every tensor below, buffers included."""
     found = selection.select_tensors(call.root, path)
     if exclude:
-        search = compile_regex(exclude).search
-        found = [
-            (at, t) for at, t in found if not (search("/" + "/".join(at)) or search(".".join(at)))
-        ]
+        excluded = _matching(exclude, [at for at, _ in found])
+        found = [match for match, skip in zip(found, excluded, strict=True) if not skip]
     tensors = [tensor for _, tensor in found]
     tensors = list({tensor.tie: tensor for tensor in tensors}.values()) if unique else tensors
     return Parameters(parameters=sum(tensor.count for tensor in tensors), tensors=len(tensors))

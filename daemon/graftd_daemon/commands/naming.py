@@ -1,12 +1,11 @@
 """Commands that change names."""
 
-import re
 from typing import Annotated
 
 from graftd_daemon.commands.arranging import select_all
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Here, edit
-from graftd_daemon.core import renaming, task, tree
+from graftd_daemon.core import patterns, renaming, task, tree
 from graftd_daemon.core.changes import Move, Put
 from graftd_daemon.core.follow import anatomy, linking, masks
 from graftd_daemon.core.tree import Node
@@ -63,9 +62,10 @@ def rename(
     in TensorFlow. Keys keep their order.
     """
     try:
-        pattern = re.compile(regex)
-        count = _rename(call, path, lambda key, _: pattern.sub(replacement, key))
-    except (re.error, IndexError, OverflowError) as error:
+        count = _rename(
+            call, path, lambda keys: patterns.sub(regex, replacement, [key for key, _ in keys])
+        )
+    except patterns.PatternError as error:
         raise UsageError(f"cannot replace {regex!r} by {replacement!r}: {error}") from None
     if not count:
         raise NotFoundError(
@@ -91,8 +91,8 @@ def unwrap(call: Call, path: Here = "/") -> Renamed:
     replaced by its module.
     """
 
-    def bare(key: str, separator: str) -> str:
-        return separator.join(anatomy.unwrapped(tuple(key.split(separator))))
+    def bare(keys: list[tuple[str, str]]) -> list[str]:
+        return [mark.join(anatomy.unwrapped(tuple(key.split(mark)))) for key, mark in keys]
 
     count = _rename(call, path, bare)
     found = [match for at, node in select_all(call.root, [path]) for match in tree.walk(node, at)]

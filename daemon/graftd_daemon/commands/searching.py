@@ -6,7 +6,7 @@ from graftd_daemon.commands import entries
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Param, Record, Result, query
 from graftd_daemon.commands.entries import Entry
-from graftd_daemon.core import dtypes, selection, tree
+from graftd_daemon.core import dtypes, selection, task, tree
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_protocol import paths
@@ -45,13 +45,17 @@ def find(
     limit: Annotated[int | None, Param("the most entries to return")] = None,
 ) -> Matches:
     """Search at any depth by name, dtype or size."""
-    patterns = [selection.glob(choice).match for choice in selection.expand_braces(name or "*")]
+    job, patterns = task.current(), []
+    for choice in selection.expand_braces(name or "*"):
+        job.advance()
+        patterns.append(selection.glob(choice).match)
     wanted = dtype and dtypes.canonical(dtype)
     low = 0 if min_size is None else parse_size(min_size)
     high = float("inf") if max_size is None else parse_size(max_size)
     only_tensors = kind == "tensor" or (dtype, min_size, max_size) != (None, None, None)
 
     def is_named(at: Path) -> bool:
+        job.advance()
         tails = (
             [".".join(at[start:]) for start in range(len(at))] if "." in (name or "") else at[-1:]
         )
@@ -63,13 +67,12 @@ def find(
             return kind in (None, "tensor") and wanted in (None, value.dtype) and is_sized
         return not only_tensors and kind in (None, "value" if node.is_leaf else "directory")
 
+    is_pattern = selection.is_pattern(path)
     found = [
         (at, node)
         for start in selection.outermost(selection.select(call.root, path))
         for at, node in selection.descendants(*start)
-        if (at != start[0] or node.is_leaf or selection.is_pattern(path))
-        and is_wanted(node)
-        and is_named(at)
+        if (at != start[0] or node.is_leaf or is_pattern) and is_wanted(node) and is_named(at)
     ]
     listed = [entries.describe(call, *match, sizes=long) for match in found[:limit]]
     return Matches(entries=listed, total=len(found))

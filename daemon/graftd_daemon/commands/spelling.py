@@ -8,7 +8,7 @@ from graftd_protocol import paths, urls, wire
 
 UNREPEATABLE = "# not repeated, as its values came from a program: "
 
-_BARE = re.compile(r"(?:[^\s'\";#\\\[]|\\.)(?:[^\s'\";\\\[]|\\.)*\Z")
+_BARE = re.compile(r"(?:[^\s'\";#\\\[]|\\.)(?:[^\s'\";\\\[]|\\.)*+\Z")
 
 
 def _word(value: object, word: Word) -> str:

@@ -1,5 +1,6 @@
 """Independent pieces of one task, spread over the cores."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -37,9 +38,12 @@ def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> li
             except BaseException as error:
                 errors.append(error)
 
-    threads = [threading.Thread(target=drain) for _ in range(min(thread_count(), len(pieces)) - 1)]
-    for thread in threads:
-        thread.start()
+    threads = []
+    with contextlib.suppress(RuntimeError):  # the system has no more threads, and fewer will do
+        for _ in range(min(thread_count(), len(pieces)) - 1):
+            thread = threading.Thread(target=drain)
+            thread.start()
+            threads.append(thread)
     drain()
     for thread in threads:
         thread.join()

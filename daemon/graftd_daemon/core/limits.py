@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask of the daemon, far above what real checkpoints need."""
+"""Bounds on what a file or a request may ask of the daemon, far above real needs."""
 
 MAX_DEPTH = 2_000
 MAX_NODES = 20_000_000
@@ -10,6 +10,11 @@ MAX_MESSAGE_DEPTH = 100  # of protocol buffers, as in their own parsers
 MAX_NODE_OUTPUTS = 10_000
 MAX_KEY_SEGMENTS = 64
 MAX_BRACE_EXPANSIONS = 200_000
+MAX_PATH_CHARACTERS = 1_000_000
+MAX_TEXT_GROWTH = 100_000_000  # the characters that braces or a replacement may make
+MAX_PATTERN_SECONDS = 5  # of processor time, for each run of a regular expression
+NAMES_PER_PATTERN_RUN = 10_000
+MAX_REQUEST_VALUES = 2_000_000
 
 # A level of the tree costs a few Python frames. The daemon's threads are sized to match.
 RECURSION_LIMIT = 12 * MAX_DEPTH

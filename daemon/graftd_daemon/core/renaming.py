@@ -11,8 +11,8 @@ from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, UsageError
 from graftd_protocol.paths import Path
 
-# Given a key and the character that joins its segments, the new key.
-Renamer = Callable[[str, str], str]
+# Given keys, each with the character that joins its segments, the new keys.
+Renamer = Callable[[list[tuple[str, str]]], list[str]]
 
 
 def _has_text_key(node: Node) -> bool:
@@ -66,7 +66,8 @@ def renames(
     root: Node, matches: list[Located], renamer: Renamer, spared: Collection[Path]
 ) -> list[Move]:
     """A move for each depth, deepest first, so that a dict is renamed after its own keys."""
-    wanted: dict[Path, dict[Path, str]] = {}
+    places: list[tuple[Path, Path]] = []
+    old: list[tuple[str, str]] = []
     for home, holder, entries in (scope for match in matches for scope in _scopes(root, *match)):
         assert isinstance(holder.value, Container)
         if holder.value.is_sequence or home in spared:
@@ -74,9 +75,12 @@ def renames(
         separator = keys.separator_of(holder)
         for relative, child in entries:
             if not child.slot.hidden and _has_text_key(child):
-                key = keys.key_text(relative, child, separator)
-                if (new := renamer(key, separator)) != key:
-                    wanted.setdefault(home, {})[relative] = new
+                places.append((home, relative))
+                old.append((keys.key_text(relative, child, separator), separator))
+    wanted: dict[Path, dict[Path, str]] = {}
+    for (home, relative), (key, _), new in zip(places, old, renamer(old), strict=True):
+        if new != key:
+            wanted.setdefault(home, {})[relative] = new
     levels: dict[int, list[tuple[Path, Path]]] = {}
     for home, new_keys in wanted.items():
         levels.setdefault(len(home), []).extend(routes_in(home, tree.get(root, home), new_keys))

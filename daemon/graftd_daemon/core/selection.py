@@ -7,7 +7,13 @@ from itertools import pairwise
 from typing import TypeVar
 
 from graftd_daemon.core import geometry, ggml, task, tree
-from graftd_daemon.core.limits import MAX_BRACE_EXPANSIONS, MAX_DEPTH, MAX_KEY_SEGMENTS
+from graftd_daemon.core.limits import (
+    MAX_BRACE_EXPANSIONS,
+    MAX_DEPTH,
+    MAX_KEY_SEGMENTS,
+    MAX_PATH_CHARACTERS,
+    MAX_TEXT_GROWTH,
+)
 from graftd_daemon.core.tensors import AnyTensor, Tensor
 from graftd_daemon.core.tree import Located, Node
 from graftd_daemon.core.values import Container
@@ -19,9 +25,16 @@ Found = TypeVar("Found")
 
 _TOKEN = re.compile(r"\\.|.", re.DOTALL)
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})")
+_LONGEST_GUESSED = 300  # difflib is quadratic
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_PATH_CHARACTERS:
+        raise UsageError(f"a path or pattern is longer than {MAX_PATH_CHARACTERS:,} characters")
 
 
 def has_wildcard(text: str) -> bool:
+    _check_length(text)
     return ("*" in text or "?" in text) and not {"*", "?"}.isdisjoint(_TOKEN.findall(text))
 
 
@@ -30,8 +43,10 @@ def is_pattern(text: str) -> bool:
 
 
 def expand_braces(text: str) -> list[str]:
-    done, pending = [], [text]
+    _check_length(text)
+    done, pending, made, job = [], [text], 0, task.current()
     while pending:
+        job.advance()
         text = pending.pop()
         group = _first_group(text) if "{" in text else None
         if group is None:
@@ -40,6 +55,9 @@ def expand_braces(text: str) -> list[str]:
         start, end, choices = group
         if len(done) + len(pending) + len(choices) > MAX_BRACE_EXPANSIONS:
             raise UsageError(f"the braces make more than {MAX_BRACE_EXPANSIONS:,} paths")
+        made += len(choices) * (len(text) - (end - start))
+        if made > MAX_TEXT_GROWTH:
+            raise UsageError(f"the braces make more than {MAX_TEXT_GROWTH:,} characters of paths")
         pending += [f"{text[:start]}{choice}{text[end:]}" for choice in reversed(choices)]
     return done
 
@@ -81,6 +99,7 @@ def glob(segment: str) -> re.Pattern[str]:
 
 def _step(path: Path, node: Node, segment: str) -> Iterator[Located]:
     """Children that one segment names. A dotted segment may reach several levels down."""
+    task.current().advance()
     pieces = paths.split(segment, ".")
     if len(pieces) > 4 * MAX_KEY_SEGMENTS:
         pieces = [segment]
@@ -95,7 +114,7 @@ def _step(path: Path, node: Node, segment: str) -> Iterator[Located]:
             name = paths.unescape(head)
             found = [((*path, name), node.children[name])] if name in node.children else []
         if cut < len(pieces):
-            found = [deeper for match in found for deeper in _step(*match, tail)]
+            found = list(dict(below for match in found for below in _step(*match, tail)).items())
         yield from found
         if found and not has_wildcard(segment):
             return
@@ -145,7 +164,7 @@ def _missing(root: Node, text: str) -> NotFoundError:
         deeper = _advance(root, found, segment)
         if not deeper:
             path, node = found[0]
-            names = list(node.children)[:5000]
+            names = list(node.children)[:5000] if len(segment) < _LONGEST_GUESSED else []
             for name in difflib.get_close_matches(paths.unescape(segment), names, 1):
                 guess = paths.spell((*path, name))
                 return NotFoundError(
@@ -160,6 +179,7 @@ def _missing(root: Node, text: str) -> NotFoundError:
 
 def split_index(text: str) -> tuple[str, geometry.Index | None]:
     """Separate `PATH[2:4, 0]`."""
+    _check_length(text)
     if not text.endswith("]") or paths.split(text, "]")[-1] or len(paths.split(text, "[")) < 2:
         return text, None
     *before, inside = paths.split(text, "[")

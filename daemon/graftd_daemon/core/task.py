@@ -41,8 +41,12 @@ class Task:
         if self.cancelled and self._interruptible:
             raise CancelledError("cancelled; nothing was changed")
 
+    @property
+    def is_committing(self) -> bool:
+        return not self._interruptible
+
     def uninterruptible(self) -> None:
-        """Past a commit, finishing is the only way to report the truth."""
+        """Ignore cancellation from here on, since files are being replaced."""
         self._interruptible = False
 
     def notice(self, text: str) -> None:

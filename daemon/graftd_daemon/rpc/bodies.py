@@ -1,16 +1,46 @@
 """Message bodies, in JSON or msgpack."""
 
 import json
+import re
+from collections.abc import Sized
+from itertools import islice
 from typing import Any
 
 import msgspec
 
+from graftd_daemon.core.limits import MAX_REQUEST_VALUES
 from graftd_protocol import paths
 from graftd_protocol.errors import FrameError
+
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,[{]', re.DOTALL)
+
+
+def _count_values(body: bytes, packed: bool) -> None:
+    """Refuse a body of too many values: decoding holds the GIL, and each may take 70 bytes."""
+    left = MAX_REQUEST_VALUES
+
+    def spend(count: int) -> None:
+        nonlocal left
+        left -= count
+        if left < 0:
+            raise FrameError(f"the body holds more than {MAX_REQUEST_VALUES:,} values")
+
+    def drop(container: Sized) -> None:
+        spend(len(container) or 1)
+
+    if packed:
+        import msgpack
+
+        most = {"max_array_len": left, "max_map_len": left}
+        msgpack.unpackb(body, list_hook=drop, object_pairs_hook=drop, strict_map_key=False, **most)
+    elif sum(map(body.count, b",[{")) > left:  # some of those may be inside strings
+        spend(sum(1 for _ in islice(_JSON_TOKEN.finditer(body), left + 1)))
 
 
 def decode(body: bytes, packed: bool) -> Any:
     try:
+        if len(body) > MAX_REQUEST_VALUES:
+            _count_values(body, packed)
         if packed:
             return msgspec.msgpack.decode(body)
         try:

@@ -8,21 +8,27 @@ import asyncio
 import contextlib
 import difflib
 import os
-import select
-from concurrent.futures import Executor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cattrs
 from pygls.protocol import JsonRPCProtocol, JsonRPCRequestMessage
 from pygls.server import JsonRPCServer
 
+from graftd_daemon.core.task import Task
 from graftd_daemon.rpc import bodies
 from graftd_daemon.rpc.requests import HANDLERS, Request
+from graftd_daemon.rpc.threads import Threads
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_protocol import framing
-from graftd_protocol.errors import Error, FrameError, InvalidRequestError, UnknownMethodError
+from graftd_protocol.errors import (
+    DeviceError,
+    Error,
+    FrameError,
+    InvalidRequestError,
+    UnknownMethodError,
+)
 
 _MOST_IN_FLIGHT = 32
 _MOST_UNREAD_EVENT_BYTES = 16 << 20
@@ -48,7 +54,7 @@ class Connection:
     def __init__(
         self,
         registry: Registry,
-        threads: Executor,
+        threads: Threads,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         pid: int | None,
@@ -141,10 +147,12 @@ class Connection:
         if method == "$/cancelRequest":
             wanted = params.get("id") if isinstance(params, dict) else None
             if isinstance(wanted, int | str) and wanted in self._in_flight:
-                self._in_flight[wanted][0].task.cancelled = True
+                self._in_flight[wanted][0].cancel()
         elif method in HANDLERS:
             identifier = _Unanswered() if identifier is None else identifier
             request = Request(self, params)
+            if self.registry.stopping.is_set() and method != "graftd/daemonStop":
+                request.cancel()
             self._in_flight[identifier] = request, self._packed
             self._dispatcher.handle_message(
                 JsonRPCRequestMessage(identifier, method, "2.0", request)
@@ -161,14 +169,16 @@ class Connection:
 
     async def _read_messages(self) -> None:
         while True:
+            await asyncio.sleep(0)  # reading what is buffered would never let another client in
             await self._writer.drain()
-            await self._settle(_MOST_IN_FLIGHT - 1)
             body = await self._read_frame()
             if body is None:
                 return
             message = None
             try:
                 message = bodies.decode(body, self._packed)
+                if not isinstance(message, dict) or message.get("method") != "$/cancelRequest":
+                    await self._settle(_MOST_IN_FLIGHT - 1)
                 if not self._receive(message):
                     return
             except Error as error:
@@ -180,18 +190,20 @@ class Connection:
         """A peer that only shut its sending side still wants its answers."""
         if self._writer.is_closing():
             return True
-        poller = select.poll()
-        poller.register(self._writer.get_extra_info("socket").fileno(), select.POLLHUP)
-        return bool(poller.poll(0))
+        try:  # macOS reports POLLHUP for a half-close too, but only a closed peer fails a write
+            os.write(self._writer.get_extra_info("socket").fileno(), b"")
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return False
 
-    def _cancel_all(self) -> None:
+    def cancel_all(self) -> None:
         for request, _ in self._in_flight.values():
-            request.task.cancelled = True
+            request.cancel()
 
     async def _settle(self, most: int = 0) -> None:
         while len(self._in_flight) > most:
             if self._has_hung_up():
-                self._cancel_all()
+                self.cancel_all()
             self._one_finished.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._one_finished.wait(), 0.1)
@@ -206,15 +218,17 @@ class Connection:
             pass
         finally:
             await self._settle()
-            await self._loop.run_in_executor(self.threads, self.registry.disconnect, self.client)
+            leave = partial(self.registry.disconnect, self.client)
+            try:
+                await self.threads.submit(self, leave, urgent=True).outcome
+            except DeviceError:  # there is no thread, and its batch must still be rolled back
+                leave()
             self._writer.close()
 
-    async def finish(self) -> None:
-        """The daemon is stopping: let running requests wind up, and send what is owed."""
-        await asyncio.sleep(0.02)
-        self._cancel_all()
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            await asyncio.wait_for(self._settle(), 10)
+    @property
+    def tasks(self) -> list[Task]:
+        """The tasks of the requests that have not been answered."""
+        return [request.task for request, _ in self._in_flight.values()]
 
 
 class _Unanswered(str):

@@ -1,14 +1,14 @@
 """Who is at the other end of a socket, and the second socket that passes shared memory.
 
-asyncio's streams silently drop descriptors, which is why that one is served by a plain thread.
+asyncio's streams silently drop descriptors, which is why that one is served without them.
 """
 
+import asyncio
 import contextlib
 import os
 import socket
 import struct
 import sys
-import threading
 
 from graftd_daemon.rpc.startup import listen
 from graftd_daemon.sessions.transfers import Offers
@@ -36,23 +36,28 @@ def umask_of(pid: int | None) -> int:
     return 0o077
 
 
-def _hand_over(peer: socket.socket, offers: Offers) -> None:
+async def _hand_over(peer: socket.socket, offers: Offers) -> None:
     with peer, contextlib.suppress(OSError):
         if identify(peer)[0] == os.getuid():
-            peer.settimeout(5)
-            blocks = offers.collect(peer.recv(_TICKET_BYTES).decode("ascii", "replace"))
+            async with asyncio.timeout(5):
+                ticket = await asyncio.get_running_loop().sock_recv(peer, _TICKET_BYTES)
+            blocks = offers.collect(ticket.decode("ascii", "replace"))
             socket.send_fds(peer, [b"\n"], [block.descriptor for block in blocks])
 
 
-def serve_memory(offers: Offers) -> socket.socket:
-    """A client sends a ticket and gets descriptors. Shutting the returned socket down ends it."""
-    listener = listen(locations.memory_socket_path())
+def serve_memory(offers: Offers) -> asyncio.Task[None]:
+    """A client sends a ticket and gets descriptors. Cancelling the returned task ends it."""
+    listener, loop = listen(locations.memory_socket_path()), asyncio.get_running_loop()
+    listener.setblocking(False)
 
-    def accept() -> None:
-        with listener, contextlib.suppress(OSError):
-            while True:
-                peer = listener.accept()[0]
-                threading.Thread(target=_hand_over, args=(peer, offers), daemon=True).start()
+    async def accept() -> None:
+        with listener:
+            async with asyncio.TaskGroup() as peers:
+                while True:
+                    try:
+                        peer, _ = await loop.sock_accept(listener)
+                        peers.create_task(_hand_over(peer, offers))
+                    except OSError:  # there is no descriptor to spare just now
+                        await asyncio.sleep(0.1)
 
-    threading.Thread(target=accept, daemon=True).start()
-    return listener
+    return loop.create_task(accept())

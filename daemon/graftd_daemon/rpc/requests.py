@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from pygls.exceptions import JsonRpcException
 
@@ -14,6 +17,8 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Command, Result
 from graftd_daemon.core.task import Task
 from graftd_daemon.rpc import peers
+from graftd_daemon.rpc.threads import no_thread
+from graftd_daemon.sessions.turns import Turn
 from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import DeviceError, Error, InternalError, VersionError, from_os_error
 from graftd_protocol.table import Table
@@ -24,8 +29,20 @@ if TYPE_CHECKING:
 
 _FIRST_REPORT_SECONDS = 0.3
 _REPORT_SECONDS = 0.1
+# These must be answered however many threads are stuck.
+_URGENT = ("daemonStop", "daemonStatus")
+# A message may quote a parameter of any length. Part of a word could show part of a password.
+_LONG_WORD = re.compile(r"(?<!\S)\S{5000,}")
+_LONGEST_MESSAGE = 100_000
+
+_OPENING: WeakValueDictionary[str, Turn] = WeakValueDictionary()
 
 log = logging.getLogger("graftd")
+
+
+def _fulfil(future: asyncio.Future[Any]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Request:
@@ -38,6 +55,18 @@ class Request:
         self.token = params.pop("workDoneToken", None) if isinstance(params, dict) else None
         self._timer: asyncio.TimerHandle | None = None
         self._reported = False
+        self.cancelled = asyncio.get_running_loop().create_future()
+
+    def cancel(self) -> None:
+        self.task.cancelled = True
+        _fulfil(self.cancelled)
+
+    async def wait_for(self, event: asyncio.Future[Any], title: str = "") -> None:
+        """Wait without holding a thread, unless the request is cancelled first."""
+        self.task.begin(title)
+        await asyncio.wait((event, self.cancelled), return_when=asyncio.FIRST_COMPLETED)
+        self.task.begin("")
+        self.task.advance()
 
     def start_reporting(self, delay: float = _FIRST_REPORT_SECONDS) -> None:
         if self.token is not None:
@@ -78,6 +107,8 @@ def _explained(error: Exception) -> Error:
         return DeviceError("the daemon ran out of memory; nothing was changed")
     if isinstance(error, RecursionError):
         return Error("it is nested too deeply to work on")
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return no_thread()
     log.error("a request failed", exc_info=error)
     return InternalError(
         f"graftd has a bug ({type(error).__name__}: {error}); details are in {locations.log_path()}"
@@ -86,7 +117,10 @@ def _explained(error: Exception) -> Error:
 
 def _refusal(error: Exception) -> JsonRpcException:
     explained = _explained(error)
-    lines = urls.without_credentials(str(explained)).split("\n")
+    text = _LONG_WORD.sub(lambda word: f"({len(word[0]):,} characters)", str(explained))
+    if len(text) > _LONGEST_MESSAGE:
+        text = " ".join([*text[:_LONGEST_MESSAGE].split(" ")[:-1], "..."])
+    lines = urls.without_credentials(text).split("\n")
     message = "\n".join(map(paths.printable, lines))
     return JsonRpcException(message, explained.code, {"kind": type(explained).__name__})
 
@@ -101,27 +135,59 @@ def _as_task(job: Task, work: Callable[[], Result]) -> Result | JsonRpcException
             return _refusal(error)
 
 
+async def _take(turn: Turn, request: Request, held: ExitStack) -> None:
+    """Queue for a turn, and keep it until `held` is closed."""
+    loop = asyncio.get_running_loop()
+    granted = loop.create_future()
+    wake = partial(loop.call_soon_threadsafe, _fulfil, granted)
+    ticket = turn.queue(request.connection.client, wake)
+    held.callback(turn.leave, ticket)
+    if not ticket.granted:
+        await request.wait_for(granted, f"waiting for {turn.author}")
+
+
+async def _on_a_thread(
+    call: Call, request: Request, run: Callable[[], Result]
+) -> Result | JsonRpcException:
+    threads = request.connection.threads
+    # Others wait while a client holds the turn, so its edit must not wait behind its own scans.
+    share = request if call.needs_turn else request.connection
+    work = threads.submit(share, partial(_as_task, request.task, run), call.command.name in _URGENT)
+    if threads.is_waiting(work):
+        await asyncio.wait((work.outcome, request.cancelled), return_when=asyncio.FIRST_COMPLETED)
+        if threads.is_waiting(work):
+            threads.withdraw(work)
+            request.task.advance()
+    outcome: Result | JsonRpcException = await work.outcome
+    return outcome
+
+
 async def _run_command(command: Command, request: Request) -> Result:
     connection, loop = request.connection, asyncio.get_running_loop()
-    finished = None
+    # A request waits for the edits sent before it on its connection, and for nothing else.
+    earlier, finished = connection.last_ordered, loop.create_future()
     try:
         call = Call(connection.registry, connection.client, command, request.params)
-        # A request waits for the edits sent before it on its connection, and for nothing else.
-        earlier = connection.last_ordered
         if call.is_ordered:
-            finished = connection.last_ordered = loop.create_future()
+            connection.last_ordered = finished
         request.start_reporting()
         if earlier is not None:
-            await earlier
-        outcome = await loop.run_in_executor(
-            connection.threads, _as_task, request.task, call.prepare()
-        )
+            await request.wait_for(earlier)
+        run = call.prepare()
+        with ExitStack() as held:
+            if call.needs_turn:
+                await _take(call.session.turn, request, held)
+            elif call.opens is not None:  # one reads the file, and the rest then find it open
+                await _take(_OPENING.setdefault(call.opens, Turn()), request, held)
+            outcome = await _on_a_thread(call, request, run)
     except Exception as error:
         outcome = _refusal(error)
     finally:
         request.stop_reporting()
-        if finished is not None:
-            finished.set_result(None)
+        if earlier is None or earlier.done():
+            _fulfil(finished)
+        else:  # it was cancelled in the queue, which those behind it must not jump
+            earlier.add_done_callback(lambda _: _fulfil(finished))
     if isinstance(outcome, JsonRpcException):
         raise outcome
     return outcome

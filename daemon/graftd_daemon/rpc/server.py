@@ -7,20 +7,21 @@ import os
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from graftd_daemon.compute.worker import WORKER
 from graftd_daemon.rpc import peers
 from graftd_daemon.rpc.connection import Connection
 from graftd_daemon.rpc.startup import Lock, listen
+from graftd_daemon.rpc.threads import Threads
+from graftd_daemon.rpc.watchdog import Watchdog
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.watching import Watcher
 from graftd_protocol import locations
 
 _TICK_SECONDS = 0.25
 _IDLE_SECONDS = 1800
-# Threads are made on demand, and most only wait for their turn or for the disk.
-_MOST_THREADS = 1024
+_WIND_UP_SECONDS = 2
+_COMMIT_SECONDS = 60
 
 log = logging.getLogger("graftd")
 
@@ -33,17 +34,18 @@ class Server:
         self._watcher = Watcher(self.registry)
         self._lock = lock
         self._listener = listener
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, "request")
+        self._threads = Threads()
+        self._watchdog = Watchdog()
         self._connections: set[Connection] = set()
         self._last_busy = time.monotonic()
         self._idle_seconds = float(os.environ.get("GRAFTD_IDLE_SECONDS") or _IDLE_SECONDS)
-        self._memory = peers.serve_memory(self.registry.offers)
 
     def run(self) -> None:
         log.info("daemon %d is listening on %s", os.getpid(), locations.socket_path())
         try:
             asyncio.new_event_loop().run_until_complete(self._serve())
         finally:
+            self._watchdog.stopping()
             WORKER.stop()
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -64,10 +66,11 @@ class Server:
         return await asyncio.start_server(self._accept, sock=listener, backlog=1024, limit=1 << 20)
 
     async def _serve(self) -> None:
-        server, loop = await self._listen(self._listener), asyncio.get_running_loop()
+        memory = peers.serve_memory(self.registry.offers)
+        server = await self._listen(self._listener)
         threading.Thread(target=self._look_after, daemon=True).start()
         stopping, path = self.registry.stopping, locations.socket_path()
-        while not await loop.run_in_executor(self._threads, stopping.wait, _TICK_SECONDS):
+        while not await asyncio.to_thread(stopping.wait, _TICK_SECONDS):
             if self._connections or self._holds_something():
                 self._last_busy = time.monotonic()
             elif time.monotonic() - self._last_busy > self._idle_seconds or not os.path.exists(
@@ -79,14 +82,32 @@ class Server:
                 if not self._lock.hold():
                     return
                 server.close()
-                self._memory.shutdown(socket.SHUT_RDWR)
+                memory.cancel()
                 server = await self._listen(listen(path))
-                self._memory = peers.serve_memory(self.registry.offers)
+                memory = peers.serve_memory(self.registry.offers)
         server.close()
         for name in (path, locations.memory_socket_path()):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name)
-        await asyncio.gather(*(connection.finish() for connection in list(self._connections)))
+        await self._wind_up()
+
+    async def _wind_up(self) -> None:
+        """Cancel what is running, and wait for its answers: briefly, unless it is in a commit."""
+        self._watchdog.stopping()
+        started = time.monotonic()
+        await asyncio.sleep(0.02)
+        for connection in self._connections:
+            connection.cancel_all()
+        while tasks := [job for connection in self._connections for job in connection.tasks]:
+            is_committing = any(job.is_committing for job in tasks)
+            if is_committing:
+                self._watchdog.stopping(committing=True)
+            if time.monotonic() - started > (
+                _COMMIT_SECONDS if is_committing else _WIND_UP_SECONDS
+            ):
+                log.warning("stopping although %d requests have not ended", len(tasks))
+                return
+            await asyncio.sleep(0.02)
 
     def _holds_something(self) -> bool:
         return any(s.unsaved_count or s.residency.blocks() for s in self.registry.sessions)

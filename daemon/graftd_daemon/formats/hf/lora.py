@@ -2,10 +2,11 @@
 
 import os
 import re
+from itertools import compress
 from math import sqrt
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import tree
+from graftd_daemon.core import patterns, tree
 from graftd_daemon.core.deriving import require_dense
 from graftd_daemon.core.keys import dotted
 from graftd_daemon.core.tensors import Tensor
@@ -79,12 +80,20 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
     return config
 
 
-def _setting(config: dict[str, Any], name: str, overrides: str, module: str) -> float:
+def _settings(config: dict[str, Any], name: str, overrides: str, modules: list[str]) -> list[float]:
+    """A setting for each module. As in PEFT, the first pattern that matches overrides it."""
     try:
-        patterns = config.get(overrides) or {}
-        matching = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-        return float(next(matching, config[name]))
-    except (KeyError, TypeError, ValueError, re.error):
+        chosen = dict.fromkeys(modules, config[name])
+        for key, value in dict(config.get(overrides) or {}).items():
+            hits = patterns.fullmatch(rf"(.*\.)?({key})", modules)
+            chosen |= dict.fromkeys(compress(modules, hits), value)
+            modules = [module for module, hit in zip(modules, hits, strict=True) if not hit]
+            if not modules:
+                break
+        return list(map(float, chosen.values()))
+    except patterns.PatternError as error:
+        raise FormatError(f"{_CONFIG_FILE} has no usable {overrides}: {key!r}: {error}") from None
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise FormatError(f"{_CONFIG_FILE} has no usable {name} or {overrides}") from None
 
 
@@ -109,15 +118,15 @@ def read(checkpoint: Checkpoint) -> Adapter:
     if not halves:
         raise UsageError(f"{checkpoint.path} holds no LoRA weights")
     factors = {}
-    for module, half in halves.items():
-        rank = _setting(config, "r", "rank_pattern", module)
+    ranks = _settings(config, "r", "rank_pattern", list(halves))
+    alphas = _settings(config, "lora_alpha", "alpha_pattern", list(halves))
+    for (module, half), rank, alpha in zip(halves.items(), ranks, alphas, strict=True):
         shapes = [list(half[side][1].shape) for side in "AB"]
         if rank < 1 or shapes[0][:1] != [rank] or shapes[1][1:2] != [rank] or not shapes[0][1:]:
             raise FormatError(
                 f"the adapter's config gives {module} rank {rank:g}, and its factors are "
                 f"{shapes[0]} and {shapes[1]}"
             )
-        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
         scale = alpha / (sqrt(rank) if config.get("use_rslora") else rank)
         factors[f"{module}.weight"] = Factors(half["A"], half["B"], scale, module in embeddings)
     saved = () if config.get("ensure_weight_tying") else config.get("modules_to_save") or ()

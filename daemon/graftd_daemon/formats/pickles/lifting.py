@@ -52,6 +52,9 @@ class _Lifter:
 
     def lift(self, raw: Any) -> Node:
         self.size += 1
+        if not self.size % 4096:  # one list may hold millions
+            self.job.advance()
+            self.reach(self.depth)
         kind = type(raw)
         if kind not in (Call, tuple, Pairs, list, Members):
             return Node(_atom(raw))

@@ -13,6 +13,7 @@ from graftd_protocol.errors import FormatError, TruncatedError
 
 _WINDOW = 64 << 10
 _MARGIN = 300  # more than any opcode with a one-byte length takes
+_MOST_ARGUMENTS = 8  # a tuple no longer than this may describe a tensor, which is one node
 _LONGEST_LINE = 256 << 20
 NO_STATE: Any = object()
 
@@ -92,13 +93,6 @@ def _listed(target: Any) -> list[Any]:
     return target
 
 
-def _paired(target: Any, items: list[Any]) -> None:
-    if len(items) % 2:
-        raise TypeError("a dict has a key without a value")
-    target.items = target.items or []
-    target.items += items
-
-
 class _Machine:
     def __init__(self, data: Data, start: int) -> None:
         self.data = data
@@ -110,6 +104,7 @@ class _Machine:
         self.persistent: list[Call] = []
         self.symbols: dict[tuple[str, str], Symbol] = {}
         self.protocol = 0
+        self.placed = 0  # entries of containers, each of which will be a node
 
     def run(self) -> Pickle:
         """The opcodes that make up a state dict are here, commonest first; the rest in `rare`."""
@@ -120,7 +115,7 @@ class _Machine:
         while True:
             if at >= refill_at:
                 job.advance()
-                if len(stack) + len(marks) + len(memo) > MAX_NODES:
+                if max(len(stack) + len(marks) + len(memo), self.placed) > MAX_NODES:
                     raise FormatError(f"its pickle holds more than {MAX_NODES:,} objects")
                 self.base, at = self.base + at, 0
                 window = self.data.read(self.base, _WINDOW)
@@ -144,6 +139,8 @@ class _Machine:
                 marks.append(len(stack))
             elif code == 0x74:  # TUPLE
                 mark = marks.pop()
+                if len(stack) - mark > _MOST_ARGUMENTS:
+                    self.placed += len(stack) - mark
                 stack[mark:] = (tuple(stack[mark:]),)
             elif code == 0x52:  # REDUCE
                 args = pop()
@@ -213,6 +210,18 @@ class _Machine:
         items = self.stack[mark:]
         del self.stack[mark:]
         return items
+
+    def place(self, items: list[Any]) -> list[Any]:
+        self.placed += len(items)
+        return items
+
+    def pair(self, items: list[Any]) -> None:
+        if len(items) % 2:
+            raise TypeError("a dict has a key without a value")
+        self.placed += len(items) // 2
+        target = self.stack[-1]
+        target.items = target.items or []
+        target.items += items
 
     def symbol(self, module: Any, name: Any) -> Symbol:
         if type(module) is not str or type(name) is not str:
@@ -288,15 +297,15 @@ class _Machine:
             case op.EMPTY_DICT | op.DICT:
                 items = self.marked() if code == op.DICT else []
                 push(Pairs([]))
-                _paired(stack[-1], items)
+                self.pair(items)
             case op.EMPTY_LIST | op.LIST:
-                push(self.marked() if code == op.LIST else [])
+                push(self.place(self.marked()) if code == op.LIST else [])
             case op.SETITEM | op.SETITEMS:
                 items = self.marked() if code == op.SETITEMS else [pop(), pop()][::-1]
-                _paired(stack[-1], items)
+                self.pair(items)
             case op.APPEND | op.APPENDS:
                 items = self.marked() if code == op.APPENDS else [pop()]
-                _listed(stack[-1]).extend(items)
+                _listed(stack[-1]).extend(self.place(items))
             case op.BUILD:
                 state = pop()
                 if type(stack[-1]) is not Call or stack[-1].state is not NO_STATE:
@@ -314,10 +323,10 @@ class _Machine:
             case op.EMPTY_SET:
                 push(Members("set", []))
             case op.FROZENSET:
-                push(Members("frozenset", self.marked()))
+                push(Members("frozenset", self.place(self.marked())))
             case op.ADDITEMS:
                 items = self.marked()
-                stack[-1].elements.extend(items)
+                stack[-1].elements.extend(self.place(items))
             case op.POP:
                 (self.marks if self.marks and self.marks[-1] == len(stack) else stack).pop()
             case op.POP_MARK:
