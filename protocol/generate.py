@@ -82,6 +82,9 @@ def _python_parameter(described: Schema, is_last_positional: bool) -> tuple[str,
         if is_last_positional:
             return f"*{name}: {item} | Sequence[{item}]", value
         kind = f"{item} | {kind}"
+    if kind == "Any" and not described["required"] and "default" not in schema:
+        # None is a value here, so `...` stands for leaving it out.
+        return f"{name}: object = ...", f"{name} if {name} is ... else wire.encode({name})"
     if kind == "Any":
         kind, value = "object", f"wire.encode({name})"
     if described["required"]:

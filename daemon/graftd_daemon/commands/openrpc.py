@@ -29,7 +29,7 @@ class Change(Record, kw_only=True):
 
 def _describe_parameter(parameter: Parameter, schema: dict[str, Any]) -> dict[str, Any]:
     usage = parameter.usage
-    if not parameter.required:
+    if not parameter.required and parameter.default is not msgspec.UNSET:
         schema = schema | {"default": msgspec.json.decode(msgspec.json.encode(parameter.default))}
     described = {
         "name": parameter.wire_name,

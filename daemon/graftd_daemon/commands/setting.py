@@ -3,19 +3,25 @@
 import re
 from typing import Annotated, Any
 
+from msgspec import UNSET
+
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, Record, edit
+from graftd_daemon.commands.spelling import command_line
 from graftd_daemon.core import literals, selection, task, tree
 from graftd_daemon.core.building import from_python
 from graftd_daemon.core.changes import Put, Retag
 from graftd_daemon.core.display import brief
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
-from graftd_daemon.core.values import Container, Symbol
+from graftd_daemon.core.values import Container
+from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import format_size
 
+_MAX_TEXT_BYTES = 64 << 20
 _DEVICE = re.compile(r"(cpu|(cuda|mps|xpu|xla|hpu|npu|mtia)(:(0|[1-9][0-9]{0,2}))?)\Z")
 
 
@@ -34,22 +40,59 @@ def _targets(root: Node, text: str) -> list[tuple[Path, Node | None]]:
         return [(path, None)]
 
 
+def _a(type_label: str) -> str:
+    return {"None": "None", "int": "an int"}.get(type_label, f"a {type_label}")
+
+
+def _read_text(file: str) -> str:
+    source = SourceFile(file)
+    if source.size > _MAX_TEXT_BYTES:
+        raise UsageError(
+            f"{file} is {format_size(source.size)}, and --from takes at most "
+            f"{format_size(_MAX_TEXT_BYTES)} of text"
+        )
+    try:
+        text = str(source.extent().read(0, source.size), "utf-8")
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{file} is not UTF-8 ({error.reason} at byte {error.start:,}); save it as UTF-8"
+        ) from None
+    if text.startswith("\ufeff"):
+        task.warn(f"{file} starts with a byte order mark, which is now part of the string")
+    return text
+
+
 @edit(
-    "set", "Edit", "set optimizer/param_groups/*/lr 1e-5", "set __metadata__/note 'pruned by 30%'"
+    "set",
+    "Edit",
+    "set optimizer/param_groups/*/lr 1e-5",
+    "set __metadata__/note 'pruned by 30%'",
+    "set __metadata__/tokenizer.chat_template --from template.jinja",
 )
 def set_value(
     call: Call,
     path: Annotated[str, Arg("PATH", "path", "a node, a pattern, or a new name in a directory")],
-    value: Annotated[Any, Arg("VALUE", "text", "a number, a string, or a Python or JSON literal")],
+    value: Annotated[
+        Any, Arg("VALUE", "text", "a number, a string, or a Python or JSON literal")
+    ] = UNSET,
     string: Annotated[
         bool, Flag("-s --string", "take VALUE as a string, whatever it looks like")
     ] = False,
+    from_: Annotated[
+        str | None, Flag("--from", "take a string from a UTF-8 file, untouched", "FILE", "file")
+    ] = None,
 ) -> None:
-    """Set every match to a literal.
+    """Set every match to a literal, or to the text of a file.
 
     The old type is kept where it can hold the value: a float stays a float, a string a string and
     a NumPy scalar a NumPy scalar. A tensor keeps its dtype and shape, and is filled.
     """
+    if (value is UNSET) == (from_ is None):
+        raise UsageError("set needs VALUE or --from FILE, and only one of them")
+    if from_ is not None:
+        value, string = _read_text(from_), True
+        # The script holds the text itself, since the file may change or go.
+        call.script = (command_line(call.command, {"path": path, "value": value, "string": True}),)
     given = wire.decode(value)
     parsed = literals.parse(given) if isinstance(given, str) and not string else given
     summary = paths.printable(brief(from_python(parsed), 80))
@@ -70,10 +113,10 @@ def set_value(
         else:
             new = parsed
         values.append((at, node := literals.like(old, new)))
-        if old and isinstance(old.value, Container | Symbol) and node.value:
+        if old and old.value and node.value:
             was, now = old.value.type_label(), node.value.type_label()
-            if was != now:
-                task.notice(f"{paths.spell(at)} was a {was}, and is now a {now}")
+            if was not in (now, "None"):
+                task.warn(f"{paths.spell(at)} was {_a(was)}, and is now {_a(now)}")
         replaced += [at] if old else []
     if tensors:
         call.edit.apply(literals.Fill(tuple(tensors), from_python(parsed), summary))

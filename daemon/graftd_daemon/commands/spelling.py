@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec import UNSET
+
 from graftd_daemon.commands.declaring import Arg, Command, Flag, Word
 from graftd_protocol import paths, urls, wire
 
@@ -12,7 +14,8 @@ _BARE = re.compile(r"(?:[^\s'\";#\\\[]|\\.)(?:[^\s'\";\\\[]|\\.)*+\Z")
 
 
 def _word(value: object, word: Word) -> str:
-    text = value if isinstance(value, str) else repr(wire.decode(value))
+    value = wire.decode(value)
+    text = value if isinstance(value, str) else repr(value)
     if word in ("path", "checkpoint", "file"):
         text = urls.without_credentials(text)
     if word not in ("path", "checkpoint", "raw"):
@@ -28,14 +31,14 @@ def command_line(command: Command, arguments: dict[str, Any]) -> str:
     positionals: list[str] = []
     for parameter in command.parameters:
         usage, value = parameter.usage, arguments.get(parameter.name, parameter.default)
-        if parameter.name not in arguments or not isinstance(usage, Arg | Flag):
+        if parameter.name not in arguments or value is UNSET or not isinstance(usage, Arg | Flag):
             continue
         many = isinstance(value, list | tuple) and parameter.type is not Any
         words = [_word(item, usage.word) for item in (value if many else [value])]
         if isinstance(usage, Arg):
-            positionals += words if value is not None or parameter.required else []
+            positionals += words if value is not None or parameter.default is not None else []
         elif value != parameter.default:
             flags += [usage.names.split()[0], *([",".join(words)] if usage.metavar else [])]
-    if any(re.match(r"-[^0-9.]", word) for word in positionals):
+    if any(re.match(r"'?-[^0-9.]", word) for word in positionals):
         flags.append("--")
     return " ".join([command.name, *flags, *positionals])

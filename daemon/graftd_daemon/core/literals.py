@@ -1,6 +1,7 @@
 """What `set` does with a literal: keep the old value's type wherever that loses nothing."""
 
 import ast
+import contextlib
 import json
 from typing import Any
 
@@ -22,9 +23,27 @@ from graftd_protocol.paths import Path
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
+# In characters. Both parsers hold the GIL, and Python's takes some 500 bytes for a character.
+_LONGEST_PYTHON = 200_000
+_LONGEST_JSON = 2_000_000
+
+
+def _parse_long(text: str) -> object:
+    if not text.lstrip().startswith(("[", "{", "(", "'", '"', "b'", 'b"')):
+        return text
+    if len(text) <= _LONGEST_JSON:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+    raise UsageError(
+        f"a literal may have {_LONGEST_PYTHON:,} characters, or {_LONGEST_JSON:,} as JSON, and "
+        f"this has {len(text):,}; give a string with `set -s` or `set --from`, or assign in Python"
+    )
+
 
 def parse(text: str) -> object:
     """A Python or JSON literal. Anything else is a string."""
+    if len(text) > _LONGEST_PYTHON:
+        return _parse_long(text)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
