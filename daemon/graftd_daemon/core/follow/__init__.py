@@ -18,6 +18,7 @@ from graftd_daemon.core.follow import (
     module_metadata,
     module_sizes,
     optimizers,
+    wrappers,
 )
 from graftd_daemon.core.follow.trail import Trail
 from graftd_daemon.core.tree import Node
@@ -33,5 +34,6 @@ DEPENDANTS: list[Dependant] = [
     module_sizes.follow,
     config.follow,
     gguf.follow,
+    wrappers.follow,
     conventions.follow_command,
 ]
