@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from graftd.api.checkpoint import Checkpoint, open
     from graftd.api.events import Change
     from graftd.api.values import Opaque
+    from graftd.api.warning import CheckpointWarning
 else:
 
     def __getattr__(name):
@@ -43,6 +44,7 @@ else:
         homes = {
             "open": "checkpoint",
             "Checkpoint": "checkpoint",
+            "CheckpointWarning": "warning",
             "Change": "events",
             "Opaque": "values",
         }
@@ -55,6 +57,7 @@ __all__ = [
     "CancelledError",
     "Change",
     "Checkpoint",
+    "CheckpointWarning",
     "ChecksumError",
     "ConflictError",
     "DaemonError",

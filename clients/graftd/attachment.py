@@ -69,6 +69,7 @@ class Attachment:
         self.connection: Connection | None = None
         self.on_event: Events | None = None
         self.on_notice: Callable[[str], None] = lambda _: None
+        self.on_warning: Callable[[str], None] = lambda _: None
         self.progress: Progress | None = None
         self._identity = {"clientInfo": {"name": program}, "author": author or default_author()}
         self._shared = shared
@@ -110,6 +111,8 @@ class Attachment:
         result = self._connected().call(method, params, self.progress)
         for text in result.get("notices", ()):
             self.on_notice(text)
+        for text in result.get("warnings", ()):
+            self.on_warning(text)
         return result
 
     def open(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 
 from graftd import arguments, grammar, render
@@ -85,11 +86,14 @@ class Interpreter:
             return
         result: Json
         if command.name == "help":
-            result = {"text": self.table.help(next(map(str, params.values()), None)), "notices": []}
+            text = self.table.help(next(map(str, params.values()), None))
+            result = {"text": text, "notices": [], "warnings": []}
         else:
             if not as_json:
                 render.prepare(self.console, command, params)
             result = self._call(command, params)
+            if command.name == "set" and not self._is_script:
+                self._mention_escapes(words, params.get("value"))
         self.console.end_progress()
         self.found_something |= result.get("ok") is False
         self.has_exited |= command.name == "close"
@@ -97,6 +101,14 @@ class Interpreter:
             self.console.write(json.dumps(result, separators=(",", ":")))
         else:
             render.show(self.console, command, params, result)
+
+    def _mention_escapes(self, words: list[str], value: object) -> None:
+        """Pasted text may hold an escape by accident."""
+        for word in grammar.rejoin_brackets(words):
+            if grammar.text(word) == value and (found := re.search(grammar.TEXT_ESCAPE, word)):
+                self.console.note(
+                    f"{found[0]} was read as an escape; `set --from FILE` takes text untouched"
+                )
 
     def _call(self, command: Command, params: Json) -> Json:
         only_reads = command.edits_with is not None and command.edits_with not in params

@@ -11,27 +11,24 @@ from typing import Any
 
 from graftd.api import values
 from graftd.attachment import Attachment
+from graftd.python_variables import Variables as Variables
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import Error, NotFoundError, UsageError
 
 _MODULES = {"torch": "torch", "np": "numpy"}
+_HERE = "here"
 _REMOVED = object()
 
 
-class Variables:
-    """Names that lines have assigned and that are not entries. They last until the client exits."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.origins: dict[str, set[str]] = {}
-
-
 class Line:
-    """What one line has fetched, and what it has assigned."""
+    """What the running line has fetched, and what it has assigned."""
 
     def __init__(self, attachment: Attachment, with_grad_flags: bool = False) -> None:
-        """`requires_grad` hinders changing a tensor, so it is set only for a line that names it."""
         self.attachment = attachment
+        self.start(with_grad_flags)
+
+    def start(self, with_grad_flags: bool) -> None:
+        """`requires_grad` hinders changing a tensor, so it is set only for a line that names it."""
         self._with_grad_flags = with_grad_flags
         self.fetched: dict[str, tuple[Any, object]] = {}  # with a digest, to see changes in place
         self.assigned: dict[str, Any] = {}
@@ -99,7 +96,7 @@ def _dotted(path: str, directory: str) -> str:
     return ".".join(paths.parse(path)[len(paths.parse(directory)) :])
 
 
-class Directory:
+class Directory(values.Reference):
     """Its entries are attributes and items, fetched when they are used."""
 
     def __init__(self, line: Line, path: str) -> None:
@@ -177,7 +174,7 @@ def mistyped_command(attachment: Attachment, code: str, variables: Variables) ->
     found = re.match(r"([^\W\d][\w-]*)(?:$|;|\s+(?![\s,]|[-+*/@%&|:]*=))", code)
     if found is None or keyword.iskeyword(word := found[1]):
         return None
-    if word in variables.values or word in _MODULES:
+    if word in variables.values or word in (*_MODULES, _HERE):
         return None
     attachment.open()
     is_known = Line(attachment).entry(paths.child(attachment.directory, word)) is not None
@@ -211,8 +208,10 @@ def run(
         ) from None
     attachment.open()
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    line = Line(attachment, bool(attributes & {"requires_grad", "requires_grad_"}))
-    scope = dict(variables.values)
+    line = variables.line = variables.line or Line(attachment)
+    line.start(bool(attributes & {"requires_grad", "requires_grad_"}))
+    scope, reachable = dict(variables.values), variables.snapshot(tree)
+    here = Directory(line, attachment.directory)
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     entries = {node.id: line.entry(paths.child(attachment.directory, node.id)) for node in names}
     # A name that is only assigned is not fetched.
@@ -225,6 +224,8 @@ def run(
                 scope[name] = line.value(entry) if name in read else untouched
             elif name in _MODULES and name not in scope:
                 scope[name] = builtins.__import__(_MODULES[name])
+            elif name == _HERE and name not in scope:
+                scope[name] = here
         before, output = dict(scope), io.StringIO()
         try:
             with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():
@@ -239,13 +240,26 @@ def run(
     (changed, removed), flags = line.changes(), line.grad_changes()
     # A variable remembers what it was computed from, for the edit that later uses it.
     inherited = {path for name in read for path in variables.origins.get(name, ())}
-    variables.values = {name: v for name, v in scope.items() if not isinstance(v, Directory)}
+    variables.values = {name: v for name, v in scope.items() if name != _HERE or v is not here}
     for name in entries.keys() & variables.values.keys() - _MODULES.keys():
         variables.origins[name] = inherited | set(line.fetched)
-    if changed or removed or flags:
+    result: dict[str, Any] = {"notices": [], "warnings": []}
+    if edited := [*(changed | flags), *removed]:
         before_change()
         sources, label = [*inherited, *line.fetched], f"py {code}"
-        here = attachment.directory
-        script = [label] if here == "/" else [f"cd {here}", label, "cd /"]
-        values.put(attachment, changed, removed, sources, list(line.fetched), label, script, flags)
-    return {"output": output.getvalue(), "changed": [*(changed | flags), *removed]}
+        directory = attachment.directory
+        script = [label] if directory == "/" else [f"cd {directory}", label, "cd /"]
+        result = values.put(
+            attachment, changed, removed, sources, list(line.fetched), label, script, flags
+        )
+    line.start(with_grad_flags=False)  # lets go of what was fetched
+    unstored = variables.unstored(tree, reachable, bool(edited))
+    for text in unstored:
+        attachment.on_notice(text)
+        attachment.on_warning(text)
+    return {
+        "output": output.getvalue(),
+        "changed": edited,
+        "notices": result["notices"] + unstored,
+        "warnings": result["warnings"] + unstored,
+    }

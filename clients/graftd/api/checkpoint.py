@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from graftd.api import values
 from graftd.api.events import Change, Watch
 from graftd.api.methods import Methods
+from graftd.api.warning import PendingWarnings
 from graftd.attachment import Attachment
 from graftd_protocol import paths
 from graftd_protocol.errors import CancelledError, NotFoundError
@@ -22,12 +22,6 @@ if TYPE_CHECKING:
     import torch
 
 _table = cache(Table.load)
-
-
-def _warn(notices: list[str]) -> None:
-    """For statements, which have no result to carry them."""
-    for text in notices:
-        warnings.warn(text, stacklevel=3)
 
 
 def _named(value: object) -> object:
@@ -41,6 +35,9 @@ def _named(value: object) -> object:
 class Checkpoint(Methods):
     """Every command is a method, which returns the protocol's result as a dict.
 
+    Notes about harm are also issued as `CheckpointWarning`. So is every note of an assignment or
+    a `del`, which have no result to carry them.
+
     Leaving a `with` block detaches. The session stays, with its unsaved edits.
     """
 
@@ -52,14 +49,16 @@ class Checkpoint(Methods):
         self._editing = threading.RLock()  # a batch is one thread's, and others' edits wait
         self._watches = watches = weakref.WeakSet[Watch]()
         self._variables: Any = None
+        self._warnings = PendingWarnings()
 
         def relay(method: str, event: dict[str, Any]) -> None:
             for watch in list(watches):
                 watch.events.put((method, event))
 
         attachment.on_event = relay
-        attachment.open()
+        attachment.on_warning = self._warnings.add
         weakref.finalize(self, attachment.disconnect)
+        self._open()
 
     def __repr__(self) -> str:
         return f"<graftd.Checkpoint {self.file}>"
@@ -76,11 +75,23 @@ class Checkpoint(Methods):
 
     @property
     def session(self) -> str:
-        return self._attachment.open()
+        return self._open()
 
     @property
     def revision(self) -> int:
         return self.ls("/", itself=True)["revision"]
+
+    def _open(self) -> str:
+        with self._warning():
+            return self._attachment.open()
+
+    @contextlib.contextmanager
+    def _warning(self) -> Iterator[None]:
+        """Issue the warnings of the block's calls when it ends."""
+        try:
+            yield
+        finally:
+            self._warnings.issue()
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -95,11 +106,15 @@ class Checkpoint(Methods):
             raise KeyboardInterrupt
 
     def _call(self, name: str, params: dict[str, Any]) -> Any:
+        with self._warning():
+            return self._run(name, params)
+
+    def _run(self, name: str, params: dict[str, Any]) -> Any:
         attachment = self._attachment
         given = {
             key: _named(value)
             for key, value in params.items()
-            if value is not None or key == "value"
+            if value is not ... and (value is not None or key == "value")
         }
         command = _table().commands[name]
         is_change = command.kind in ("edit", "control")
@@ -115,7 +130,7 @@ class Checkpoint(Methods):
         from graftd import python_lines
 
         self._variables = self._variables or python_lines.Variables()
-        with self._editing:
+        with self._warning(), self._editing:
             python_lines.run(self._attachment, code, self._variables, lambda: None, capture=False)
 
     def exit(self) -> None:
@@ -130,7 +145,7 @@ class Checkpoint(Methods):
 
         Other clients see none of them until the end, and their own edits wait.
         """
-        with self._editing:
+        with self._warning(), self._editing:
             if self._attachment.in_batch:
                 yield self
                 return
@@ -145,7 +160,7 @@ class Checkpoint(Methods):
     def watch(self, timeout: float | None = None) -> Iterator[Change]:
         """Changes by any client from now on. It ends after `timeout` seconds without one."""
         watch = Watch(timeout)
-        self._attachment.open()
+        self._open()
         self._watches.add(watch)
         return watch
 
@@ -155,7 +170,7 @@ class Checkpoint(Methods):
     def _fetch(self, path: str, **options: Any) -> Any:
         if self._has_assigned:
             self._fetched, self._has_assigned = set(), False
-        with self._interruptible():
+        with self._warning(), self._interruptible():
             return values.fetch(
                 self._attachment, self._absolute(path), fetched_paths=self._fetched, **options
             )
@@ -176,14 +191,15 @@ class Checkpoint(Methods):
         # Of a directory that was fetched, only the assigned part counts: a loop assigns them all.
         sources = self._fetched - holders
         sources |= {paths.spell(names)} if holders & self._ever_fetched else set()
-        with self._editing, self._interruptible():
-            notices = values.put(self._attachment, {path: value}, computed_from=sorted(sources))
-        self._fetched -= holders
-        self._has_assigned = True
-        _warn(notices)
+        with self._warning(), self._editing, self._interruptible():
+            result = values.put(self._attachment, {path: value}, computed_from=sorted(sources))
+            self._warnings.add(*result["notices"])
+            self._fetched -= holders
+            self._has_assigned = True
 
     def __delitem__(self, path: str) -> None:
-        _warn(self.rm(path)["notices"])
+        with self._warning():
+            self._warnings.add(*self._run("rm", {"paths": [path]})["notices"])
 
     def __contains__(self, path: str) -> bool:
         try:

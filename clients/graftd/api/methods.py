@@ -898,13 +898,14 @@ class Methods:
     def set(
         self,
         path: str,
-        value: object,
+        value: object = ...,
         *,
         string: bool = False,
+        from_: DiskPath | None = None,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
-        """Set every match to a literal.
+        """Set every match to a literal, or to the text of a file.
 
         The old type is kept where it can hold the value: a float stays a float, a string a
         string and a NumPy scalar a NumPy scalar. A tensor keeps its dtype and shape, and is
@@ -916,8 +917,9 @@ class Methods:
                 "set",
                 {
                     "path": path,
-                    "value": wire.encode(value),
+                    "value": value if value is ... else wire.encode(value),
                     "string": string,
+                    "from": _text(from_),
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },

@@ -18,6 +18,10 @@ class HandleError(Exception):
     """This process cannot open a CUDA IPC handle."""
 
 
+class Reference:
+    """A stand-in for a node of the session, with no value of its own."""
+
+
 class Opaque:
     """An object of a class that the checkpoint names. It is described, and never built."""
 
@@ -95,6 +99,8 @@ def fetch(
 
 def digest(value: Any) -> object:
     """Equal for equal values, NaN included, whatever was done to them in place."""
+    if isinstance(value, Reference):
+        return id(value)
     if isinstance(value, list | tuple):
         return type(value), [digest(item) for item in value]
     if isinstance(value, dict):
@@ -132,8 +138,8 @@ def put(
     label: str | None = None,
     script: Sequence[str] = (),
     requires_grad: dict[str, bool] | None = None,
-) -> list[str]:
-    """Returns the notices."""
+) -> dict[str, Any]:
+    """Set and remove nodes as one edit, and return the protocol's result."""
     flags = (requires_grad or {}).items()
     attachment.open()
     uploader = _Uploader(attachment)
@@ -160,6 +166,6 @@ def put(
         "freeze": [path for path, flag in flags if not flag],
         "unfreeze": [path for path, flag in flags if flag],
     }
-    notices: list[str] = attachment.ask("put", params)["notices"]
+    result: dict[str, Any] = attachment.ask("put", params)
     attachment.find_footing()
-    return notices
+    return result

@@ -126,7 +126,7 @@ def _replace_whole(
         at, old = own.get(key) or (top + tuple(key.split(".")), None)
         is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
-            task.notice(f"{paths.spell(at)} is new to this checkpoint")
+            task.warn(f"{paths.spell(at)} is new to this checkpoint")
         if old is not None and is_real(old) and is_real(tensor):
             tensor = cast(tensor, old.dtype, paths.spell(at))
         if old is None or ((is_head or key in trained_apart) and names[old.tie] > 1):

@@ -33,11 +33,9 @@ def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str)
             )
     for names in groups:
         if len({theirs[key][1].tie for key in names if key in theirs}) > 1:
-            task.notice(
-                f"{listed(names)} are tied here and not in {file}, so only the first counts"
-            )
+            task.warn(f"{listed(names)} are tied here and not in {file}, so only the first counts")
     if extra := [key for key, (_, tensor) in theirs.items() if key not in own and is_real(tensor)]:
-        task.notice(f"only {file} has {listed(extra)}, which is left out")
+        task.warn(f"only {file} has {listed(extra)}, which is left out")
     return present
 
 
@@ -91,6 +89,6 @@ def average(
     operands = tuple((own[key][0], tensors) for names, tensors in rows for key in names)
     call.edit.apply(Average(operands, tuple(shares)))
     if len(own) < len(tree.tensors(node)):
-        task.notice("the state of optimizers, schedulers and callbacks is not averaged")
+        task.warn("the state of optimizers, schedulers and callbacks is not averaged")
     normalised = [share / sum(shares) for share in shares]
     return Mean(averaged=len(groups), kept=len(own) - len(operands), weights=normalised)

@@ -32,7 +32,8 @@ def python(call: Call, code: Annotated[str, Arg("CODE", "code", "the rest of the
     """Run Python with the current directory's entries as variables, and `torch` and `np`.
 
     It runs in the client, fetches only what it names, and commits what changed as one edit. A
-    directory's entries are its attributes and items. In the shell and in scripts, `py` may be
-    left off.
+    directory's entries are its attributes and items, and `here` is the current directory, so
+    `here.bias = ...` adds an entry. Any other new name is only a variable, and the line says so.
+    In the shell and in scripts, `py` may be left off.
     """
     raise UsageError("the daemon runs nobody's code; use `fetch` and `put` from the client")

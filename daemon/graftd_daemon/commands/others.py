@@ -32,7 +32,7 @@ def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -
     if file not in known:
         known[file] = opening.read(file)
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
-        task.notice(f"{file} is read as it is on disk, without its unsaved edits")
+        task.warn(f"{file} is read as it is on disk, without its unsaved edits")
     try:
         return Other(known[file], selection.select_parts(known[file].root, path))
     except NotFoundError as error:

@@ -80,12 +80,12 @@ def _with_ties_kept(root: Node, replaced: dict[Path, AnyTensor]) -> Node:
         return heirs[tensor.tie]
 
     root = map_tensors(root, follow)
-    for template, names in (
-        ("{}", reshaped),
-        ("the graft has nothing in the place of {}", gone),
-        ("the other checkpoint does not tie {}, so the tie is gone", parted),
-        ("the tie is kept, so this also changes {}", followers),
+    for tell, template, names in (
+        (task.warn, "{}", reshaped),
+        (task.warn, "the graft has nothing in the place of {}", gone),
+        (task.warn, "the other checkpoint does not tie {}, so the tie is gone", parted),
+        (task.notice, "the tie is kept, so this also changes {}", followers),
     ):
         if names:
-            task.notice(template.format(listed(names)))
+            tell(template.format(listed(names)))
     return root

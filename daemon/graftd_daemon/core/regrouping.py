@@ -47,7 +47,7 @@ class Regroup(Change, frozen=True):
         after = draft.finish()
         ties = {tensor.tie for tensor in consumed.values()}
         if twins := [paths.spell(at) for at, tensor in tree.tensors(after) if tensor.tie in ties]:
-            task.notice(f"{listed(twins)} was tied to a source, and stays as it was")
+            task.warn(f"{listed(twins)} was tied to a source, and stays as it was")
         return self._in_module_order(after)
 
     def _in_module_order(self, root: Node) -> Node:

@@ -67,7 +67,7 @@ class Substitute(Change, frozen=True):
                 both = f"{paths.spell(other)} and {paths.spell(path)}"
                 raise UsageError(f"{both} are tied, so they cannot be given different values")
             if old.shape != tensor.shape:
-                task.notice(
+                task.warn(
                     f"{paths.spell(path)} was {list(old.shape)} and is now {list(tensor.shape)}"
                 )
         return rewrite_tied(root, self.targets, lambda old, path: _in_place_of(old, new[path]))
@@ -160,7 +160,7 @@ def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[
         else:
             was, now = (node.value.type_label() if node.value else "" for node in (old, new))
             if isinstance(old.value, Container) and old.value.type_name and was != now:
-                task.notice(f"{paths.spell(path)} was a {was}, and is now a {now}")
+                task.warn(f"{paths.spell(path)} was a {was}, and is now a {now}")
             others[path] = new
             replaced.append(path)
 
@@ -171,7 +171,7 @@ def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[
         else:
             add(path, node)
     if gone:
-        task.notice(
+        task.warn(
             f"the new value has no {listed(list(map(paths.spell, gone)))}, so that is removed"
         )
     changes: list[Change] = [Substitute(tuple(tensors), tuple(tensors.values()))] * bool(tensors)

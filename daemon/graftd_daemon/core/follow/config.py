@@ -75,9 +75,7 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
         ):
             yield (*prefix, "num_decoder_layers"), count
     if not names:
-        task.notice(
-            f"the config is left as it is: it does not count {count} layers in any usual way"
-        )
+        task.warn(f"the config is left as it is: it does not count {count} layers in any usual way")
         return
     change.notice_gaps()
     yield from (((*prefix, name), change.count) for name in names)
@@ -85,7 +83,7 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
     if type(dense := section.get("first_k_dense_replace")) is int:
         yield (*prefix, "first_k_dense_replace"), sum(source < dense for source in sources)
     if lost := _inner_names(trail.before, stack) - _inner_names(root, stack):
-        task.notice(f"no layer has {listed(sorted(lost))} any more, and the model may need it")
+        task.warn(f"no layer has {listed(sorted(lost))} any more, and the model may need it")
     for name, value in section.items():
         if not isinstance(value, list) or any(word in name for word in _NOT_PER_LAYER):
             continue
@@ -133,10 +131,10 @@ def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting
 
 def _notice_misfits(section: Config, root: Node, words: int) -> None:
     if odd := [paths.spell(at) for at, t in _named(root, ("lm_head",)) if t.shape[0] != words]:
-        task.notice(f"{listed(odd)} does not have {words:,} rows, so the model will not load")
+        task.warn(f"{listed(odd)} does not have {words:,} rows, so the model will not load")
     for name, value in section.items():
         if name.endswith("_token_id") and type(value) is int and value >= words:
-            task.notice(f"the config's {name} is {value}, which is no longer a token; `set` it")
+            task.warn(f"the config's {name} is {value}, which is no longer a token; `set` it")
 
 
 def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
@@ -173,7 +171,7 @@ def _tie_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]
         return
     if not heads.ties_only_the_head(config, trail.before):
         if config.get("tie_word_embeddings", True) != tied:
-            task.notice(
+            task.warn(
                 "the config's tie_word_embeddings is left as it is, since in this model it may do "
                 "more than tie the head; check that your loader keeps the head as it is stored"
             )
@@ -219,7 +217,7 @@ def _notice_unfollowed(config: Config, path: Path, old: AnyTensor, new: AnyTenso
     section = _section(config, path)[1]
     names = [f"{k} = {v}" for k, v in section.items() if type(v) is int and v in lost]
     advice = f"; it has {listed(names, 4)}, which you may need to `set`" if names else ""
-    task.notice(
+    task.warn(
         f"the config is left as it is, though {paths.spell(path)} was {list(old.shape)} and is now "
         f"{list(new.shape)}{paths.printable(advice)}"
     )

@@ -41,7 +41,7 @@ def _follow(stack: Path, trail: Trail, root: Node, apply: Callable[[Change], Nod
     if not change.has_changed:
         return
     if stated is None or stated[1] != change.old_count:
-        task.notice(f"the metadata is left as it is; `set` its count of {paths.spell(stack)}")
+        task.warn(f"the metadata is left as it is; `set` its count of {paths.spell(stack)}")
         return
     table, scope = root.children[_METADATA], stated[0].removesuffix("block_count")
     change.notice_gaps()

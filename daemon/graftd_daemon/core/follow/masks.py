@@ -56,7 +56,7 @@ class _Table:
             masks.append(mask if isinstance(mask, Tensor) else None)
         if not all(masks):
             if any(masks):
-                task.notice(f"only part of {paths.spell(heir.path)} had a mask, so it has none now")
+                task.warn(f"only part of {paths.spell(heir.path)} had a mask, so it has none now")
             return _NO_MASK
         return Node(heir.by.regrouped([mask for mask in masks if mask], heir.batch)[heir.piece])
 

@@ -101,7 +101,7 @@ def _follow(home: Path, trail: Trail, root: Node, apply: Callable[[Change], Node
         has_moments = any(tensor.shape for _, tensor in tree.tensors(old_state))
         is_stale = has_moments and (not _is_mirror(new, old) or bool(trail.reshaped(root)))
     if is_stale:
-        task.notice(f"{paths.spell(state)} no longer matches the parameters, and may not load")
+        task.warn(f"{paths.spell(state)} no longer matches the parameters, and may not load")
 
 
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:

@@ -134,7 +134,7 @@ def follow(before: Node, after: Node, change: Change) -> Iterator[Change]:
             new_home, new_holder = _holder(after, routes[source])
             new_name = ".".join((routes[source] + path[len(source) :])[len(new_home) :])
             if table_of(new_holder) is None:
-                task.notice(f"{paths.spell(new_home)} has no _metadata to hold module versions")
+                task.warn(f"{paths.spell(new_home)} has no _metadata to hold module versions")
                 drops += [entry] if module and isinstance(change, Move) else []
             elif (target := (*new_home, NAME, new_name or "(empty)")) != entry:
                 (moves if module and isinstance(change, Move) else copies).append((entry, target))

@@ -145,7 +145,7 @@ class _Follower:
         new = [path for path, tensor in parameters.items() if tensor.tie not in ties]
         trained = linking.parameters_in(self.trail.before, self.link.weights)
         if new and (self.link.slots[-1].group or len(trained) != len(self.link.slots)):
-            task.notice(
+            task.warn(
                 f"{paths.spell(self.link.optimizer)} gets no slot for "
                 f"{listed(list(map(paths.spell, new)))}: it is not clear which group would train it"
             )
@@ -261,7 +261,7 @@ def _notice_objects(trail: Trail, root: Node) -> None:
     for at, node in anatomy.parts_of(root):
         is_object = anatomy.is_kind(node, "object") and anatomy.is_optimizer(node)
         if is_object and _changes_layout(trail, root):
-            task.notice(
+            task.warn(
                 f"{paths.spell(at)} is a pickled object, and is left as it is, so it no longer "
                 "fits the model; only an optimizer's `state_dict()` follows"
             )
@@ -279,9 +279,7 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             continue  # the command has edited the optimizer itself
         if not link.choices:
             if _changes_layout(trail, root):
-                task.notice(
-                    f"{label} is left as it is: its slots match no model in this checkpoint"
-                )
+                task.warn(f"{label} is left as it is: its slots match no model in this checkpoint")
             continue
         follower = _Follower(link, trail, root)
         if not follower.homes:
@@ -293,7 +291,7 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             claims = follower.claims()
         except _AmbiguousError as error:
             choices = listed([paths.spell(path) for path in error.args[0]], 3)
-            task.notice(
+            task.warn(
                 f"{label} is left as it is, and may no longer load: it stores no names, and by "
                 f"order and shape the link is ambiguous between {choices}"
             )

@@ -27,7 +27,7 @@ def without_groups(before: Node, root: Node, groups: int, gone: set[int]) -> Ite
             and len(entry.children) == groups
         ]
         if lists and rivals:
-            task.notice(f"if {paths.spell(path)} schedules it, `rm` that group from its lists too")
+            task.warn(f"if {paths.spell(path)} schedules it, `rm` that group from its lists too")
         elif lists:
             task.notice(f"{paths.spell(path)} follows: it no longer lists that group")
             yield Remove(tuple((*at, str(number)) for at in lists for number in sorted(gone)))

@@ -71,7 +71,7 @@ class Restack:
 
     def notice_gaps(self) -> None:
         if gaps := [str(number) for number in range(self.count) if number not in self._new]:
-            task.notice(
+            task.warn(
                 f"{paths.spell(self._stack)} now lacks {listed(gaps)}, so the model will not load "
                 "as it is; `rm --renumber` closes the gaps that it makes"
             )
@@ -90,5 +90,5 @@ class Restack:
             result = [found.get(number, item) for number, item in enumerate(result)]
             new = [str(number) for number in unknown if number not in found]
             if new and any(item != items[0] for item in items):
-                task.notice(f"check {name}: layer {listed(new)} is new to it")
+                task.warn(f"check {name}: layer {listed(new)} is new to it")
         return result

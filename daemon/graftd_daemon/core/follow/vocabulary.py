@@ -69,4 +69,4 @@ def companions(root: Node, change: Resize) -> Iterator[Resize]:
     if names := list(map(paths.spell, followers + wide)):
         task.notice(f"{listed(names)} follows: {change.rows:,} rows")
     if others := [paths.spell(at) for at in alike if weights[at].tie not in ties]:
-        task.notice(f"left with {rows:,} rows, since the names do not say more: {listed(others)}")
+        task.warn(f"left with {rows:,} rows, since the names do not say more: {listed(others)}")
