@@ -1,6 +1,6 @@
 """From a command's words to its parameters, as the command table describes them."""
 
-from graftd.grammar import rejoin_brackets
+from graftd import grammar
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.table import Command, Parameter
@@ -23,6 +23,8 @@ def _value(parameter: Parameter, word: str) -> object:
             raise UsageError(f"{label} takes {kind}, not {word!r}") from None
     if parameter.choices and word not in parameter.choices:
         raise UsageError(f"{label} takes one of {', '.join(parameter.choices)}, not {word!r}")
+    if parameter.word == "text" and not parameter.is_list:
+        return grammar.text(word)
     return word if parameter.word in ("path", "checkpoint", "raw", "code") else paths.unescape(word)
 
 
@@ -62,7 +64,7 @@ def _take_flags(command: Command, words: list[str], params: dict[str, object]) -
 
 def parse(command: Command, words: list[str]) -> dict[str, object]:
     params: dict[str, object] = {}
-    rest = _take_flags(command, rejoin_brackets(words), params)
+    rest = _take_flags(command, grammar.rejoin_brackets(words), params)
     positionals = [parameter for parameter in command.parameters if parameter.is_positional]
     for index, parameter in enumerate(positionals):
         spare = len(rest) - sum(later.required for later in positionals[index + 1 :])

@@ -689,6 +689,12 @@ class Saved(TypedDict):
     file: str
     format: str
     bytes: int
+    dryRun: bool
+    written: list[str]
+    kept: list[str]
+    removed: list[str]
+    leftBehind: list[str]
+    spaceNeeded: int
     session: str
     revision: int
     unsaved: int
@@ -860,10 +866,19 @@ class WaitingEdits(TypedDict):
 
 
 class Written(TypedDict):
-    """`bytes` counts what was written, which leaves out shards that no edit touched."""
+    """`bytes` counts what was written, which leaves out shards that no edit touched.
+
+    The lists hold absolute paths; one that ends in / is a whole folder. `leftBehind` is what the
+    source's folder holds and the destination does not get. A dry run writes 0 bytes."""
 
     notices: list[str]
     warnings: list[str]
     file: str
     format: str
     bytes: int
+    dryRun: bool
+    written: list[str]
+    kept: list[str]
+    removed: list[str]
+    leftBehind: list[str]
+    spaceNeeded: int

@@ -29,7 +29,7 @@ def prepare(console: Console, command: Command, params: Json) -> None:
 
 
 def show(console: Console, command: Command, params: Json, result: Json) -> None:
-    if result.get("dryRun"):
+    if result.get("dryRun") and "effects" in result:
         console.lines(
             [f"would {effect}" for effect in result["effects"]] or ["would change nothing"]
         )

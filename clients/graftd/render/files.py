@@ -11,7 +11,22 @@ if TYPE_CHECKING:
     from graftd.render.console import Console
 
 
+_FATES = {"written": "write", "kept": "keep", "removed": "remove", "leftBehind": "leave behind"}
+
+
+def _show_plan(console: Console, result: Json) -> None:
+    for field, verb in _FATES.items():
+        for path in result[field]:
+            slash = "/" if path.endswith("/") else ""
+            console.write(f"{verb:<14}{console.disk_path(path).rstrip('/')}{slash}")
+    needs = f"{result['format']}, needs {format_size(result['spaceNeeded'])}"
+    console.write(f"would save {console.disk_path(result['file'])} ({needs})")
+
+
 def show_save(console: Console, params: Json, result: Json) -> None:
+    if result.get("dryRun"):
+        _show_plan(console, result)
+        return
     written = f"{result['format']}, {format_size(result['bytes'])} written"
     console.write(f"saved {console.disk_path(result['file'])} ({written})")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.core import selection, task
 from graftd_daemon.core.tree import Located
-from graftd_daemon.formats import opening
+from graftd_daemon.formats import opening, versions
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
@@ -31,6 +31,8 @@ def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -
     known = {} if known is None else known
     if file not in known:
         known[file] = opening.read(file)
+        if (mix := versions.mix_in(known[file])) and (warning := mix.warning()):
+            task.warn(f"in {file}, {warning}")
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
         task.warn(f"{file} is read as it is on disk, without its unsaved edits")
     try:

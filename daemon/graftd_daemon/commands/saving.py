@@ -1,6 +1,6 @@
 """Commands that write files."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from graftd_daemon.commands.shaping import spared_from_cast
 from graftd_daemon.compute.casting import cast
 from graftd_daemon.core import dtypes, ggml, selection, task, tree
 from graftd_daemon.core.changes import rewrite_tied
-from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core.follow import module_metadata, wrappers
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Tensor
 from graftd_daemon.core.tree import Node
@@ -36,14 +36,27 @@ Lossy = Annotated[bool, Flag("--lossy", "leave out values that the format cannot
 Unchecked = Annotated[
     bool, Flag("--ignore-checksums", "copy tensors whose stored checksum is wrong")
 ]
+Preview = Annotated[
+    bool, Flag("-n --dry-run", "list the files and the space needed, and change nothing")
+]
 
 
 class Written(Result, kw_only=True):
-    """`bytes` counts what was written, which leaves out shards that no edit touched."""
+    """`bytes` counts what was written, which leaves out shards that no edit touched.
+
+    The lists hold absolute paths; one that ends in / is a whole folder. `leftBehind` is what the
+    source's folder holds and the destination does not get. A dry run writes 0 bytes.
+    """
 
     file: str
     format: str
     bytes: int
+    dry_run: bool
+    written: list[str]
+    kept: list[str]
+    removed: list[str]
+    left_behind: list[str]
+    space_needed: int
 
 
 class Saved(Written, kw_only=True):
@@ -54,7 +67,12 @@ class Saved(Written, kw_only=True):
     unsaved: int
 
 
-@control("save", "Files", "save", "save pruned.safetensors", "save model/ --shard 2GB")
+def _fields(written: saving.Written, dry_run: bool) -> dict[str, Any]:
+    summary = {"format": written.format, "bytes": written.nbytes, "dry_run": dry_run}
+    return summary | written.files._asdict()
+
+
+@control("save", "Files", "save", "save -n", "save pruned.safetensors", "save model/ --shard 2GB")
 def save(
     call: Call,
     destination: Annotated[str | None, _DESTINATION] = None,
@@ -63,6 +81,7 @@ def save(
     format: Format = None,
     lossy: Lossy = False,
     ignore_checksums: Unchecked = False,
+    dry_run: Preview = False,
 ) -> Saved:
     """Write the checkpoint, atomically: the old file stays whole whatever goes wrong.
 
@@ -71,15 +90,15 @@ def save(
     """
     task.current().verify_checksums = not ignore_checksums
     limit = None if shard is None else parse_size(shard)
-    request = saving.Request(destination, format, limit, force, lossy)
+    request = saving.Request(destination, format, limit, force, lossy, dry_run)
     written, session = saving.save(call.registry, call.client, call.session, request, call.text)
+    history = session.view(call.client)
     return Saved(
-        file=session.path,
-        format=written.format,
-        bytes=written.nbytes,
+        file=written.checkpoint.path if written.checkpoint else written.file,
         session=session.id,
-        revision=session.history.revision,
-        unsaved=session.unsaved_count,
+        revision=history.revision,
+        unsaved=history.state.unsaved_count,
+        **_fields(written, dry_run),
     )
 
 
@@ -113,7 +132,8 @@ def _cast_floats(job: Job, dtype: str) -> None:
         if not isinstance(tensor, Tensor):
             task.notice(f"{job.spell(at)} is {tensor.encoding}, and keeps its dtype")
     targets = tuple(at for at, tensor in floats if isinstance(tensor, Tensor))
-    job.root, job.dtype = rewrite_tied(job.root, targets, convert), dtype
+    job.root = wrappers.restated(job.root, rewrite_tied(job.root, targets, convert))
+    job.dtype = dtype
 
 
 @query(
@@ -143,6 +163,10 @@ def export(
         ),
     ] = False,
     ignore_checksums: Unchecked = False,
+    flat: Annotated[
+        bool, Flag("--flat", "join the keys of nested dicts with dots, as load_state_dict needs")
+    ] = False,
+    dry_run: Preview = False,
 ) -> Written:
     """Write a subtree to another file. The session stays as it is.
 
@@ -156,14 +180,16 @@ def export(
             job.root = simplifying.state_dict(job)
         elif weights_only:
             job.root = simplifying.weights_only(job)
+        if flat:
+            job.root = simplifying.flat(job)
         if dtype is not None:
             _cast_floats(job, dtypes.parse(dtype))
 
     limit = None if shard is None else parse_size(shard)
-    request = saving.Request(destination, format, limit, force, lossy)
+    request = saving.Request(destination, format, limit, force, lossy, dry_run)
     root = subtree(call.root, origin, node)
     written = saving.export(call.registry, call.session, request, origin, root, prepare)
-    return Written(file=written.file, format=written.format, bytes=written.nbytes)
+    return Written(file=written.file, **_fields(written, dry_run))
 
 
 class Location(Result, kw_only=True):

@@ -1,5 +1,6 @@
 """Methods for opening sessions, sharing them, and batching edits."""
 
+import os
 from typing import Annotated
 
 from graftd_daemon.commands.calling import Call
@@ -14,6 +15,7 @@ from graftd_daemon.commands.declaring import (
     service,
 )
 from graftd_daemon.core import task
+from graftd_daemon.formats import parts
 from graftd_daemon.sessions.session import Session
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -38,8 +40,12 @@ def open_session(
     if author:
         call.client.author = paths.printable(author)
     session = call.registry.open(call.client, file, private)
+    name = os.path.basename(session.path)
     for problem in session.checkpoint.problems:
-        task.notice(problem)
+        task.warn(f"{name}: {problem}")
+    if whole := parts.whole_of(session.checkpoint):
+        task.notice(f"{name} is part of a model; open {whole.path} for all of it")
+    session.mention_mix()
     history = session.view(call.client)
     return Opened(
         session=session.id,

@@ -35,7 +35,7 @@ class Job:
 class PlannedFile(NamedTuple):
     nbytes: int  # as counted by `stream`, for the progress bar
     write: Callable[[Output], None]
-    like: str | None = None  # the file that this is a copy of, whose permissions it gets
+    like: str | None = None  # the local file that this is a copy of, and so has its permissions
 
 
 class FolderPlan(NamedTuple):
@@ -46,6 +46,7 @@ class FolderPlan(NamedTuple):
     superseded: list[str]
     whole_folder: bool = True  # false if the checkpoint only lies in the folder, among other files
     amended: tuple[str, ...] = ()  # of `files`, those that keep what they said, so need no -f
+    like: str | None = None  # the local folder that this is a copy of
 
 
 Plan = PlannedFile | FolderPlan

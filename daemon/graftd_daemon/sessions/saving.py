@@ -1,29 +1,26 @@
 """Save and export: where to, in which format, and whether it may replace what is there."""
 
+import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from graftd_daemon.core import task
 from graftd_daemon.core.tree import Node
-from graftd_daemon.formats import opening, table, writing
+from graftd_daemon.formats import inventory, opening, table, versions, writing
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
+from graftd_daemon.formats.inventory import Inventory
 from graftd_daemon.formats.planning import Job
+from graftd_daemon.sessions import refusals
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session
-from graftd_daemon.storage.sources import Stamp, stamp_at
-from graftd_protocol.errors import (
-    ConflictError,
-    ExistsError,
-    SourceChangedError,
-    UnsavedError,
-    UsageError,
-)
+from graftd_daemon.storage.sources import Stamp
+from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
-from graftd_protocol.units import counted, listed
+from graftd_protocol.units import listed
 
 # Two batches that save over each other's files would otherwise wait for each other for ever.
 _PATIENCE_SECONDS = 5
@@ -35,6 +32,7 @@ class Request(NamedTuple):
     shard_bytes: int | None = None
     force: bool = False
     lossy: bool = False
+    dry_run: bool = False
 
 
 class Written(NamedTuple):
@@ -42,6 +40,7 @@ class Written(NamedTuple):
     format: str
     nbytes: int
     checkpoint: Checkpoint | None
+    files: Inventory
 
 
 def _target(session: Session, request: Request, root: Node, origin: Path) -> tuple[Format, Job]:
@@ -87,34 +86,6 @@ def _target(session: Session, request: Request, root: Node, origin: Path) -> tup
     return target, job
 
 
-def _refuse_if_others_have_edits(
-    registry: Registry, session: Session, destination: str, replaced: list[str]
-) -> None:
-    registry.at(destination)
-    stamps = set(map(stamp_at, replaced))
-    for other in registry.sessions:
-        if other is session or other.private or not other.unsaved_count:
-            continue
-        sources = other.checkpoint.sources
-        if other.path == destination or any(
-            s.stamp in stamps or s.path in replaced for s in sources
-        ):
-            raise UnsavedError(
-                f"{other.path} has {counted(other.unsaved_count, 'unsaved edit')} in another "
-                "session; `save` or `revert` them there first"
-            )
-
-
-def _check_own_file(session: Session, force: bool) -> None:
-    for source in session.checkpoint.sources:
-        source.check()
-        if not force and stamp_at(source.path) not in (None, source.stamp):
-            raise SourceChangedError(
-                f"{source.path} changed on disk after it was opened; `reload` replays your edits "
-                "on the new file, `save DEST` keeps both, and `save -f` replaces it"
-            )
-
-
 def _write(
     registry: Registry, session: Session, request: Request, target: Format, job: Job
 ) -> Written:
@@ -123,27 +94,12 @@ def _write(
         raise ConflictError(session.conflict)
     for source in session.checkpoint.sources:
         source.check()
+    harms = refusals.harms_of(session, job, target.name)
     plan = writing.make_plan(job, target, request.lossy)
 
     def guard() -> None:
         replaced = writing.replaced_paths(plan, destination)
-        _refuse_if_others_have_edits(registry, session, destination, replaced)
-        own_files = {source.path for source in session.checkpoint.sources}
-        if is_own and not job.exporting:
-            _check_own_file(session, request.force)
-        elif is_own or not own_files.isdisjoint(replaced):
-            raise UsageError(f"{destination} is this session's own file; `save` writes that")
-        elif replaced and not request.force:
-            names = listed([os.path.basename(path) for path in replaced])
-            what = (
-                f"{destination} already holds {names}"
-                if os.path.isdir(destination)
-                else f"{destination} already exists"
-            )
-            raise ExistsError(f"{what}; add -f to overwrite")
-        for path in () if request.force else replaced:
-            if os.path.exists(path) and not os.access(path, os.W_OK):
-                raise ExistsError(f"{path} is read-only; add -f to overwrite")
+        refusals.check(registry, session, job, replaced, harms, request.force)
 
     def before_commit(stamps: dict[str, Stamp]) -> None:
         guard()  # again, since writing may have taken minutes
@@ -151,8 +107,16 @@ def _write(
             session.note_save({os.path.basename(name): stamp for name, stamp in stamps.items()})
 
     guard()
-    nbytes, checkpoint = writing.execute(plan, destination, before_commit, not job.exporting)
-    return Written(destination, target.name, nbytes, checkpoint)
+    for harm in harms:
+        task.warn(harm.text)
+    session.mention_mix()
+    files = inventory.of(job, plan)
+    if request.dry_run:
+        return Written(destination, target.name, 0, None, files)
+    nbytes, checkpoint = writing.execute(plan, destination, before_commit, read_back=True)
+    if not job.origin:
+        inventory.mention_left_behind(files)
+    return Written(destination, target.name, nbytes, checkpoint, files)
 
 
 def export(
@@ -181,34 +145,67 @@ def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool)
         task.notice(f"there were no edits to save here; there are some in {listed(waiting)}")
 
 
+@contextmanager
+def _after_commit(consequence: str) -> Iterator[None]:
+    """The files are in place, so whatever fails now is a warning, and the save succeeded."""
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger(__name__).exception("after a save's commit")
+        task.warn(f"the save is complete, but {consequence}: {error}")
+
+
+def _mention_repair(old: Checkpoint, new: Checkpoint) -> None:
+    """The note that the open gave is still on the screen."""
+    if old.problems and not new.problems:
+        task.notice(f"what was noted on opening does not apply to the saved {new.path}")
+
+
+def _leave_saved(client: Client, session: Session, file: str) -> None:
+    """Take the client's edits out of a session, now that another file holds them."""
+    history = session.view(client)
+    try:
+        if {record.author for record in history.unsaved} == {client.author}:
+            if batch := session.batch_of(client):
+                batch.one_step = False
+            session.commit(client, history.reverted(client.author, f"revert: saved as {file}"))
+    finally:
+        session.end(client, keep=True)
+
+
 def save(
     registry: Registry, client: Client, session: Session, request: Request, command: str
 ) -> tuple[Written, Session]:
     """Write the client's view. Returns the session that it is in afterwards. Needs the turn."""
-    history = session.settled_view(client)
+    history = session.view(client) if request.dry_run else session.settled_view(client)
     target, job = _target(session, request, history.root, ())
     others = sorted({record.author for record in history.unsaved} - {client.author})
+    new = session
     with ExitStack() as stack:
         neighbour = None if session.private else registry.at(job.destination)
         if neighbour is not None and neighbour is not session:
             stack.enter_context(neighbour.changing(client, _PATIENCE_SECONDS))
         written = _write(registry, session, request, target, job)
-        assert written.checkpoint is not None
         if others:
             task.notice(f"this save includes edits by {listed(others)}")
-        if written.checkpoint.path == session.path:
-            _mention_edits_nearby(registry, session, bool(history.state.unsaved))
-            session.adopt_save(client, written.checkpoint, session, command, bool(job.lost))
+        if request.dry_run:
             return written, session
-        new = registry.open(client, written.checkpoint.path, session.private, written.checkpoint)
-        with new.changing(client):
-            if not new.unsaved_count:
-                new.adopt_save(client, written.checkpoint, session, command, bool(job.lost))
-    if history.state.unsaved and not others:
-        reverted = history.reverted(client.author, f"revert: saved as {written.file}")
-        if batch := session.batch_of(client):
-            batch.one_step = False
-        session.commit(client, reverted)
-    session.end(client, keep=True)
-    registry.leave(client, session)
+        saved, lossy = written.checkpoint, bool(job.lost)
+        assert saved is not None
+        _mention_repair(job.source, saved)
+        if saved.path == session.path:
+            with _after_commit("the session could not tidy up"):
+                session.adopt_save(client, saved, session, command, lossy)
+                versions.mark_partial_save(job.source, saved)
+                _mention_edits_nearby(registry, session, bool(history.state.unsaved))
+            return written, session
+        with _after_commit(f"{saved.path} could not be opened"):
+            new = registry.open(client, saved.path, session.private, saved)
+            with new.changing(client):
+                if not new.unsaved_count:
+                    new.adopt_save(client, saved, session, command, lossy)
+    if new is not session:
+        with _after_commit(f"the session of {session.path} is as it was before this command"):
+            _leave_saved(client, session, written.file)
+        registry.leave(client, session)
     return written, new

@@ -10,7 +10,7 @@ from graftd_daemon.compute.residency import Residency
 from graftd_daemon.core import history as histories
 from graftd_daemon.core import task
 from graftd_daemon.core.history import History, Record
-from graftd_daemon.formats import opening
+from graftd_daemon.formats import opening, versions
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import replaying
 from graftd_daemon.sessions.clients import Client
@@ -92,6 +92,8 @@ class Session:
         # Set while recovered edits do not fit the file. The tree is then the file's own.
         self.reloads = 0
         self.conflict: str | None = None
+        self.mix = versions.mix_in(checkpoint)
+        self._mix_is_accepted = False
         self._announce = announce
         self._batch: Batch | None = None
         self._journal = None if private else Journal(session_id, checkpoint, 0)
@@ -103,6 +105,15 @@ class Session:
     @property
     def is_stale(self) -> bool:
         return self.conflict is not None or not self.checkpoint.is_current
+
+    @property
+    def mix_warning(self) -> str | None:
+        """Why the checkpoint's files may be of two versions, if they may."""
+        return self.mix.warning() if self.mix and not self._mix_is_accepted else None
+
+    def mention_mix(self) -> None:
+        if warning := self.mix_warning:
+            task.warn(warning)
 
     def batch_of(self, client: Client) -> Batch | None:
         batch = self._batch
@@ -203,15 +214,19 @@ class Session:
             history.root,
             history.saved_as(checkpoint.root, client.author, command, lossy=lossy),
         )
-        if self._journal:
-            self._journal.restart(checkpoint, saved.revision, written, source._journal)
-        if source is not self:
-            self.residency.unload()
-        elif self.residency.blocks():
-            self.residency.carry_over(twins(written, checkpoint.root))
-        self.checkpoint, self.conflict = checkpoint, None
         start = self.history if source is self else history
-        self._become(saved, saved.since(start), client, moves_between(start, saved))
+        try:
+            if self._journal:
+                self._journal.restart(checkpoint, saved.revision, written, source._journal)
+            if source is not self:
+                self.mix = None
+                self.residency.unload()
+            elif self.residency.blocks():
+                self.residency.carry_over(twins(written, checkpoint.root))
+        finally:
+            # Edits that stayed unsaved here would be made a second time by the next reload.
+            self.checkpoint, self.conflict = checkpoint, None
+            self._become(saved, saved.since(start), client, moves_between(start, saved))
 
     def refresh(self, client: Client) -> Error | None:
         """Follow a file that was rewritten, if no edit is at stake. Returns why that failed."""
@@ -227,11 +242,20 @@ class Session:
         return None
 
     def reload(self, client: Client | None, author: str, skip_conflicts: bool = False) -> None:
-        """Read the file again and replay the unsaved edits on it. Needs the turn."""
+        """Read the file again and replay the unsaved edits on it. Needs the turn.
+
+        A client that asks for this when nothing has changed accepts the files as one version.
+        """
+        accepts = client is not None and self.checkpoint.is_current
         checkpoint = opening.read(self.path)
         if not checkpoint.is_current:
             raise SourceChangedError(f"{self.path} is still being written; try again in a moment")
+        mix = versions.mix_after(self.checkpoint, checkpoint, self.mix)
         self._rebase(client, checkpoint, author, skip_conflicts)
+        if mix is not self.mix:
+            self.mix, self._mix_is_accepted = mix, False
+        self.mention_mix()
+        self._mix_is_accepted |= accepts
 
     def _rebase(
         self, client: Client | None, checkpoint: Checkpoint, author: str, skip: bool

@@ -12,6 +12,7 @@ from graftd_daemon.core.tensors import Shape
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.pickles import opcodes
+from graftd_daemon.formats.pickles.echo import Echo
 from graftd_daemon.formats.pickles.emitting import Emitter
 from graftd_daemon.formats.pickles.opcodes import Call, Pairs
 from graftd_daemon.formats.pickles.recognising import name_of
@@ -20,6 +21,10 @@ from graftd_protocol.errors import FormatError
 NAME = signatures.DCP_INDEX
 _MODULE = "torch.distributed.checkpoint.metadata"
 _SIZE = Symbol("torch", "Size")
+_CHUNK_FIELDS = {
+    *("offsets", "sizes", "fqn", "index", "offset"),
+    *("relative_path", "length", "transform_descriptors"),
+}
 
 Keys = tuple[str | int, ...]
 
@@ -45,6 +50,24 @@ class Item(NamedTuple):
     dtype: str | None = None
     shape: Shape = ()
     requires_grad: bool = False
+    extras: tuple[tuple[str, Any], ...] = ()  # the fields that graftd does not know, as read
+
+
+class Extras(NamedTuple):
+    """What the index holds besides its items, such as Megatron's `mcore_data`."""
+
+    kind: Symbol = Symbol(_MODULE, "Metadata")
+    fields: tuple[tuple[str, Any], ...] = ()
+    unkept: frozenset[str] = frozenset()  # unknown fields of chunks, which a save may cut anew
+
+    @property
+    def foreign(self) -> list[str]:
+        """The names of the fields that are not torch's own."""
+        return [name for name, raw in self.fields if name != "storage_meta" and raw is not None]
+
+    def keys_of(self, field: str) -> list[str]:
+        raw = dict(self.fields)[field]
+        return list(_by_name(raw)) if type(raw) is Pairs else []
 
 
 def _pairs(raw: Any) -> Iterator[tuple[Any, Any]]:
@@ -58,6 +81,21 @@ def _fields(raw: Call) -> dict[str, Any]:
 
 def _by_name(raw: Pairs) -> dict[str, Any]:
     return {key: value for key, value in _pairs(raw) if type(key) is str}
+
+
+def _others(fields: dict[str, Any], *known: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, raw) for name, raw in fields.items() if name not in known)
+
+
+def _extras(root: Call) -> Extras:
+    fields = _fields(root)
+    records = list(fields["storage_data"].items)
+    for item in _by_name(fields["state_dict_metadata"]).values():
+        records += _fields(item).get("chunks", ()) if type(item.state) is Pairs else ()
+    unkept = {name for record in records for name in record.state.items[::2]} - _CHUNK_FIELDS
+    others = _others(fields, "state_dict_metadata", "planner_data", "storage_data", "version")
+    is_class = root.opcode == "newobj" and type(root.function) is Symbol
+    return Extras(root.function if is_class else Extras().kind, others, frozenset(map(str, unkept)))
 
 
 def _counts(raw: Any) -> Shape:
@@ -102,25 +140,39 @@ def _item(name: str, raw: Call, keys: Keys, places: dict[tuple[str, Shape | None
         raise FormatError(f"{name} has the dtype {state[0].name}, which graftd cannot read here")
     boxes = [(_counts(c["offsets"]), _counts(c["sizes"])) for c in map(_fields, fields["chunks"])]
     pieces = [Piece(at, sizes, place(at)) for at, sizes in dict.fromkeys(boxes) if 0 not in sizes]
-    return Item(name, keys, pieces, state[0].name, _counts(fields["size"]), state[2] is True)
+    shape, extras = _counts(fields["size"]), _others(fields, "properties", "size", "chunks")
+    return Item(name, keys, pieces, state[0].name, shape, state[2] is True, extras)
 
 
-def read(data: Data) -> list[Item]:
+def read(data: Data) -> tuple[list[Item], Extras]:
     root = opcodes.load(data).root
     try:
         fields = _fields(root)
         places = _places(fields["storage_data"])
         planned = fields.get("planner_data")
         nesting = _by_name(planned) if type(planned) is Pairs else {}
-        return [
+        items = [
             _item(name, raw, tuple(nesting.get(name, (name,))), places)
             for name, raw in _by_name(fields["state_dict_metadata"]).items()
         ]
+        return items, _extras(root)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise FormatError(f"{NAME} is damaged, or is not a distributed checkpoint's") from None
 
 
 class _Writer(Emitter):
+    def __init__(self) -> None:
+        super().__init__(4)
+        self._echo = Echo(self)
+
+    def as_read(self, fields: tuple[tuple[str, Any], ...]) -> None:
+        for name, raw in fields:
+            self.common_text(name)
+            try:
+                self._echo.emit(raw)
+            except RecursionError:
+                raise FormatError(f"{name} in {NAME} is nested too deeply to be written") from None
+
     @contextmanager
     def mapping(self) -> Iterator[None]:
         self.out += op.EMPTY_DICT + op.MARK
@@ -153,6 +205,7 @@ class _Writer(Emitter):
 
     def tensor(self, item: Item, dtype: str) -> None:
         with self.instance("TensorStorageMetadata", size=item.shape):
+            self.as_read(item.extras)
             self.common_text("properties")
             self.new("TensorProperties")
             self.out += op.MARK
@@ -180,9 +233,10 @@ class _Writer(Emitter):
             )
 
 
-def dump(items: list[Item]) -> Iterator[bytes | memoryview]:
-    writer = _Writer(4)
-    with writer.instance("Metadata", storage_meta=None, version="1.0.0"):
+def dump(items: list[Item], extras: Extras) -> Iterator[bytes | memoryview]:
+    writer = _Writer()
+    with writer.instance(extras.kind.name, extras.kind.module, version="1.0.0"):
+        writer.as_read(tuple(({"storage_meta": None} | dict(extras.fields)).items()))
         writer.text("state_dict_metadata")
         with writer.mapping():
             for item in items:

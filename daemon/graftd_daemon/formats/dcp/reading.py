@@ -15,6 +15,7 @@ from graftd_daemon.formats.checkpoint import Candidate, Checkpoint, inside
 from graftd_daemon.formats.dcp import index
 from graftd_daemon.formats.dcp.chunks import DcpChunk, Sharded, check_tiling, read_record
 from graftd_daemon.formats.dcp.index import Item
+from graftd_daemon.formats.planning import Job
 from graftd_daemon.storage.sources import SourceFile, truncated
 from graftd_protocol.errors import FormatError
 from graftd_protocol.units import counted, listed
@@ -27,6 +28,7 @@ class Layout(NamedTuple):
     files: dict[str, SourceFile]
     tensors: dict[Sharded, Item]
     values: dict[object, tuple[Node, Item]]  # those that are pickled whole, by `mark`
+    extras: index.Extras = index.Extras()
 
 
 def mark(value: Value | None) -> object:
@@ -93,8 +95,8 @@ def _nest(level: dict[Any, Any] | Node) -> Node:
 def read(candidate: Candidate) -> Checkpoint:
     folder = candidate.path if candidate.is_folder else os.path.dirname(candidate.path)
     entry = candidate.beside(os.path.join(folder, index.NAME)).file
-    items = index.read(entry.extent())
-    layout = Layout(folder, _open_files(candidate, folder, items), {}, {})
+    items, extras = index.read(entry.extent())
+    layout = Layout(folder, _open_files(candidate, folder, items), {}, {}, extras)
     top: dict[Any, Any] = {}
     for item in items:
         level = top
@@ -103,4 +105,11 @@ def read(candidate: Candidate) -> Checkpoint:
         if not isinstance(level, dict) or item.keys[-1] in level:
             raise FormatError(f"{index.NAME} puts {item.name} in the place of another value")
         level[item.keys[-1]] = _node(item, layout)
-    return Checkpoint(_nest(top), "dcp", candidate.path, (entry, *layout.files.values()), layout)
+
+    def portable(job: Job) -> Node:
+        if extras.foreign and not job.origin:
+            task.notice(f"this format does not keep {listed(extras.foreign)} of {index.NAME}")
+        return job.root
+
+    sources = entry, *layout.files.values()
+    return Checkpoint(_nest(top), "dcp", candidate.path, sources, layout, portable=portable)

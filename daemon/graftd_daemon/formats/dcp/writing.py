@@ -18,15 +18,18 @@ from graftd_daemon.core.data import verify
 from graftd_daemon.core.tensors import Encoded, Shape, Tensor, dense
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats import flattening, simplifying, torch_zip
+from graftd_daemon.formats import flattening, side_files, simplifying, torch_zip
 from graftd_daemon.formats.dcp import index
 from graftd_daemon.formats.dcp.chunks import Sharded
 from graftd_daemon.formats.dcp.index import Item, Keys, Piece, Place
 from graftd_daemon.formats.dcp.reading import Layout, mark
+from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
 from graftd_daemon.storage.output import Output
+from graftd_protocol import urls
 from graftd_protocol.errors import Error, UsageError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
 
 _CHUNK_BYTES = 256 << 20  # a rank loads every chunk that it needs a part of whole
 _FILE_BYTES = 4 << 30
@@ -172,6 +175,42 @@ def _state_dict(job: Job) -> Node:
     return simplifying.state_dict(job)
 
 
+def _with_extras(old: Layout, items: list[Item]) -> list[Item]:
+    """Keep the fields that graftd does not know, and say where an edit may have outdated them."""
+    before = {item.name: item for item in old.tensors.values()}
+    now = {item.name: item for item in items}
+    changed = {
+        name
+        for name, was in before.items()
+        if name not in now or (now[name].dtype, now[name].shape) != (was.dtype, was.shape)
+    }
+    for field in old.extras.foreign:
+        if stale := [name for name in old.extras.keys_of(field) if name in changed]:
+            task.warn(f"{field} in {index.NAME} is kept, and describes {listed(stale)} as it was")
+    unkept = {field for name in changed for field, _ in before[name].extras} | old.extras.unkept
+    if unkept:
+        task.warn(f"fields of {index.NAME} that cannot be kept: {listed(sorted(unkept))}")
+    return [
+        item._replace(extras=before[item.name].extras)
+        if item.name in before and item.name not in changed
+        else item
+        for item in items
+    ]
+
+
+def _companions(job: Job, old: Layout) -> dict[str, PlannedFile]:
+    """The folder's other files, such as the `common.pt` that Megatron cannot load without."""
+    if urls.is_url(old.folder):
+        task.warn("only the index and its chunks are copied from a server, and no other files")
+        return {}
+    return side_files.copies(
+        old.folder,
+        job.destination,
+        (),
+        lambda name: name in old.files or companions.is_weights(name),
+    )
+
+
 def plan(job: Job) -> FolderPlan:
     details = job.source.details
     old = details if isinstance(details, Layout) else Layout("", {}, {}, {})
@@ -192,8 +231,13 @@ def plan(job: Job) -> FolderPlan:
     kept = _untouched_files(old, records) if is_own else set()
     groups = _grouped([r for r in records if r.item.pieces[r.number].place.file not in kept])
     names = (name for n in itertools.count() if (name := f"__{n}_0.distcp") not in kept)
-    files = {name: _data_file(name, group) for group, name in zip(groups, names, strict=False)}
-    files[index.NAME] = PlannedFile(0, lambda output: output.write_chunks(index.dump(items)))
+    is_whole = old is details and not job.origin
+    files = _companions(job, old) if is_whole and folder != old.folder else {}
+    files |= {name: _data_file(name, group) for group, name in zip(groups, names, strict=False)}
+    items = _with_extras(old, items) if is_whole else items
+    extras = old.extras if is_whole else index.Extras()
+    files[index.NAME] = PlannedFile(0, lambda out: out.write_chunks(index.dump(items, extras)))
     present = os.listdir(folder) if os.path.isdir(folder) else []
     stale = old.files if is_own else [name for name in present if name.endswith(".distcp")]
-    return FolderPlan(folder, files, sorted(set(stale) - kept - set(files)))
+    like = old.folder if is_whole and not urls.is_url(old.folder) else None
+    return FolderPlan(folder, files, sorted(set(stale) - kept - set(files)), like=like)

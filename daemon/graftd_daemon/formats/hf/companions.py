@@ -9,7 +9,7 @@ from graftd_daemon.core import keys, task, tree
 from graftd_daemon.core.editing import Edit
 from graftd_daemon.core.follow.anatomy import CONFIG
 from graftd_daemon.core.follow.config import updates
-from graftd_daemon.formats import signatures
+from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, read_index, read_json
 from graftd_daemon.formats.planning import Job, PlannedFile
@@ -22,8 +22,13 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|tf_model|flax_model|rust_model)"
     r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
 )
+_DISTRIBUTED = re.compile(r"[^/]*\.distcp|\.metadata")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
-_NOT_THE_MODEL = (".git", ".cache", ".graftd-")
+
+
+def is_weights(name: str) -> bool:
+    """Whether a file of a model folder holds weights, in any of the forms that it can have."""
+    return bool(_WEIGHTS.fullmatch(name)) or bool(_DISTRIBUTED.fullmatch(name))
 
 
 def folder_of(source: Checkpoint) -> str | None:
@@ -60,15 +65,6 @@ def json_file(value: object) -> PlannedFile:
     return PlannedFile(0, lambda output: output.write(text))
 
 
-def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
-    """A copy, not a hard link: whatever later overwrote one file in place would change both."""
-    return PlannedFile(
-        file.size if file else os.path.getsize(path),
-        lambda output: output.copy((file or SourceFile(path)).extent(), path),
-        like=path,
-    )
-
-
 def stored_config(source: Checkpoint) -> dict[str, Any] | None:
     near, folder = _remote_folder(source) or Candidate(source.path), folder_of(source)
     try:
@@ -85,7 +81,7 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
         stale := updates(config, edit.trail, edit.root)
     ):
         names = listed([path[-1] for path in stale])
-        task.notice(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
+        task.warn(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
 
 
 def notice_stale_optimizer(job: Job, folder: str) -> None:
@@ -97,7 +93,7 @@ def notice_stale_optimizer(job: Job, folder: str) -> None:
             for root in (job.source.root, job.root)
         )
         if old != new:
-            task.notice(f"{listed(names)} is as it was, and may not fit the edited weights")
+            task.warn(f"{listed(names)} is as it was, and may not fit the edited weights")
 
 
 def config_of(job: Job) -> dict[str, Any] | None:
@@ -127,22 +123,10 @@ def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
         others = remote.other_files(
             lambda name: os.path.join(folder, name) not in own and not _WEIGHTS.fullmatch(name)
         )
-        return {name: copied(file.path, file) for name, file in others.items()}
-    files, stale = {}, []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith(_NOT_THE_MODEL) and os.path.join(parent, name) != job.destination
-        ]
-        for name in names:
-            path = os.path.join(parent, name)
-            if path in own or name.startswith(".graftd-") or not os.path.isfile(path):
-                continue
-            if parent == folder and _WEIGHTS.fullmatch(name):
-                stale.append(name)
-            else:
-                files[os.path.relpath(path, folder)] = copied(path)
-    if stale:
-        task.notice(f"other copies of the weights were left behind: {listed(sorted(stale))}")
-    return files
+        return {name: side_files.copied(file.path, file) for name, file in others.items()}
+    return side_files.copies(
+        folder,
+        job.destination,
+        job.source.sources,
+        lambda name: os.path.join(folder, name) in own or is_weights(name),
+    )

@@ -88,6 +88,16 @@ def read_shard(folder: str, name: str, near: Candidate | None = None) -> Shard:
         raise type(error)(f"{name}: {error}") from None
 
 
+def _differing_steps(shards: list[Shard]) -> list[str]:
+    """Some trainers write the step into every shard's metadata."""
+    for key in ("step", "global_step", "iteration", "epoch"):
+        homes = {s.metadata[key]: s.name for s in shards if s.metadata and key in s.metadata}
+        if len(homes) > 1:
+            steps = listed([f"{name} has {key} {value}" for value, name in homes.items()], 3)
+            return [f"the shards may be of two versions: {steps}"]
+    return []
+
+
 def _read_shards(
     near: Candidate, folder: str, listing: dict[str, list[str]]
 ) -> tuple[list[Shard], list[str]]:
@@ -118,7 +128,7 @@ def _read_shards(
             problems.append(
                 f"{shard.name} holds {listed(extra)}, which the index does not put there"
             )
-    return shards, problems
+    return shards, problems + _differing_steps(shards)
 
 
 def _entry_file(candidate: Candidate) -> tuple[str, str]:

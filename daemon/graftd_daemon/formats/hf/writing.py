@@ -19,6 +19,7 @@ from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, Shard
 from graftd_daemon.formats.pickles.tensor_dumping import can_dump
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
+from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
@@ -144,7 +145,7 @@ def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) 
     old += [name for name in entries if name.removesuffix(_INDEX) == entry.removesuffix(_INDEX)]
     names = {name for first in old for name in companions.weight_files(folder, first)}
     if others := [name for name in usual if name not in names | kept]:
-        task.notice(f"{listed(others)} is still in the folder, and has not been updated")
+        task.warn(f"{listed(others)} is still in the folder, and has not been updated")
     return sorted(names - kept, key=lambda name: (not name.endswith(_INDEX), name))
 
 
@@ -206,4 +207,6 @@ def plan(job: Job) -> FolderPlan:
         ):
             files[entry] = companions.json_file(index)
     own_entry = source.entry if source and own else None
-    return FolderPlan(folder, files, _superseded(folder, entry, {*groups, entry}, own_entry))
+    superseded = _superseded(folder, entry, {*groups, entry}, own_entry)
+    like = origin if origin and not urls.is_url(origin) else None
+    return FolderPlan(folder, files, superseded, like=like)

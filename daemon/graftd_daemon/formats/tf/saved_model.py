@@ -4,11 +4,11 @@ import os
 
 from graftd_daemon.core import task
 from graftd_daemon.core.follow import conventions
+from graftd_daemon.formats import side_files
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.tf import bundle, checkpoints, locating, naming
 from graftd_daemon.storage import commit
-from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError, UsageError
 
@@ -31,25 +31,11 @@ def read(candidate: Candidate) -> Checkpoint:
     return Checkpoint(root, "saved-model", folder, tuple(files))
 
 
-def _companion(path: str, held: dict[str, SourceFile]) -> PlannedFile:
-    def write(output: Output) -> None:
-        output.copy((held.get(path) or SourceFile(path)).extent(), path)
-
-    return PlannedFile(os.path.getsize(path), write)
-
-
-def _companions(source: Checkpoint) -> dict[str, PlannedFile]:
-    held = {file.path: file for file in source.sources}
-    paths = []
-    for name in locating.names_in(source.path):
-        path = os.path.join(source.path, name)
-        if name.startswith("assets") or name == "debug":
-            paths += [os.path.join(top, file) for top, _, files in os.walk(path) for file in files]
-        elif name.endswith((".pb", ".pbtxt")):
-            paths.append(path)
-    return {
-        os.path.relpath(p, source.path): _companion(p, held) for p in paths if os.path.isfile(p)
-    }
+def _companions(job: Job) -> dict[str, PlannedFile]:
+    source = job.source
+    return side_files.copies(
+        source.path, job.destination, source.sources, lambda name: name.startswith(_PREFIX + ".")
+    )
 
 
 def plan(job: Job) -> FolderPlan:
@@ -63,7 +49,7 @@ def plan(job: Job) -> FolderPlan:
         raise UsageError(f"that would break the SavedModel: its graph {misfit}")
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise UsageError(f"{folder} is a file, so it cannot become a folder")
-    files = {} if folder == job.source.path else _companions(job.source)
+    files = {} if folder == job.source.path else _companions(job)
     files |= bundle.plan(_PREFIX, checkpoints.variables_of(job)[0])
     if os.path.exists(os.path.join(job.source.path, "fingerprint.pb")):
         task.notice("fingerprint.pb is kept, so it still identifies the model as it was exported")
@@ -73,4 +59,6 @@ def plan(job: Job) -> FolderPlan:
     if folder != job.source.path:
         others = (*_GRAPHS, "fingerprint.pb", "keras_metadata.pb")
         former += [name for name in others if os.path.isfile(os.path.join(folder, name))]
-    return FolderPlan(folder, files, [name for name in former if name not in files])
+    return FolderPlan(
+        folder, files, [name for name in former if name not in files], like=job.source.path
+    )

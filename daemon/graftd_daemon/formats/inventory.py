@@ -1,0 +1,64 @@
+"""What a plan does to each file: write it, keep it, remove it, or leave it behind."""
+
+import os
+from typing import NamedTuple
+
+from graftd_daemon.core import task
+from graftd_daemon.formats import side_files, table, versions, writing
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.planning import FolderPlan, Job, Plan
+from graftd_protocol import urls
+from graftd_protocol.units import listed
+
+
+class Inventory(NamedTuple):
+    """All paths are absolute. One that stands for a whole subfolder ends in a slash."""
+
+    written: list[str]
+    kept: list[str]  # at the destination, as they are
+    removed: list[str]
+    left_behind: list[str]  # in the source's folder, and not copied
+    space_needed: int
+
+
+def _own_folder(checkpoint: Checkpoint) -> str | None:
+    """The folder on disk that a checkpoint consists of, as opposed to one that it lies in."""
+    if urls.is_url(checkpoint.path) or not table.named(checkpoint.format).writes_folders:
+        return None
+    return checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path)
+
+
+def _left_behind(job: Job, plan: FolderPlan) -> list[str]:
+    folder = plan.like or _own_folder(job.source)
+    if folder is None or job.destination in (folder, job.source.path):
+        return []
+    weights = [job.source.sources[0], *versions.value_files(job.source)]
+    carried = {job.destination, *(file.path for file in weights)}
+    carried |= {os.path.join(folder, name) for name in plan.files if plan.whole_folder}
+    return side_files.others(folder, carried)
+
+
+def of(job: Job, plan: Plan) -> Inventory:
+    """List a plan's files, before it is carried out."""
+    space = writing.space_needed(plan)
+    if not isinstance(plan, FolderPlan):
+        folder, name = os.path.split(job.destination)
+        plan = FolderPlan(folder, {name: plan}, [], whole_folder=False)
+    written = [os.path.join(plan.folder, name) for name in plan.files]
+    superseded = (os.path.join(plan.folder, name) for name in plan.superseded)
+    removed = list(filter(os.path.lexists, superseded))
+    touched = {*written, *removed}
+    if plan.whole_folder:
+        kept = side_files.others(plan.folder, touched)
+    elif job.destination == job.source.path:
+        kept = [file.path for file in job.source.sources if file.path not in touched]
+    else:
+        kept = []
+    return Inventory(written, kept, removed, _left_behind(job, plan), space)
+
+
+def mention_left_behind(files: Inventory) -> None:
+    if files.left_behind:
+        folder = os.path.commonpath([os.path.dirname(p.rstrip("/")) for p in files.left_behind])
+        names = [path.removeprefix(folder).lstrip("/") for path in files.left_behind]
+        task.notice(f"left behind in {folder}: {listed(names, 20)}")

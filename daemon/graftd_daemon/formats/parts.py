@@ -1,0 +1,90 @@
+"""One file of a larger model, opened by itself: what it is a part of, and what would break that."""
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+from graftd_daemon.core import task, tree
+from graftd_daemon.core.tensors import Shape
+from graftd_daemon.formats import flattening, opening
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.planning import Job
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol import urls
+from graftd_protocol.errors import Error
+from graftd_protocol.units import listed
+
+_SHARD_FORMATS = ("safetensors", "torch", "torch-legacy")
+
+
+class Whole(NamedTuple):
+    path: str  # what to open instead
+    keys: list[str]  # those that its index expects in the part
+
+
+def whole_of(checkpoint: Checkpoint) -> Whole | None:
+    """The sharded model whose index lists this file."""
+    if checkpoint.format not in _SHARD_FORMATS or urls.is_url(checkpoint.path):
+        return None
+    folder, name = os.path.split(checkpoint.path)
+    try:
+        indexes = sorted(n for n in os.listdir(folder) if ".index." in n and n.endswith(".json"))
+    except OSError:
+        return None
+    for index in indexes:
+        from graftd_daemon.formats.hf.reading import read_index
+
+        path = os.path.join(folder, index)
+        try:
+            listing = read_index(SourceFile(path))[1]
+        except Error:
+            continue
+        if name in listing:
+            return Whole(opening.canonical(path), listing[name])
+    return None
+
+
+def _shapes(job: Job) -> dict[str, Shape]:
+    with task.Task().running():  # the save's own plan gives the notices
+        table = flattening.flatten(dataclasses.replace(job, lost=[]), lambda _: True)
+    return {entry.key: entry.tensor.shape for entry in table}
+
+
+def _split_gguf_breakage(job: Job) -> tuple[str, str] | None:
+    from graftd_daemon.formats.gguf import metadata
+
+    table = job.source.root.children[metadata.NAME]
+    if (metadata.integer(dict(table.children), "split.count") or 1) == 1:
+        return None
+    old, new = (len(list(tree.tensors(root))) for root in (job.source.root, job.root))
+    if old == new:
+        return None
+    return (
+        f"{os.path.basename(job.destination)} is one file of a split model, whose count of tensors "
+        f"expects {old:,} here and would find {new:,}",
+        "Join the files with `llama-gguf-split --merge` and edit the result",
+    )
+
+
+def breakage(job: Job, format: str) -> tuple[str, str] | None:
+    """Say how a save in place would break the model that the file is a part of, and what to do."""
+    if job.source.format == "gguf":
+        return _split_gguf_breakage(job)
+    whole = whole_of(job.source)
+    if whole is None:
+        return None
+    old, new = _shapes(dataclasses.replace(job, root=job.source.root)), _shapes(job)
+    if (format == "safetensors") != (job.source.format == "safetensors"):
+        harm = f"loaders would not expect it to be {format}"
+    elif gone := [key for key in whole.keys if key in old and key not in new]:
+        harm = f"its index would still list {listed(gone, 3)}"
+    elif added := sorted(new.keys() - old.keys() - set(whole.keys)):
+        harm = f"its index would not list {listed(added, 3)}"
+    elif reshaped := [key for key in old if new.get(key, old[key]) != old[key]]:
+        harm = f"its index and config would not follow the new shape of {listed(reshaped, 3)}"
+    else:
+        return None
+    return (
+        f"{os.path.basename(job.destination)} is part of the model {whole.path}, and {harm}",
+        f"Open {whole.path} and make the edit there",
+    )

@@ -1,0 +1,64 @@
+"""The files that lie in a checkpoint's folder beside its weights: which are copied, which not."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+
+from graftd_daemon.formats.planning import PlannedFile
+from graftd_daemon.storage.output import is_debris
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol import urls
+
+_NOT_THE_MODEL = (".git", ".cache")
+
+
+def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
+    """A copy, not a hard link: whatever later overwrote one file in place would change both."""
+    return PlannedFile(
+        file.size if file else os.path.getsize(path),
+        lambda output: output.copy((file or SourceFile(path)).extent(), path),
+        like=None if urls.is_url(path) else path,
+    )
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        found = [entry for entry in os.scandir(folder) if not is_debris(entry.name)]
+    except OSError:
+        return []
+    return sorted(found, key=lambda entry: entry.name)
+
+
+def _files(folder: str, destination: str) -> Iterator[str]:
+    for entry in _entries(folder):
+        if entry.name in _NOT_THE_MODEL or entry.path == destination:
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from _files(entry.path, destination)
+        elif os.path.isfile(entry.path):
+            yield entry.path
+
+
+def copies(
+    folder: str, destination: str, held: Collection[SourceFile], is_weights: Callable[[str], object]
+) -> dict[str, PlannedFile]:
+    """Plan a copy of all but the weights, by relative name. A `held` file is copied as opened."""
+    opened = {file.path: file for file in held}
+    names = {os.path.relpath(path, folder): path for path in _files(folder, destination)}
+    return {
+        name: copied(path, opened.get(path)) for name, path in names.items() if not is_weights(name)
+    }
+
+
+def others(folder: str, known: Collection[str]) -> list[str]:
+    """The paths in a folder that are not `known`. One of a whole subfolder ends in a slash."""
+    found = []
+    for entry in _entries(folder):
+        if entry.path in known:
+            continue
+        if not os.path.isdir(entry.path):
+            found.append(entry.path)
+        elif any(path.startswith(entry.path + "/") for path in known):
+            found += others(entry.path, known)
+        else:
+            found.append(entry.path + "/")
+    return found

@@ -1,0 +1,107 @@
+"""Tell when a checkpoint's files are of two versions, as while a trainer rewrites them in turn."""
+
+import contextlib
+import os
+import sys
+from typing import NamedTuple
+
+from graftd_daemon.formats import parts
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol import urls
+from graftd_protocol.units import listed
+
+# These describe the model, and can stay as they are when its values change.
+_DESCRIPTIONS = (".json", ".meta", "saved_model.pb", "saved_model.pbtxt")
+_WRITE_INDEX_LAST = ("hf", "dcp", "tensorflow", "saved-model")
+_MARK = "user.graftd.saved"
+# A copy or a download also makes shards after the index, but without a pause longer than this.
+_PAUSE_SECONDS = 60
+_SLOW_BYTES_PER_SECOND = 20e6
+
+
+def value_files(checkpoint: Checkpoint) -> list[SourceFile]:
+    """The files that a writer replaces each time that it saves the checkpoint."""
+    if len(checkpoint.sources) == 1:
+        return list(checkpoint.sources)
+    return [file for file in checkpoint.sources if not file.name.endswith(_DESCRIPTIONS)]
+
+
+def mark_partial_save(old: Checkpoint, new: Checkpoint) -> None:
+    """Record on the files that graftd rewrote that it left the others alone on purpose."""
+    changed, same = _rewritten(old, new)
+    if sys.platform == "linux" and (same or parts.whole_of(new)):
+        for file in changed:
+            with contextlib.suppress(OSError):
+                os.setxattr(file.descriptor, _MARK, b"%d" % file.stamp.modified)
+
+
+def _is_marked(file: SourceFile) -> bool:
+    if sys.platform == "linux" and not urls.is_url(file.path):
+        with contextlib.suppress(OSError):
+            return os.getxattr(file.descriptor, _MARK) == b"%d" % file.stamp.modified
+    return False
+
+
+class Mix(NamedTuple):
+    """Files that another program rewrote, and the paths of those that it has not."""
+
+    ahead: list[SourceFile]
+    behind: list[str]
+    witnessed: bool  # false if it is only inferred from the files' times
+
+    def warning(self) -> str | None:
+        # The marks are read now, since another daemon sets them just after its commit.
+        ahead = [file.name for file in self.ahead if not _is_marked(file)]
+        if not ahead:
+            return None
+        when = "on disk" if self.witnessed else "after the index was written"
+        behind = [os.path.basename(path) for path in self.behind]
+        return (
+            f"{listed(ahead, 3)} changed {when} and {listed(behind, 3)} did not, "
+            "so the files may be of two versions"
+        )
+
+
+def mix_in(checkpoint: Checkpoint) -> Mix | None:
+    """Find shards that were written well after the index, beside others from before it."""
+    if checkpoint.format not in _WRITE_INDEX_LAST or urls.is_url(checkpoint.path):
+        return None
+    index = checkpoint.sources[0]
+    # A Hub cache links to files that revisions share, so their times say nothing.
+    shards = [f for f in value_files(checkpoint) if f is not index and not os.path.islink(f.path)]
+    behind = [file.path for file in shards if file.stamp.modified <= index.stamp.modified]
+    ahead = [f for f in shards if f.stamp.modified > index.stamp.modified and not _is_marked(f)]
+    if not (ahead and behind):
+        return None
+    first = min(ahead, key=lambda file: file.stamp.modified)
+    pause = (first.stamp.modified - index.stamp.modified) / 1e9
+    if pause < _PAUSE_SECONDS + first.size / _SLOW_BYTES_PER_SECOND:
+        return None
+    return Mix(ahead, behind, witnessed=False)
+
+
+def _rewritten(old: Checkpoint, new: Checkpoint) -> tuple[list[SourceFile], list[SourceFile]]:
+    """Split the new checkpoint's files of values into those that changed and those that did not."""
+    before = {file.path: file.stamp for file in old.sources}
+    files = value_files(new)
+    return (
+        [file for file in files if before.get(file.path) != file.stamp],
+        [file for file in files if before.get(file.path) == file.stamp],
+    )
+
+
+def mix_after(old: Checkpoint, new: Checkpoint, known: Mix | None) -> Mix | None:
+    """Follow a rewrite from one reading to the next. `known` is the mix that `old` had."""
+    changed, same = _rewritten(old, new)
+    if not same:
+        return mix_in(new)
+    ahead = [file for file in changed if not _is_marked(file)]
+    if not ahead:
+        return known
+    behind = [file.path for file in same]
+    if known and known.warning() and {file.path for file in ahead} <= set(known.behind):
+        # The same rewrite has gone further.
+        behind = [path for path in behind if path in known.behind]
+        ahead = [file for file in value_files(new) if file.path not in behind]
+    return Mix(ahead, behind, witnessed=True) if behind else None
