@@ -115,7 +115,7 @@ def test_a_half_rewritten_folder_is_not_exported_until_it_is_whole(opened):
     for number in (0, 1):
         write_shard(number, 2)
         assert tells_of_mix(checkpoint.ls())
-        with pytest.raises(graftd.SourceChangedError, match="00003-of-00003.safetensors did not"):
+        with pytest.raises(graftd.SourceChangedError, match=r"00003-of-00003.safetensors did not"):
             checkpoint.export("/", "out.safetensors")
     assert tells_of_mix(checkpoint.export("/", "forced.safetensors", force=True))
     write_shard(2, 2)
@@ -210,7 +210,7 @@ def test_the_hub_cache_is_written_only_by_force(opened):
     checkpoint, before = opened(os.path.dirname(pinned)), snapshot()
     checkpoint.set("l/0", 3)
     for write in (checkpoint.save, lambda: checkpoint.export("l", f"{folder}/part.pt")):
-        with pytest.raises(graftd.ExistsError, match="Hugging Face cache.*outside the cache.*-f"):
+        with pytest.raises(graftd.ExistsError, match=r"Hugging Face cache.*outside the cache.*-f"):
             write()
     assert snapshot() == before
     assert any("cache" in text for text in checkpoint.save(force=True)["notices"])

@@ -298,6 +298,8 @@ class Methods:
         lossy: bool = False,
         weights_only: bool = False,
         ignore_checksums: bool = False,
+        flat: bool = False,
+        dry_run: bool = False,
     ) -> results.Written:
         """Write a subtree to another file. The session stays as it is.
 
@@ -317,6 +319,8 @@ class Methods:
                     "lossy": lossy,
                     "weightsOnly": weights_only,
                     "ignoreChecksums": ignore_checksums,
+                    "flat": flat,
+                    "dryRun": dry_run,
                 },
             ),
         )
@@ -872,6 +876,7 @@ class Methods:
         format: str | None = None,
         lossy: bool = False,
         ignore_checksums: bool = False,
+        dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Saved:
         """Write the checkpoint, atomically: the old file stays whole whatever goes wrong.
@@ -890,6 +895,7 @@ class Methods:
                     "format": format,
                     "lossy": lossy,
                     "ignoreChecksums": ignore_checksums,
+                    "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
             ),

@@ -250,10 +250,17 @@ class Session:
         checkpoint = opening.read(self.path)
         if not checkpoint.is_current:
             raise SourceChangedError(f"{self.path} is still being written; try again in a moment")
+        known = self.mix, self._mix_is_accepted
         mix = versions.mix_after(self.checkpoint, checkpoint, self.mix)
-        self._rebase(client, checkpoint, author, skip_conflicts)
-        if mix is not self.mix:
+        # Queries do not wait for the turn, so a mix is known before its tree and outlasts it.
+        if mix and mix is not self.mix:
             self.mix, self._mix_is_accepted = mix, False
+        try:
+            self._rebase(client, checkpoint, author, skip_conflicts)
+        except BaseException:
+            self.mix, self._mix_is_accepted = known
+            raise
+        self.mix = mix
         self.mention_mix()
         self._mix_is_accepted |= accepts
 
