@@ -121,3 +121,29 @@ def test_values_and_outputs_are_renamed(daemon, model):
     graph = onnx.load("b.onnx").graph
     assert (graph.output[0].name, graph.node[-2].output) == ("logits", ["sums/all"])
     np.testing.assert_equal(run("b.onnx", x=X, flag=np.array(True))[0], wanted)
+
+
+@pytest.mark.parametrize(
+    ("edit", "batch", "declared"),
+    [
+        ("bypass pool -f", 1, [1, 1, 4, 4]),
+        ("replace x --placeholder --shape N,1,4,4", 3, ["N", 1, 2, 2]),
+        ("replace x --placeholder --shape ?,1,4,4", 3, [None, 1, 2, 2]),
+        ("replace act --placeholder --shape N,1,4,4", 3, ["N", 1, 2, 2]),
+        ("replace pool --placeholder --shape 2,1,4,4 -f", 2, [2, 1, 4, 4]),
+    ],
+)
+def test_an_output_declares_the_shape_that_it_now_has(daemon, edit, batch, declared):
+    source = """
+    <ir_version: 9, opset_import: ["" : 18]>
+    net (float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) {
+        [act] r = Relu(x)
+        [pool] y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+    }"""
+    onnx.save(onnx.shape_inference.infer_shapes(onnx.parser.parse_model(source)), "a.onnx")
+    daemon.run("a.onnx", "-c", f"{edit}; save b.onnx")
+    graph = onnx.load("b.onnx").graph
+    sizes = graph.output[0].type.tensor_type.shape.dim
+    assert [size.dim_param or size.dim_value or None for size in sizes] == declared
+    [result] = run("b.onnx", **{graph.input[0].name: np.ones((batch, 1, 4, 4), "f4")})
+    assert list(result.shape) == [batch, *declared[1:]]

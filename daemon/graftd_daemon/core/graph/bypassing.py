@@ -5,7 +5,7 @@ from typing import NamedTuple
 from graftd_daemon.core import task
 from graftd_daemon.core.graph import checking, hints
 from graftd_daemon.core.graph.model import OUTPUT, Operation
-from graftd_daemon.core.graph.signals import agree, differ
+from graftd_daemon.core.graph.signals import agree, differ, reshapes
 from graftd_daemon.core.graph.splicing import Splice
 from graftd_daemon.core.graph.surgery import orphans, removal
 from graftd_daemon.core.graph.view import Graph, Port, Vertex
@@ -161,4 +161,4 @@ def bypass(graph: Graph, vertices: list[Vertex], given: list[Port], force: bool)
     if all(agree(*pair) for pair in pairs):
         return splice
     starts = consumers + [exit.vertex for exit in joins if exit.vertex.path in stand_ins]
-    return hints.refreshing(graph, splice, starts, any(differ(*pair) for pair in pairs))
+    return hints.refreshing(graph, splice, starts, any(reshapes(*pair) for pair in pairs))

@@ -51,7 +51,7 @@ def check_match(
         if not force:
             how = "`rewire -f` connects" if force is None else "add -f to connect"
             raise UsageError(f"the shapes do not match: {both}; {how} them anyway")
-        task.notice(f"the shapes do not match: {both}")
+        task.warn(f"the shapes do not match: {both}")
     elif not agree(old, new):
         task.notice(f"part of the shape or dtype is unknown, so it was not fully checked: {both}")
 

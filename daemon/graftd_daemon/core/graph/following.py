@@ -200,7 +200,7 @@ def _reshape(edit: _Edit) -> Iterator[Change]:
         vertex = new.wiring.at[path]
         before, now = old.signal(Port(old.wiring.at[path])), new.signal(Port(vertex))
         if before.shape != now.shape and new.consumers(vertex):
-            task.notice(
+            task.warn(
                 f"{vertex} was {before} and is now {now}; it feeds "
                 f"{checking.spelled(new.consumers(vertex))}, and `compare` shows if that still runs"
             )

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from graftd_daemon.core.graph.model import OUTPUT
+from graftd_daemon.core.graph.model import OUTPUT, Declaration, carrying, operation_of
 from graftd_daemon.core.graph.signals import Signal, differ
 from graftd_daemon.core.graph.splicing import Splice
 from graftd_daemon.core.graph.view import Graph, Vertex, graph_of
+from graftd_daemon.core.tensors import Encoded, Tensor
+from graftd_daemon.core.values import Value
 
 
 def refreshing(graph: Graph, splice: Splice, consumers: Iterable[Vertex], reshaped: bool) -> Splice:
@@ -28,12 +30,36 @@ def refreshing(graph: Graph, splice: Splice, consumers: Iterable[Vertex], reshap
     for declaration in old:
         port = after.port(declaration.name)
         assert port is not None
-        declared = dialect.declared(port.vertex.operation, port.number)
+        alone = replace(port.vertex.operation, declarations=(declaration,))
+        declared = dialect.declared(alone, port.number)
         inferred = bare.signal(bare.port(declaration.name))
-        if port.vertex.path in affected and (inferred.shape is None or differ(inferred, declared)):
-            open_shape = declared.shape and (None,) * len(declared.shape)
-            shape = open_shape if inferred.shape is None else inferred.shape
-            signal = Signal(inferred.dtype or declared.dtype, shape)
+        signal = _restated(inferred, declared)
+        if port.vertex.path in affected and signal[:2] != declared[:2]:
             declaration = dialect.declaration(OUTPUT, declaration.order, declaration.name, signal)
         results.append(declaration)
-    return replace(splice, results=tuple(results))
+    placed = tuple((path, _declaring(value, results)) for path, value in splice.placed)
+    return replace(splice, results=tuple(results), placed=placed)
+
+
+def _restated(inferred: Signal, declared: Signal) -> Signal:
+    """What an output is now. Of what it was, only its rank and the names of open sizes hold."""
+    shape = inferred.shape
+    if shape is None:
+        shape = declared.shape and (None,) * len(declared.shape)
+    elif declared.shape is not None and not differ(inferred, declared):
+        shape = tuple(
+            old if new is None and isinstance(old, str) else new
+            for new, old in zip(shape, declared.shape, strict=True)
+        )
+    return Signal(inferred.dtype or declared.dtype, shape)
+
+
+def _declaring(value: Value, results: list[Declaration]) -> Value:
+    """A node that a splice places brings its own declarations, so they must be the new ones."""
+    operation = operation_of(value)
+    if operation is None or not operation.results:
+        return value
+    own = [each for each in operation.declarations if each.role != OUTPUT]
+    own += [each for each in results if each.name in operation.outputs]
+    operation = replace(operation, declarations=tuple(own))
+    return carrying(value, operation) if isinstance(value, Tensor | Encoded) else operation

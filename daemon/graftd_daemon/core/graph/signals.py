@@ -49,6 +49,15 @@ def differ(first: Signal, second: Signal) -> bool:
     )
 
 
+def reshapes(old: Signal, new: Signal) -> bool:
+    """Whether what was declared for `old` may be false of `new`: a fixed size may now vary."""
+    if differ(old, new):
+        return True
+    if old.shape is None or new.shape is None:
+        return False
+    return any(isinstance(b, str) and a != b for a, b in zip(old.shape, new.shape, strict=True))
+
+
 def agree(first: Signal, second: Signal) -> bool:
     """Whether they are known to match. An open first dimension is taken to be the batch."""
     return (

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from graftd_daemon.core import task
 from graftd_daemon.core.graph import checking, hints
 from graftd_daemon.core.graph.model import INPUT, OUTPUT, carrying
-from graftd_daemon.core.graph.signals import Signal, agree, differ, refined
+from graftd_daemon.core.graph.signals import Signal, agree, refined, reshapes
 from graftd_daemon.core.graph.splicing import Splice
 from graftd_daemon.core.graph.view import Graph, Port, Vertex
 from graftd_daemon.core.tensors import AnyTensor
@@ -61,7 +61,7 @@ def rewire(graph: Graph, vertex: Vertex, index: int, source: Port, force: bool) 
     splice = Splice(lines, rewired=((vertex.path, index, source.name),), forced=force)
     if agree(old, new) and old.values == new.values:
         return splice
-    return hints.refreshing(graph, splice, [vertex], differ(old, new) or old.values != new.values)
+    return hints.refreshing(graph, splice, [vertex], reshapes(old, new) or old.values != new.values)
 
 
 def replace_node(graph: Graph, port: Port, new: AnyTensor | Signal, force: bool) -> Splice:
@@ -99,7 +99,7 @@ def replace_node(graph: Graph, port: Port, new: AnyTensor | Signal, force: bool)
     )
     if agree(old, signal) and old.values is None:
         return splice
-    return hints.refreshing(graph, splice, [vertex], differ(old, signal) or bool(old.values))
+    return hints.refreshing(graph, splice, [vertex], old[:2] != signal[:2] or bool(old.values))
 
 
 def exposing(graph: Graph, ports: list[Port], assumed: Signal) -> Splice:
@@ -122,7 +122,7 @@ def prune(graph: Graph, ports: list[Port], assumed: Signal) -> Splice:
     for port in () if splice.results is None else ports:
         signal = refined(graph.signal(port), assumed)
         if signal.dtype is None or signal.shape is None:
-            task.notice(
+            task.warn(
                 f"{port} is {signal}, and ONNX's checker wants an output's dtype and rank; "
                 "--dtype and --shape declare them"
             )

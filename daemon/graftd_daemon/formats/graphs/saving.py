@@ -39,7 +39,7 @@ def graph_to_write(job: Job, format: str) -> Graph:
             "another dtype and converts them back"
         )
     for problem in checking.problems(graph):
-        task.notice(problem)
+        task.warn(problem)
     return graph
 
 

@@ -11,7 +11,7 @@ from graftd_daemon.core import dtypes
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.graph.model import Fields
 from graftd_daemon.core.limits import MAX_MESSAGE_DEPTH
-from graftd_daemon.formats.checkpoint import inside
+from graftd_daemon.formats.checkpoint import Candidate, inside
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.onnx import schema
 from graftd_daemon.formats.graphs.wire import block
@@ -68,8 +68,8 @@ def _relocated(
 class DataFiles:
     """The files that a model names, each opened once."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, model: Candidate) -> None:
+        self._model = model
         self.files: dict[str, SourceFile] = {}
         self.nbytes = 0
 
@@ -82,14 +82,15 @@ class DataFiles:
         entries = map(wire.parse, wire.every(tensor, schema.EXTERNAL_DATA))
         place = {schema.name_of(entry, _KEY): schema.name_of(entry, _VALUE) for entry in entries}
         name = schema.name_of(tensor, schema.TENSOR_NAME) or "a constant"
-        path = inside(self._folder, place.get("location", ""))
+        path = inside(os.path.dirname(self._model.path), place.get("location", ""))
         if path not in self.files:
-            if not os.path.exists(path):
+            beside = self._model.beside(path)
+            if not beside.exists:
                 raise FormatError(
                     f"{place['location']} is missing, and holds the data of {name}; "
                     "put it back beside the model"
                 )
-            self.files[path] = SourceFile(path)
+            self.files[path] = beside.file
         file, signal = self.files[path], schema.tensor_signal(tensor)
         numbers = place.get("offset", "0"), place.get("length", "0")
         if not all(text.isascii() and text.isdecimal() and len(text) < 20 for text in numbers):

@@ -1,6 +1,5 @@
 """An ONNX model as a tree of operations and constants."""
 
-import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -126,7 +125,7 @@ def _opset(model: Fields) -> int:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    files = external.DataFiles(os.path.dirname(candidate.path))
+    files = external.DataFiles(candidate)
     model = wire.parse(candidate.file.extent(), is_file=True)
     if not wire.every(model, schema.GRAPH):
         raise TruncatedError("the file is truncated, or is not an ONNX model: it has no graph")
