@@ -1,5 +1,8 @@
 """GGUF, judged by the gguf package."""
 
+import inspect
+import re
+from operator import attrgetter
 from pathlib import Path
 
 import gguf
@@ -9,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import graftd
+from graftd_daemon.formats.gguf import known_keys
 from support.foreign import write_gguf
 
 Kind = gguf.GGMLQuantizationType
@@ -159,3 +163,44 @@ def test_the_block_count_and_its_lists_follow(daemon):
     wanted = {"llama.block_count": 2, "llama.attention.head_count_kv": [1, 4]}
     wanted["llama.leading_dense_block_count"] = 1
     assert fields("m.gguf") == old | {key: (old[key][0], value) for key, value in wanted.items()}
+
+
+def test_known_keys_have_the_types_that_the_package_writes():
+    written = re.findall(
+        r"self\.add_(u?int\d+|float\d+|bool|string)\((Keys[\w.]+?)(?:\.format)?[(,]",
+        inspect.getsource(gguf.GGUFWriter),
+    )
+    names = {"arch": "llama", "id": 0, "name": "tools", "dense": "dense_2"}
+    wanted = {attrgetter(key)(gguf).format(**names): kind for kind, key in written}
+    found = {key: known_keys.type_of(key, "llama") for key in wanted}
+    known = {key: kind for key, kind in found.items() if kind}  # a later version may add keys
+    assert known == {key: wanted[key] for key in known}
+    assert len(known) >= min(len(wanted), 200)
+
+
+def test_new_keys_get_the_type_that_llama_cpp_reads_or_say_theirs(daemon):
+    types = gguf.GGUFValueType
+    given = {
+        "llama.rope.scaling.factor": ("4", [types.FLOAT32], 4.0),
+        "llama.attention.sliding_window": ("4e3", [types.UINT32], 4000),
+        "general.sampling.top_k": ("40", [types.INT32], 40),
+        "tokenizer.ggml.add_eos_token": ("1", [types.BOOL], True),
+        "general.version": ("2", [types.STRING], "2"),
+        "clip.vision.image_std": ("[1,1]", [types.ARRAY, types.FLOAT32], [1.0, 1.0]),
+        "my.rope.freq_base": ("7", [types.UINT32], 7),
+    }
+    script = "".join(f"set __metadata__/{key} {text}; " for key, (text, *_) in given.items())
+    notes = daemon.run(write_gguf("m.gguf"), "-c", script + "save").stderr
+    assert "stores my.rope.freq_base as uint32" in notes
+    for key, (_, *wanted) in given.items():
+        assert list(fields("m.gguf")[key]) == wanted
+    script = "set __metadata__/llama.expert_count 1.5; save b.gguf"
+    assert "uint32" in daemon.error("--private", "m.gguf", "-c", script)
+
+
+def test_numbers_get_their_types_back_from_text_metadata(daemon):
+    old = fields(write_gguf("m.gguf"))
+    daemon.run("m.gguf", "export", "/", "m.safetensors")
+    daemon.run("m.safetensors", "export", "/", "back.gguf")
+    for key in ("llama.context_length", "llama.rope.freq_base"):
+        assert fields("back.gguf")[key] == old[key]

@@ -16,6 +16,7 @@ from graftd_daemon.core.tree import ANNOTATION, Node
 from graftd_daemon.core.values import Container, NumpyScalar, Scalar, Value, new_dict
 from graftd_daemon.formats import safetensors
 from graftd_daemon.formats.cursor import Cursor
+from graftd_daemon.formats.gguf import known_keys
 from graftd_daemon.formats.planning import Job
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.units import listed
@@ -176,20 +177,51 @@ def _packed(key: str, node: Node, kind: str, item_kind: str | None = None) -> li
         return [inline(packed_text(plain))]
     if kind in ITEM_SIZES and (raw := literals.encode(plain, kind)) is not None:
         return [inline(raw)]
+    command = "set -s" if kind == "string" else "set"
     raise Error(
         f"/{NAME}/{key} is stored as {kind}, which cannot hold {brief(node, 40)}; "
-        "loaders check the type, so `set` a value that fits"
+        f"loaders check the type, so `{command}` a value that fits"
     )
 
 
+def _as_known(node: Node, kind: str) -> Node:
+    """Text as the number that it spells, or the reverse. Other formats' metadata is all text."""
+    value = node.value.value if isinstance(node.value, Scalar) else None
+    if kind == "string":
+        return Node(Scalar(str(value))) if type(value) is int else node
+    parsed = literals.parse(value) if isinstance(value, str) else None
+    return Node(Scalar(parsed)) if isinstance(parsed, int | float) else node
+
+
 def packed(entries: dict[str, Node], types: Types) -> Data:
-    """A key that the source has keeps its type."""
-    pieces = []
+    """A key that the source has keeps its type, and a new one gets the one that llama.cpp reads."""
+    stated = entries.get("general.architecture")
+    architecture = stated.value.value if stated and isinstance(stated.value, Scalar) else None
+    pieces, guessed = [], []
     for key, node in entries.items():
-        kind, item_kind = types.get(key) or (_natural_type(key, [node]), None)
+        if key in types:
+            kind, item_kind = types[key]
+        else:
+            kind, item_kind = _natural_type(key, [node]), None
+            known = known_keys.type_of(key, architecture)
+            if known is None:
+                guessed.append(f"{key} as {_type_label(key, node, kind)}")
+            elif kind != "array":
+                kind, node = known, _as_known(node, known)
+            else:  # the gguf package writes a count for each layer as signed
+                item_kind = "int32" if known == "uint32" else known
         pieces.append(inline(packed_text(key) + struct.pack("<I", _TYPES.index(kind))))
         pieces += _packed(key, node, kind, item_kind)
+    if guessed:
+        task.notice(f"new keys take their values' types, so this stores {listed(guessed, 20)}")
     return join(pieces)
+
+
+def _type_label(key: str, node: Node, kind: str) -> str:
+    if kind != "array":
+        return kind
+    items = [item for _, item in tree.entries(node)]
+    return f"an array of {_item_type(node.value) or _natural_type(key, items)}"
 
 
 def as_strings(job: Job) -> Node:
@@ -201,7 +233,7 @@ def as_strings(job: Job) -> Node:
         elif isinstance(node.value, NumpyScalar):
             texts[key] = node.value.describe()
     if arrays := [key for key in entries if key not in texts]:
-        task.notice(f"only GGUF keeps the arrays in its metadata: {listed(arrays)}")
+        task.warn(f"only GGUF keeps the arrays in its metadata: {listed(arrays)}")
     if not entries:
         return job.root
     _, value, children, _ = safetensors.metadata_entry({"format": "pt"} | texts)

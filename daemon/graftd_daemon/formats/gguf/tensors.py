@@ -9,7 +9,7 @@ from graftd_daemon.core.building import build, leaf, nested
 from graftd_daemon.core.contents import stream_tensor
 from graftd_daemon.core.data import Data
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.limits import MAX_RANK
+from graftd_daemon.core.limits import MAX_NODES, MAX_RANK
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, dense
 from graftd_daemon.core.tree import ANNOTATION, Node
@@ -71,6 +71,9 @@ def read(candidate: Candidate) -> Checkpoint:
     if version not in (2, 3):
         kind = f"version {version}" if version & 0xFFFF else "big-endian"
         raise FormatError(f"this GGUF file is {kind}; graftd reads little-endian versions 2 and 3")
+    cursor.need(24 * count + 13 * pairs)
+    if count + pairs > MAX_NODES:
+        raise FormatError(f"its header claims more than {MAX_NODES:,} tensors and keys")
     table, types = metadata.read(cursor, pairs)
     cursor.need(24 * count)
     described = {}
@@ -107,12 +110,12 @@ def _notice_limits(table: list[Named], entries: dict[str, Node]) -> None:
         or len(entry.tensor.shape) > _MOST_AXES
     ]
     if refused:
-        task.notice(
+        task.warn(
             f"llama.cpp takes names of at most {_LONGEST_NAME} bytes and at most {_MOST_AXES} "
             f"axes, so it will refuse {listed(refused)}"
         )
     if "general.architecture" not in entries and "split.no" not in entries:
-        task.notice("without general.architecture in its metadata, llama.cpp cannot run this file")
+        task.warn("without general.architecture in its metadata, llama.cpp cannot run this file")
 
 
 def plan(job: Job) -> PlannedFile:
@@ -124,7 +127,7 @@ def plan(job: Job) -> PlannedFile:
     total = metadata.integer(entries, _SPLIT_COUNT)
     if source and total is not None and len(table) != len(source.names):
         entries[_SPLIT_COUNT] = Node(Scalar(total + len(table) - len(source.names)))
-        task.notice(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
+        task.warn(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
     pairs, alignment = (
         metadata.packed(entries, source.types if source else {}),
         _alignment(entries, Error),
