@@ -8,6 +8,8 @@ import optax
 import pytest
 import torch
 from flax import serialization
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
 
 import graftd
 from graftd_daemon.formats import flax, opening, table, writing
@@ -50,7 +52,7 @@ def test_to_and_from_torch(opened):
     opened(samples.saved(state, "t.pt")).save("t.msgpack")
     assert load("t.msgpack")["epoch"] == 3
     for key, tensor in state["model"].items():
-        assert_same(load("t.msgpack")["model"][key], tensor.numpy())
+        assert_same(flatten_dict(load("t.msgpack")["model"], sep=".")[key], tensor.numpy())
 
 
 def test_what_msgpack_cannot_hold_is_listed(opened):
@@ -118,3 +120,49 @@ def test_optax_state_is_neither_averaged_nor_narrowed(daemon):
     assert result["params"]["Dense_0"]["kernel"].tolist() == [[2, 2]]
     moment = result["opt_state"]["0"]["nu"]["Dense_0"]["kernel"]
     assert np.array_equal(moment, state["opt_state"][0].nu["Dense_0"]["kernel"])
+
+
+def test_dotted_and_numbered_keys_nest_as_from_bytes_needs(opened):
+    kernel, bias = np.arange(6, dtype="f4").reshape(3, 2), np.ones(2, "f4")
+    wanted = {"params": {"fc": {"kernel": kernel, "bias": bias}, "out": {"bias": 2 * bias}}}
+    save_file(flatten_dict(wanted, sep="."), "m.safetensors")
+    opened("m.safetensors").export("/", "m.msgpack")
+    target = jax.tree.map(np.zeros_like, wanted)
+    loaded = serialization.from_bytes(target, Path("m.msgpack").read_bytes())
+    jax.tree.map(np.testing.assert_array_equal, loaded, wanted)
+    opened(samples.saved({"state": {0: 1.5, 1: 2.5}}, "a.pt")).export("/", "a.msgpack")
+    assert load("a.msgpack") == {"state": {"0": 1.5, "1": 2.5}}
+    with pytest.raises(graftd.Error, match="key of another entry"):
+        opened(samples.saved({0: 1, "0": 2}, "b.pt")).export("/", "b.msgpack")
+
+
+def test_a_dot_in_a_key_of_a_flax_file_stays(opened):
+    Path("m.msgpack").write_bytes(serialization.msgpack_serialize({"a.b": 1, "a": {"c.d": 2}}))
+    opened("m.msgpack").save("n.msgpack")
+    assert load("n.msgpack") == {"a.b": 1, "a": {"c.d": 2}}
+
+
+@pytest.mark.parametrize("options", ["", "--format torch-legacy"])
+def test_a_port_that_fits_loads_in_torch(daemon, options):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 2) for name in ("fc", "out")})
+    kernel = np.arange(6, dtype="f4").reshape(3, 2)
+    layers = {name: {"kernel": kernel, "bias": np.ones(2, "f4")} for name in model}
+    state = {"params": layers, "note": "a"}
+    Path("m.msgpack").write_bytes(serialization.msgpack_serialize(state))
+    samples.saved(model.state_dict(), "ref.pt")
+    script = "transpose **/kernel; rename kernel weight; fit ref.pt params; export / all.pt"
+    done = daemon.run("--private", "m.msgpack", "-c", f"{script}; export params b.pt {options}")
+    assert "--flat" not in done.stderr
+    model.load_state_dict(torch.load("b.pt"))
+    assert model.fc.weight.tolist() == kernel.T.tolist()
+    assert list(torch.load("all.pt")["params"]) == ["fc", "out"]
+
+
+def test_too_many_values_are_refused_before_they_are_built(tmp_path, monkeypatch):
+    monkeypatch.setattr(flax, "_UNCOUNTED_VALUES", 10)
+    row = [np.ones(2), "text", 1.5]
+    (tmp_path / "m").write_bytes(serialization.msgpack_serialize({"a": [row] * 50}))
+    assert len(opening.read(str(tmp_path / "m")).root.children["a"].children) == 50
+    monkeypatch.setattr(flax, "MAX_NODES", 100)
+    with pytest.raises(graftd.FormatError, match="more than 100 values"):
+        opening.read(str(tmp_path / "m"))

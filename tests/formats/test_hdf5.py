@@ -182,3 +182,28 @@ def test_a_kernel_follows_new_tokens_and_a_nested_model_loses_a_layer(daemon, te
 def test_weights_that_keras_cannot_read_are_told(daemon, tensorflow):
     tensorflow(keras_outputs, "tf_keras", "write", "m.h5", ["a", "b", "c"])
     assert "cannot load bfloat16" in daemon.run("m.h5", "-c", "cast / bfloat16; save").stderr
+
+
+def test_creation_order_survives_a_save(daemon):
+    with h5py.File("m.h5", "w", track_order=True) as file:
+        group = file.create_group("layer", track_order=True)
+        for name in "zam":
+            group.create_dataset(name, data=[1.0], track_order=True).attrs.update(y=1, b=2)
+            group.attrs[name] = 0
+        file["bias"] = [2.0]
+    daemon.run("m.h5", "save", "o.h5")
+    with h5py.File("o.h5") as file:
+        assert list(file) == ["layer", "bias"]
+        assert list(file["layer"]) == list(file["layer"].attrs) == list("zam")
+        assert list(file["layer/a"].attrs) == ["y", "b"]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "S4"])
+def test_a_missing_filter_is_no_damage(daemon, dtype):
+    with h5py.File("m.h5", "w") as file:
+        options = {"chunks": (2,), "compression": 300, "allow_unknown_filter": True}
+        file.create_dataset("w", (2,), dtype, **options).id.write_direct_chunk((0,), bytes(8))
+    for command in (["check"], ["salvage", "o.h5"]):
+        message = daemon.error("m.h5", *command)
+        assert "filter 300" in message
+        assert "damage" not in message

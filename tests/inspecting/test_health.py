@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from support import corpus
@@ -163,3 +164,66 @@ def test_tensors_that_their_config_does_not_describe(daemon, kind, edit, told):
     model(model.config_class(**sizes, num_attention_heads=2)).save_pretrained("model")
     assert findings(daemon, "model", 0) == []
     assert told in daemon.out("model", "-c", f"{edit} --no-follow; check", status=None)
+
+
+def _safetensors(header):
+    text = (header if isinstance(header, str) else json.dumps(header)).encode()
+    Path("a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    return "a.safetensors"
+
+
+PAIR = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+
+
+@pytest.mark.parametrize(
+    ("extra", "metadata"),
+    [
+        ({"__metadata__": {"epoch": 3, "a": "b"}}, {"epoch": "3", "a": "b"}),
+        ({"__metadata__": {"loss": math.nan, "l": [None]}}, {"loss": "NaN", "l": "[null]"}),
+        ({"__metadata__": "note"}, {"metadata": "note"}),
+        ({"other": {"dtype": "F32"}}, None),
+    ],
+)
+def test_a_header_that_the_library_refuses_is_salvaged_as_check_advises(daemon, extra, metadata):
+    file = _safetensors({"w": PAIR} | extra)
+    assert daemon.json(file, "check", status=1)["salvageable"]
+    daemon.run(file, "salvage", "out.safetensors", status=None)
+    assert_same_weights(load_file("out.safetensors"), {"w": torch.zeros(2)})
+    assert safe_open("out.safetensors", "pt").metadata() == metadata
+
+
+def _cut(file, size):
+    Path(file).write_bytes(Path(file).read_bytes()[:size])
+    return file
+
+
+def _only_tensor_flipped():
+    file = Path(saved({"w": torch.full((9,), 1.5), "epoch": 1}, "a.pt"))
+    file.write_bytes(file.read_bytes().replace(raw_bytes(torch.full((9,), 1.5)), bytes(36)))
+    return file
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: _safetensors('{"w": {"dtype"'),
+        lambda: _cut(_safetensors({"w": PAIR}), 30),
+        lambda: _cut(_safetensors({"w": PAIR}), -1),
+        lambda: _cut(saved(weights(), "a.pt"), 200),
+        lambda: _cut(saved(weights(), "a.pt"), 3000),
+        _only_tensor_flipped,
+    ],
+)
+def test_salvage_is_not_advised_where_it_would_refuse(daemon, make):
+    file = make()
+    assert not daemon.json(file, "check", status=1)["salvageable"]
+    daemon.error(file, "salvage", "out.pt")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_salvage_leaves_out_a_sparse_tensor_that_check_blames(daemon):
+    bad = torch.sparse_csr_tensor([0, 1, 2], [2, 1], [math.nan, 2], (2, 2), check_invariants=False)
+    file = saved({"bad": bad, "good": torch.ones(2)}, "a.pt")
+    assert daemon.json(file, "check", status=1)["salvageable"]
+    daemon.run(file, "salvage", "out.pt", status=None)
+    assert list(torch.load("out.pt")) == ["good"]

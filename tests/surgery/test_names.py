@@ -104,3 +104,16 @@ def test_fit_is_not_sure_of_a_layer_that_only_has_the_shape(opened):
     ckpt = opened(saved({"pooler.dense.weight": torch.ones(4, 4), "head": torch.ones(2)}, "a.pt"))
     ckpt.fit("other.pt", apply=True)
     assert "/pooler" in ckpt
+
+
+def test_fit_offers_the_flag_that_makes_nested_weights_load(daemon):
+    names = ["fc", "mid", "out"]
+    model, source = (torch.nn.ModuleDict({n: torch.nn.Linear(3, 2) for n in names}) for _ in "ab")
+    torch.save(model.state_dict(), "ref.pt")
+    torch.save({name: dict(source[name].state_dict()) for name in names}, "a.pt")
+    assert "`export / DEST --flat`" in daemon.run("a.pt", "fit", "ref.pt").stderr
+    daemon.run("a.pt", "-c", "export / nested.pt; export / flat.pt --flat")
+    assert list(torch.load("nested.pt")) == names
+    model.load_state_dict(torch.load("flat.pt"))
+    assert torch.equal(model.fc.weight, source.fc.weight)
+    assert "--flat" not in daemon.run("a.pt", "fit", "nested.pt").stderr

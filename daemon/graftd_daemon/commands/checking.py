@@ -47,6 +47,17 @@ def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, 
     return checkpoint, checkpoint.root
 
 
+def _can_be_rescued(path: str) -> bool:
+    """Whether `salvage` would get a tensor out of a file that does not open."""
+    from graftd_daemon.formats import rescuing
+    from graftd_daemon.sessions.health import salvaging
+
+    try:
+        return rescuing.takes(path) and salvaging.has_whole_tensor(rescuing.read(path).root)
+    except FormatError:
+        return False
+
+
 class Health(Result, kw_only=True):
     """`ok` means no damage, and with `strict` no warning either. `format` is null if it won't open.
 
@@ -82,8 +93,7 @@ def check(
     an unsafe load of a pickle would import. It works on a file that will not open, and exits with
     1 only for damage.
     """
-    from graftd_daemon.formats import rescuing
-    from graftd_daemon.sessions.health import imports, structure, values
+    from graftd_daemon.sessions.health import imports, salvaging, structure, values
 
     file = _path_of(call, session, file)
     nodes, checksums, format_name = [], 0, None
@@ -91,14 +101,15 @@ def check(
         checkpoint, root = _opened(call, session, file)
     except FormatError as error:
         findings = [Finding("damage", "file", str(error).removeprefix(f"{file}: "))]
-        names, salvageable = task.current().imports, rescuing.takes(file)
+        names = set(task.current().imports)
+        salvageable = _can_be_rescued(file)
     else:
         starts = selection.outermost(selection.select_parts(root, path or "/"))
         nodes = [found for at, node in starts for found in tree.walk(node, at, hidden=True)]
         findings, checksums = values.examine(root, nodes)
         salvageable = any(
             finding.kind in ("checksum", "file") and finding.path for finding in findings
-        )
+        ) and salvaging.has_whole_tensor(root)
         findings += structure.examine(root, checkpoint)
         names, format_name = set(checkpoint.imports), checkpoint.format
     findings += imports.examine(names)
@@ -167,7 +178,7 @@ def salvage(
         checkpoint = rescuing.read(file)
         root = checkpoint.root
     for problem in checkpoint.problems:
-        task.notice(problem)
+        task.warn(problem)
     lost, kept, unverified = salvaging.triage(root)
     if lost and not kept:
         raise FormatError(f"{file}: none of its {counted(len(lost), 'tensor')} is whole")

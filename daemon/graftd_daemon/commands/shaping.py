@@ -93,7 +93,7 @@ def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: 
     # TensorFlow restores a slot only in its variable's dtype, so those cannot be spared.
     others = (anatomy.optimizer_at(path) for path in found if is_narrow and path not in spared)
     if at_risk := next(filter(None, others), None):
-        task.notice(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
+        task.warn(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
     return spared
 
 

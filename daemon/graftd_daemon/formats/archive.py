@@ -123,7 +123,8 @@ def _widened(extra: bytes, *fields: int) -> list[int]:
     return [wide.pop(0) if field == _LIMIT else field for field in fields]
 
 
-def read_members(archive: Data) -> dict[str, Data]:
+def read_members(archive: Data, repeated: list[str] | None = None) -> dict[str, Data]:
+    """Of members with one name the last is taken, and the name is added to `repeated`."""
     members: dict[str, Data] = {}
     try:
         directory, limit = _directory(archive)
@@ -140,6 +141,8 @@ def read_members(archive: Data) -> dict[str, Data]:
             position += extra + fields[12]
             if signature != b"PK\1\2" or header + packed > limit:
                 raise FormatError("the zip directory is damaged")
+            if name in members and repeated is not None:
+                repeated.append(name)
             if method == 0 and size == packed and not flags & _ENCRYPTED:
                 members[name] = Member(size, archive, header, crc)
             elif method == 8 and size <= packed * _DEFLATE_RATIO and not flags & _ENCRYPTED:

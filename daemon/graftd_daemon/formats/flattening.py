@@ -45,7 +45,8 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
                 dropped["attributes of tensors"] = None
                 hidden.extend(tree.tensors(value.traits.attributes, path, hidden=True))
         elif isinstance(value, Container) and value.is_directory:
-            dropped["nesting"] = None
+            if not keeps_torch:
+                dropped["nesting"] = None
             descend(key + ".", path, node, value)
         elif isinstance(value, Reference):
             dropped["nesting"] = None
@@ -118,4 +119,4 @@ def notice_dropped_annotations(root: Node, kept: tuple[str, ...] = ()) -> None:
         if child.slot.role == "annotation" and name not in kept and set(child.children) - {"format"}
     ]
     if names:
-        task.notice(f"this format does not keep {', '.join(names)}")
+        task.warn(f"this format does not keep {', '.join(names)}")

@@ -4,6 +4,7 @@ The msgpack package would copy every array into memory, so it only packs the sma
 """
 
 import struct
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -16,7 +17,7 @@ from graftd_daemon.core.data import Data, join, verify
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_NODES, MAX_RANK
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, Tensor, dense
-from graftd_daemon.core.tree import Node, Slot
+from graftd_daemon.core.tree import Located, Node, Slot
 from graftd_daemon.core.values import (
     Blob,
     Container,
@@ -26,7 +27,7 @@ from graftd_daemon.core.values import (
     Value,
     new_dict,
 )
-from graftd_daemon.formats import flattening
+from graftd_daemon.formats import flattening, repeats
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.pickles.recipes import NUMPY_CODES
@@ -38,6 +39,7 @@ from graftd_protocol.paths import Path
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 _LARGEST_ARRAY = 1 << 30  # Flax splits anything larger
+_UNCOUNTED_VALUES = 100_000  # a file with more is held against the limit before it is built
 _ENCODING = "flax"
 _DTYPES = {*NUMPY_CODES, *dtypes.FLOATS}
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
@@ -145,7 +147,34 @@ def _unchunked(node: Node) -> Node:
     return Node(Encoded(fresh(), _ENCODING, dtype, shape, (dense(data, "uint8", (data.nbytes,)),)))
 
 
-def _node(cursor: Cursor, depth: int) -> Node:
+def _refuse_too_many_values(data: Data) -> None:
+    """Count the values in a pass that keeps none of them."""
+    cursor, total, seen = Cursor(data), 1, 0
+    while seen < total:
+        kind, found = _head(cursor)
+        seen += 1
+        if kind in ("list", "dict"):
+            task.current().advance()
+            total += found if kind == "list" else 2 * found
+        elif kind != "plain":
+            cursor.skip(found + 1 if kind == "extension" else found)
+        if total > MAX_NODES:
+            raise FormatError(f"it has more than {MAX_NODES:,} values")
+
+
+@dataclass
+class _Tally:
+    values: int = 0
+    repeated: list[str] = field(default_factory=list)
+
+    def add(self, count: int, data: Data) -> None:
+        task.current().advance()
+        if self.values <= _UNCOUNTED_VALUES < self.values + count:
+            _refuse_too_many_values(data)
+        self.values += count
+
+
+def _node(cursor: Cursor, depth: int, tally: _Tally) -> Node:
     kind, found = _head(cursor)
     if kind == "plain":
         return Node(Scalar(found))
@@ -156,29 +185,35 @@ def _node(cursor: Cursor, depth: int) -> Node:
             return Node(Blob(cursor.skip(found), kind))
         return Node(Scalar(cursor.take(found).decode() if kind == "str" else cursor.take(found)))
     cursor.need(found)
-    if depth > MAX_DEPTH or found > MAX_NODES:
-        raise FormatError("it is nested too deeply, or has too many values")
+    if depth > MAX_DEPTH:
+        raise FormatError("it is nested too deeply")
+    tally.add(found, cursor.data)
     if kind == "list":
         return sequence(
-            Container("list", fresh()), [_node(cursor, depth + 1) for _ in range(found)]
+            Container("list", fresh()), [_node(cursor, depth + 1, tally) for _ in range(found)]
         )
     entries = []
     for _ in range(found):
-        key, item = _node(cursor, depth + 1), _node(cursor, depth + 1)
+        key, item = _node(cursor, depth + 1, tally), _node(cursor, depth + 1, tally)
         name = key.value.value if isinstance(key.value, Scalar) else None
         entries.append(nested(name, item) if type(name) is str else nested("", item, Slot(key=key)))
     node = build(new_dict(None), entries)
+    if len(node.children) < len(entries):
+        tally.repeated += repeats.among(entry[0] for entry in entries if entry[0])
     return _unchunked(node) if _CHUNKED in node.children else node
 
 
 def read(candidate: Candidate) -> Checkpoint:
     cursor = Cursor(candidate.file.extent())
+    tally = _Tally()
     try:
-        root = _node(cursor, 0)
+        root = _node(cursor, 0, tally)
     except (ValueError, KeyError, TypeError):
         raise FormatError(f"its msgpack is damaged before byte {cursor.position:,}") from None
     rest = cursor.data.nbytes - cursor.position
-    problems = (f"{rest:,} bytes follow the msgpack, so Flax will not load it",) * (rest > 0)
+    problems = repeats.problems(tally.repeated)
+    if rest:
+        problems += (f"{rest:,} bytes follow the msgpack, so Flax will not load it",)
     return Checkpoint(root, "flax", candidate.path, (candidate.file,), None, problems)
 
 
@@ -231,26 +266,55 @@ class _Packer:
         task.current().advance()
         if container.type_name not in ("", "collections.OrderedDict") or container.kind == "tuple":
             task.notice("this format does not keep container classes")
+        if not container.is_sequence:
+            return self.map(path, node, container.separator or ".")
         pieces: list[Piece] = []
-        count = 0
-        for relative, child in tree.entries(node):
+        items = self.shown(path, tree.entries(node))
+        for relative, child in items:
+            pieces += self.pack(path + relative, child) or [b"\xc0"]
+        return [msgpack.Packer().pack_array_header(len(items)), *pieces]
+
+    def shown(self, path: Path, entries: list[Located]) -> list[Located]:
+        """The entries that are not hidden. Tensors in the others are reported."""
+        for relative, child in entries:
             if child.slot.hidden:
                 for at, _ in tree.tensors(child, path + relative, hidden=True):
                     self.job.lose(at, "tensor in a hidden attribute")
-                continue
-            item = self.pack(path + relative, child)
-            if container.is_sequence:
-                pieces += item or [b"\xc0"]
-            elif item is None:
+        return [entry for entry in entries if not entry[1].slot.hidden]
+
+    def map(self, path: Path, node: Node, separator: str) -> list[Piece]:
+        """Flax looks for a dict at each level, so a dotted key nests as the tree shows it."""
+        items: dict[bytes, list[Piece]] = {}
+        nested_names = set()
+        for relative, child in self.shown(path, tree.entries(node)):
+            name = relative[0]
+            if node.children[name].value is not None:
+                key = self.key(relative, child, node, separator)
+                item = self.pack(path + relative, child)
+            elif name in nested_names:
                 continue
             else:
-                name = keys.key_text(relative, child, container.separator or ".")
-                key = _plain(keys.key_of(relative, child, node)) or _plain(name)
-                pieces += [key or _plain(ascii(name)), *item]
-            count += 1
-        packer = msgpack.Packer()
-        head = packer.pack_array_header if container.is_sequence else packer.pack_map_header
-        return [head(count), *pieces]
+                nested_names.add(name)
+                key, item = _text(name), self.map((*path, name), node.children[name], separator)
+            if item is not None and items.setdefault(key, item) is not item:
+                raise Error(
+                    f"{self.job.spell(path + relative)} would have the key of another entry, "
+                    "and Flax would keep only one; rename one of them"
+                )
+        pieces = (piece for key, item in items.items() for piece in (key, *item))
+        return [msgpack.Packer().pack_map_header(len(items)), *pieces]
+
+    def key(self, relative: Path, child: Node, node: Node, separator: str) -> bytes:
+        """Flax refuses a key that is a number, so only a file that came with one keeps it."""
+        own = self.job.source.format == "flax" and child.slot.key is not None
+        kept = _plain(keys.key_of(relative, child, node)) if own else b""
+        if len(relative) == 1 and child.slot.key and isinstance(child.slot.key.value, Scalar):
+            return kept or _text(str(child.slot.key.value.value))
+        return kept or _text(keys.key_text(relative, child, separator))
+
+
+def _text(name: str) -> bytes:
+    return _plain(name) or _plain(ascii(name))
 
 
 def _plain(value: object) -> bytes:
@@ -284,6 +348,7 @@ def _write_tensor(output: Output, tensor: AnyTensor, label: str) -> None:
 
 def plan(job: Job) -> PlannedFile:
     flattening.notice_dropped_annotations(job.root)
+    repeats.warn_of_loss(job)
     pieces = _Packer(job).pack((), job.root) or [b"\x80"]
 
     def write(output: Output) -> None:

@@ -3,18 +3,22 @@
 The tree has every tensor that the header names. Reading one that is not all there is an error.
 """
 
+import json
 import struct
 from collections.abc import Iterator
+
+import msgspec
 
 from graftd_daemon.core import task
 from graftd_daemon.core.building import build, leaf
 from graftd_daemon.core.data import Data, inline, verify
 from graftd_daemon.core.tensors import AnyTensor, dense
 from graftd_daemon.core.values import new_dict
-from graftd_daemon.formats import archive, opening, safetensors, signatures, torch_zip
+from graftd_daemon.formats import archive, opening, repeats, safetensors, signatures, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles.storages import PickleDetails
 from graftd_protocol.errors import ChecksumError, FormatError, TruncatedError
+from graftd_protocol.units import listed
 
 _WINDOW = 4 << 20
 _HAS_DESCRIPTOR = 0x8
@@ -129,16 +133,32 @@ def _pickle_problems(pickle: Data) -> tuple[str, ...]:
     return ()
 
 
+def _text_metadata(stated: object) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The metadata with every value as a string, and a note of those that were not."""
+    given = {} if stated is None else stated if isinstance(stated, dict) else {"metadata": stated}
+    changed = {key: json.dumps(value) for key, value in given.items() if type(value) is not str}
+    note = (
+        f"safetensors takes only strings as metadata, so {listed(list(changed))} became JSON text"
+    )
+    return given | changed, (note,) if changed else ()
+
+
 def _safetensors(candidate: Candidate) -> Checkpoint:
     file = candidate.file
-    descriptions, metadata, base = safetensors.read_header(file)
+    text = safetensors.header_text(file)
+    (header, repeated), base = safetensors.parse_loosely(text), 8 + len(text)
+    metadata, problems = _text_metadata(header.pop(safetensors.METADATA, None))
+    descriptions: dict[str, safetensors.Description] = {}
     tensors: dict[str, AnyTensor] = {}
     reasons: dict[str, str] = {}
-    for key, description in descriptions.items():
+    for key, entry in header.items():
         try:
-            tensors[key] = safetensors.described(file, base, key, description)
+            descriptions[key] = msgspec.convert(entry, safetensors.Description)
+            tensors[key] = safetensors.described(file, base, key, descriptions[key])
         except FormatError as error:
             reasons[key] = str(error)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            reasons[key] = f"its entry in the header is damaged: {error}"
     reach, owner = 0, ""
     for key in sorted(tensors, key=lambda key: descriptions[key].data_offsets):
         begin, end = descriptions[key].data_offsets
@@ -149,9 +169,10 @@ def _safetensors(candidate: Candidate) -> Checkpoint:
         reach, owner = max((reach, owner), (end, key))
     for key, reason in reasons.items():
         tensors[key] = dense(Remnant(1, inline(b""), reason), "uint8", (1,))
-    entries = [leaf(key, tensors[key]) for key in descriptions]
+    entries = [leaf(key, tensors[key]) for key in header]
     root = build(new_dict(), [*entries, safetensors.metadata_entry(metadata)])
-    return Checkpoint(root, "safetensors", candidate.path, (file,))
+    problems += repeats.problems(repeated)
+    return Checkpoint(root, "safetensors", candidate.path, (file,), None, problems)
 
 
 def takes(path: str) -> bool:

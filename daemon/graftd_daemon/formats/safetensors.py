@@ -2,6 +2,7 @@
 
 import json
 from math import prod
+from typing import Any
 
 import msgspec
 
@@ -14,7 +15,7 @@ from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, Tensor, dense
 from graftd_daemon.core.tree import ANNOTATION, ITEM, NO_CHILDREN, Node
 from graftd_daemon.core.values import Container, Scalar, new_dict
-from graftd_daemon.formats import flattening
+from graftd_daemon.formats import flattening, repeats
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.flattening import Named
 from graftd_daemon.formats.planning import Job, PlannedFile
@@ -60,8 +61,7 @@ _decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_description = msgspec.json.Decoder(Description).decode
 
 
-def read_header(file: SourceFile) -> tuple[dict[str, Description], dict[str, str] | None, int]:
-    """The tensors' descriptions, the metadata, and where the data starts."""
+def header_text(file: SourceFile) -> bytes:
     length = int.from_bytes(file.extent().read(0, 8), "little")
     if 8 + length > file.size:
         raise truncated(8 + length, file.size, "the file's header")
@@ -69,12 +69,39 @@ def read_header(file: SourceFile) -> tuple[dict[str, Description], dict[str, str
         raise FormatError(
             f"its header has {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}"
         )
+    return file.extent().read(8, length)
+
+
+def parse_loosely(text: bytes) -> tuple[Any, list[str]]:
+    """Any JSON that Python writes, NaN included, and the keys that an object of it repeats."""
+    repeated: list[str] = []
+
+    def note(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            repeated.extend(repeats.among(key for key, _ in pairs))
+        return found
+
     try:
-        raw = _decode_header(file.extent().read(8, length))
-        metadata = msgspec.json.decode(raw.pop(METADATA, b"null"), type=dict[str, str] | None)
-        return {key: _decode_description(text) for key, text in raw.items()}, metadata, 8 + length
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        return json.loads(text.decode(), object_pairs_hook=note), repeated
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"the safetensors header is damaged: {error}") from None
+
+
+def _parse(text: bytes) -> tuple[dict[str, Description], dict[str, str] | None, list[str]]:
+    """The tensors' descriptions, the metadata, and the names that are repeated."""
+    part = "header"
+    try:
+        raw = _decode_header(text)
+        stated = bytes(raw.pop(METADATA, b"null"))
+        descriptions = {key: _decode_description(entry) for key, entry in raw.items()}
+        part = "metadata, which may hold only strings,"
+        metadata = msgspec.json.decode(stated, type=dict[str, str] | None)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise FormatError(f"the safetensors {part} is damaged: {error}") from None
+    # Counting spares a large header the slow parser, which alone sees a name twice.
+    is_suspect = text.count(b'"data_offsets"') != len(raw) or text.count(b'"__metadata__"') > 1
+    return descriptions, metadata, parse_loosely(text if is_suspect else stated)[1]
 
 
 def described(file: SourceFile, base: int, key: str, description: Description) -> AnyTensor:
@@ -98,9 +125,12 @@ def described(file: SourceFile, base: int, key: str, description: Description) -
     return Encoded(fresh(), "packed", _NARROW[code][0], shape, (packed,), (code,))
 
 
-def read_tensors(file: SourceFile) -> tuple[dict[str, AnyTensor], dict[str, str] | None, int]:
-    """The tensors, the metadata, and how many bytes of the file belong to no tensor."""
-    descriptions, metadata, base = read_header(file)
+def read_tensors(
+    file: SourceFile,
+) -> tuple[dict[str, AnyTensor], dict[str, str] | None, tuple[str, ...]]:
+    """The tensors, the metadata, and the file's problems."""
+    text = header_text(file)
+    (descriptions, metadata, repeated), base = _parse(text), 8 + len(text)
     tensors = {key: described(file, base, key, entry) for key, entry in descriptions.items()}
     position = used = 0
     for begin, end in sorted(entry.data_offsets for entry in descriptions.values()):
@@ -110,7 +140,10 @@ def read_tensors(file: SourceFile) -> tuple[dict[str, AnyTensor], dict[str, str]
         position, used = max(position, end), used + end - begin
     if base + position > file.size:
         raise truncated(base + position, file.size)
-    return tensors, metadata, file.size - base - used
+    problems = repeats.problems(repeated)
+    if stray := file.size - base - used:
+        problems += (f"{stray:,} bytes belong to no tensor, so safetensors will not load it",)
+    return tensors, metadata, problems
 
 
 def metadata_entry(metadata: dict[str, str] | None) -> Entry:
@@ -132,12 +165,9 @@ def metadata_of(root: Node) -> dict[str, str] | None:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    tensors, metadata, stray = read_tensors(candidate.file)
+    tensors, metadata, problems = read_tensors(candidate.file)
     entries: list[Entry] = [(key, tensor, NO_CHILDREN, ITEM) for key, tensor in tensors.items()]
     root = build(new_dict(), [*entries, metadata_entry(metadata)])
-    problems = (f"{stray:,} bytes belong to no tensor, so safetensors will not load it",) * (
-        stray > 0
-    )
     return Checkpoint(root, "safetensors", candidate.path, (candidate.file,), None, problems)
 
 
@@ -195,6 +225,7 @@ def plan(job: Job) -> PlannedFile:
     table = flattening.flatten(job, holds)
     flattening.notice_copied_ties(table)
     flattening.notice_dropped_annotations(job.root, (METADATA,))
+    repeats.warn_of_loss(job)
     metadata = metadata_of(job.root)
     # Older transformers refuse a file that does not say which framework it is for.
     return plan_table(table, {"format": "pt"} if metadata is None else metadata)

@@ -66,6 +66,7 @@ def flat(job: Job) -> Node:
     if not nested_dicts(job.root):
         return job.root
     table = flattening.flatten(job, lambda _: True, keeps_torch=True)
+    task.notice("nested keys are joined with dots, as load_state_dict needs them")
     return build(new_dict(), (leaf(entry.key, _torch(entry.tensor)) for entry in table))
 
 

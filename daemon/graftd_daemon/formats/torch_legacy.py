@@ -1,12 +1,13 @@
 """torch's non-zip format: five pickles, then each storage as an element count and its bytes."""
 
 from functools import partial
+from typing import NamedTuple
 
 from graftd_daemon.core.data import Data, inline, join
 from graftd_daemon.formats import simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.pickles import lifting, opcodes, storages
-from graftd_daemon.formats.pickles.dumping import Dumper
+from graftd_daemon.formats.pickles import lifting, opcodes, storage_views, storages
+from graftd_daemon.formats.pickles.dumping import ClassSources, Dumper
 from graftd_daemon.formats.pickles.emitting import Emitter, dumps
 from graftd_daemon.formats.pickles.opcodes import Pickle
 from graftd_daemon.formats.pickles.recognising import StorageId, storage_id, text
@@ -25,6 +26,11 @@ _SYSTEM = {
     "type_sizes": {"short": 2, "int": 4, "long": 4},
 }
 _emit_id = partial(emit_persistent_id, legacy=True)
+
+
+class _Extras(NamedTuple):
+    class_sources: ClassSources
+    views: storage_views.StorageViews
 
 
 def read_parts(data: Data) -> tuple[Pickle, dict[str, Data]]:
@@ -57,11 +63,21 @@ def read_parts(data: Data) -> tuple[Pickle, dict[str, Data]]:
 
 def read(candidate: Candidate) -> Checkpoint:
     pickle, extents = read_parts(candidate.file.extent())
-    root = lifting.lift(pickle, storages.resolver(lambda described: extents[described.key]))
+    views: dict[int, StorageId] = {}
+    root = lifting.lift(pickle, storages.resolver(lambda described: extents[described.key], views))
     found = filter(None, (lifting.class_source(call.args[0]) for call in pickle.persistent))
     sources = {(kind.module, kind.name): (file, code) for kind, file, code in found}
-    details = PickleDetails(pickle.protocol, sources)
-    return Checkpoint(root, "torch-legacy", candidate.path, (candidate.file,), details)
+    bare = storage_views.StorageViews(root, views)
+    details = PickleDetails(pickle.protocol, _Extras(sources, bare))
+    return Checkpoint(
+        root,
+        "torch-legacy",
+        candidate.path,
+        (candidate.file,),
+        details,
+        bare.problems,
+        portable=bare.copied,
+    )
 
 
 def _preamble(protocol: int) -> bytes:
@@ -78,9 +94,11 @@ def lone_storage(storage: PlannedStorage) -> Data:
 
 def plan(job: Job) -> PlannedFile:
     protocol = storages.protocol_for(job, "torch-legacy")
-    sources = storages.extras_of(job.source, "torch-legacy")
+    extras, sources = storages.extras_of(job.source, "torch-legacy"), None
+    if isinstance(extras, _Extras):
+        job.root, sources = extras.views.narrowed(job.root), extras.class_sources
     job.root = simplifying.for_torch(job)
-    dumper = Dumper(job, protocol, _emit_id, sources if isinstance(sources, dict) else None)
+    dumper = Dumper(job, protocol, _emit_id, sources)
 
     def write(output: Output) -> None:
         output.write(_preamble(protocol))

@@ -7,7 +7,7 @@ from graftd_daemon.core import dtypes
 from graftd_daemon.core.data import Data, inline, swapped, verify
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tree import Node
-from graftd_daemon.formats import archive, simplifying
+from graftd_daemon.formats import archive, repeats, simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles import lifting, opcodes, storages
 from graftd_daemon.formats.pickles.dumping import Dumper
@@ -82,10 +82,11 @@ def pickle_problems(records: dict[str, Data]) -> tuple[str, ...]:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    folder, records = records_of(archive.read_members(candidate.file.extent()))
+    repeated: list[str] = []
+    folder, records = records_of(archive.read_members(candidate.file.extent(), repeated))
     if "constants.pkl" in records:
         raise FormatError("this is a TorchScript archive, and not a state dict")
-    problems = pickle_problems(records)
+    problems = pickle_problems(records) + repeats.problems(repeated)
     root, protocol = read_pickle(records)
     stated = records[".storage_alignment"].read(0, 8) if ".storage_alignment" in records else b""
     alignment = int(stated) if stated.isdigit() and 0 < int(stated) <= 1 << 15 else 64
@@ -104,6 +105,7 @@ def plan(job: Job) -> PlannedFile:
         stem = os.path.splitext(os.path.basename(job.destination))[0]
         layout = Layout(stem if stem.isascii() and stem.isprintable() else "archive", 64, {})
     folder, alignment, others = layout
+    repeats.warn_of_loss(job)
     job.root = simplifying.for_torch(job)
     dumper = Dumper(job, storages.protocol_for(job, "torch"), emit_persistent_id)
     pickle = dumper.emitter

@@ -153,6 +153,10 @@ def _followed(path: Path, stated: _Form, before: Node, after: Node) -> Node:
     return _restated(after, form, local and (*local[:-1], "_spec"))
 
 
+def _identity(node: Node) -> int | None:
+    return node.value.identity if isinstance(node.value, Container) else None
+
+
 def _visit(path: Path, before: Node, after: Node, outermost: list[tuple[Path, Node]]) -> Node:
     """`after`, with the wrappers at or below it restated. They are added to `outermost`."""
     stated, changes = _stated(before), dict[str, Node | None]()
@@ -164,7 +168,7 @@ def _visit(path: Path, before: Node, after: Node, outermost: list[tuple[Path, No
                 changes[name] = found
     result = replace(after, children=updated(after.children, changes)) if changes else after
     # A wrapper that took another's place came whole.
-    if stated and after.value is before.value:
+    if stated and _identity(after) == _identity(before):
         result = _followed(path, stated, before, result)
     if stated and result is not after:
         outermost.append((path, result))

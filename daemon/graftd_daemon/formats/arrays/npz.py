@@ -8,7 +8,7 @@ from graftd_daemon.core.building import Entry, build, leaf, nested
 from graftd_daemon.core.data import stream
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Blob, Container, Value, new_dict
-from graftd_daemon.formats import archive, flattening
+from graftd_daemon.formats import archive, flattening, repeats
 from graftd_daemon.formats.arrays import npy
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import Job, PlannedFile
@@ -27,7 +27,8 @@ def _mark(value: Value | None) -> object:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    members = archive.read_members(candidate.file.extent())
+    repeated: list[str] = []
+    members = archive.read_members(candidate.file.extent(), repeated)
     entries: list[Entry] = []
     others: dict[object, npy.Pickled | None] = {}
     for name, data in members.items():
@@ -47,9 +48,8 @@ def read(candidate: Candidate) -> Checkpoint:
         raise FormatError("two of its members have one name, with and without .npy")
     root = build(new_dict("/" if any("/" in name for name in members) else "."), entries)
     was_compressed = any(isinstance(data, archive.Deflated) for data in members.values())
-    return Checkpoint(
-        root, "npz", candidate.path, (candidate.file,), _Details(others, was_compressed)
-    )
+    details, problems = _Details(others, was_compressed), repeats.problems(repeated)
+    return Checkpoint(root, "npz", candidate.path, (candidate.file,), details, problems)
 
 
 def _members(job: Job, others: dict[object, npy.Pickled | None]) -> dict[str, npy.Stream]:
@@ -83,6 +83,7 @@ def plan(job: Job) -> PlannedFile:
     source = job.source.details if isinstance(job.source.details, _Details) else _Details({}, False)
     members = _members(job, source.others)
     flattening.notice_dropped_annotations(job.root)
+    repeats.warn_of_loss(job)
     if source.was_compressed:
         task.notice("the arrays are written uncompressed, as np.savez does")
 

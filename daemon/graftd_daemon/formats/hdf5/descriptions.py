@@ -11,6 +11,7 @@ from graftd_daemon.core.stored import Stored
 
 Shape = tuple[int, ...]
 UNLIMITED = -1
+NO_FILTER = -1  # in a reply, in the place of an errno
 
 
 class Hdf5Type(Stored, frozen=True):

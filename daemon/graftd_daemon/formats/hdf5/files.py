@@ -17,7 +17,7 @@ def plan(job: Job) -> PlannedFile:
     keras2.settle(root)
     keras3.settle(root, None)
     if job.source.format == "keras":
-        task.notice("this format keeps the weights, and not the model's config or assets")
+        task.warn("this format keeps the weights, and not the model's config or assets")
     planner = writing.Planner(job, root)
 
     def write(output: Output) -> None:

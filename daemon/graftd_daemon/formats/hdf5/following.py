@@ -49,7 +49,7 @@ def _bare(node: Node) -> Node | None:
     for name, child in node.children.items():
         if child.slot.role == "annotation":
             if child.children:
-                task.notice("this format does not keep HDF5's attributes or Keras's config")
+                task.warn("this format does not keep HDF5's attributes or Keras's config")
         elif kept := _bare(child):
             children[name] = kept
     return replace(node, children=children) if children or node.value is not None else None

@@ -43,7 +43,7 @@ def _settle_weights(group: Member) -> None:
     weights = {name: members[at] for name, at in paths.items()}
     for member in weights.values():
         if isinstance(member.value, AnyTensor) and member.value.dtype in _UNREADABLE:
-            task.notice(
+            task.warn(
                 f"Keras cannot load {member.value.dtype} weights from an .h5 file; float16 works"
             )
     by_leaf = {name.rpartition("/")[2]: name for name in old}
@@ -69,7 +69,7 @@ def _settle_weights(group: Member) -> None:
         and (name in was_listed or succession.former_name(group, member) != name)
     ]
     if new:
-        task.notice(f"Keras takes a layer's weights in order, and these come last: {listed(new)}")
+        task.warn(f"Keras takes a layer's weights in order, and these come last: {listed(new)}")
     _set_list(group, _WEIGHTS, [kept[name] for name in old if name in kept] + new)
 
 
@@ -99,7 +99,7 @@ def _refit(layer: Member, config: Json, count: int, scope: str = "") -> None:
     weights = [weight for name in names if (weight := layer.find(tuple(name.split("/"))))]
     if (shapes := succession.changed_shapes(layer, weights, count)) is not None:
         keras_config.refit(config, shapes)
-        task.notice("if Keras finds that the optimizer's state no longer fits, it starts afresh")
+        task.warn("if Keras finds that the optimizer's state no longer fits, it starts afresh")
 
 
 def _parsed(root: Member, attribute: str) -> Json:

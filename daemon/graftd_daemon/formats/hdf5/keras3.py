@@ -119,7 +119,7 @@ class _Settler:
             missing |= {f"{_VARIABLES}/{number}" for number in numbers}
         if missing:
             names = listed(["/".join((*path, name)) for name in sorted(missing)])
-            task.notice(f"Keras looks for {names} by that name, and may not load this without it")
+            task.warn(f"Keras looks for {names} by that name, and may not load this without it")
         if variables and variables.known and path[:1] != ("optimizer",):
             weights = [variables.members[n] for n in sorted(variables.members, key=tree.natural)]
             shapes = succession.changed_shapes(variables, weights, len(variables.known.members))
@@ -139,7 +139,7 @@ class _Settler:
                 f"Keras finds a layer by its class, so this stores {listed(self._stored_as)}"
             )
         if self._has_optimizer and self._has_new_shapes:
-            task.notice(
+            task.warn(
                 "the optimizer's state goes by position, and is as it was; "
                 "if the weights no longer match it, `rm /optimizer`"
             )

@@ -14,7 +14,7 @@ from graftd_daemon.core.follow import conventions
 from graftd_daemon.core.stored import Stored, fresh
 from graftd_daemon.core.tree import ANNOTATION, Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats import archive
+from graftd_daemon.formats import archive, repeats
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hdf5 import keras3, outline, reading, writing
 from graftd_daemon.formats.hdf5.following import Hdf5File
@@ -90,8 +90,8 @@ def _parsed(config: Data) -> Any:
         raise FormatError(f"{CONFIG} is damaged: {error}") from None
 
 
-def _members(file: SourceFile) -> dict[str, Data]:
-    members = archive.read_members(file.extent())
+def _members(file: SourceFile, repeated: list[str] | None = None) -> dict[str, Data]:
+    members = archive.read_members(file.extent(), repeated)
     for name in (KERAS_WEIGHTS, CONFIG):
         if name not in members:
             raise FormatError(f"it is a zip file without {name}, so it is not a whole Keras model")
@@ -103,7 +103,8 @@ def weights_in(file: SourceFile) -> Extent:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    members = _members(candidate.file)
+    repeated: list[str] = []
+    members = _members(candidate.file, repeated)
     weights = KerasWeights(members.pop(KERAS_WEIGHTS), [])
     source = _in_one_piece(candidate.file, weights.member)
     root = reading.tree_of(source, lambda data: KerasBytes(data.nbytes, data, weights))
@@ -112,7 +113,9 @@ def read(candidate: Candidate) -> Checkpoint:
     config = replace(from_python(_parsed(members[CONFIG]), None), rank=fresh(), slot=ANNOTATION)
     container = replace(root.value, recipe=replace(known, archived=members))
     root = Node(container, {CONFIG: config, **root.children})
-    return Checkpoint(root, "keras", candidate.path, (candidate.file,))
+    return Checkpoint(
+        root, "keras", candidate.path, (candidate.file,), None, repeats.problems(repeated)
+    )
 
 
 def plan(job: Job) -> PlannedFile:
@@ -126,6 +129,7 @@ def plan(job: Job) -> PlannedFile:
         config = keys.to_python(node)
     except keys.NotLiteralError as error:
         raise Error(f"/{CONFIG} holds a {error}, which JSON cannot") from None
+    repeats.warn_of_loss(job)
     root = outline.of(job)
     moved = keras3.settle(root, config)
     planner, members = writing.Planner(job, root), dict[str, Data]()

@@ -157,7 +157,7 @@ def _member(job: Job, path: Path, node: Node) -> Member | None:
 def _note_hidden(job: Job, path: Path, node: Node, parent: Node) -> None:
     if node.slot.role == "annotation":
         if not path[-1].endswith(".json") and set(node.children) - {"format"}:
-            task.notice(f"this format does not keep {path[-1]}")
+            task.warn(f"this format does not keep {path[-1]}")
         return
     stored = {tensor.tie for _, tensor in tree.tensors(parent)} if node.children else set()
     for at, tensor in tree.tensors(node, path, hidden=True):

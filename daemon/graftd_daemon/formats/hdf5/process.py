@@ -19,7 +19,7 @@ import msgspec
 from graftd_daemon.core import task
 from graftd_daemon.formats.hdf5 import descriptions
 from graftd_daemon.storage.sources import Extent
-from graftd_protocol.errors import FormatError
+from graftd_protocol.errors import Error, FormatError
 
 _MOST_READERS = 2
 
@@ -53,6 +53,8 @@ class Library:
                 raise FormatError("it is damaged: the HDF5 library crashed or hung on it") from None
             raise
         number, failure, result = msgspec.msgpack.decode(body, type=tuple[int, str, msgspec.Raw])
+        if number == descriptions.NO_FILTER:
+            raise Error(failure)
         if number:
             raise OSError(number, os.strerror(number))
         if failure:

@@ -166,7 +166,7 @@ class Planner:
                     if dataset.way in ("copy", "encode"):
                         storing.hand_over(library, self._creations[number].path, dataset)
                 if dangling := library.call("finish"):
-                    task.notice(
+                    task.warn(
                         f"what {counted(dangling, 'reference')} led to is gone, so each is null"
                     )
             except FormatError as error:

@@ -45,6 +45,8 @@ class StorageId(NamedTuple):
     device: str
     nbytes: int
     offset: int  # old files have views of storages
+    view_count: int | None = None
+    identity: int | None = None  # for the tensor that stands for a view pickled on its own
 
     @property
     def item_size(self) -> int:
@@ -76,7 +78,8 @@ def storage_id(raw: Any) -> StorageId | None:
         return None
     view = raw[5] if len(raw) == 6 else None
     offset = view[1] if type(view) is tuple and len(view) == 3 and _is_count(view[1]) else 0
-    return StorageId(key, dtype, device, count * _item_size(dtype), offset)
+    length = view[2] if type(view) is tuple and len(view) == 3 and _is_count(view[2]) else None
+    return StorageId(key, dtype, device, count * _item_size(dtype), offset, length)
 
 
 def _is_count(raw: Any) -> bool:
@@ -225,7 +228,8 @@ class Recogniser:
         storage, described = found
         shape = (storage.data.nbytes // described.item_size,)
         traits = Traits(family="storage" if described.dtype else "untyped storage")
-        return Tensor(fresh(), storage, described.dtype or "uint8", shape, (1,), 0, traits)
+        identity = described.identity or fresh()
+        return Tensor(identity, storage, described.dtype or "uint8", shape, (1,), 0, traits)
 
     def _tensors(self, raws: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
         values = tuple(self._lift(raw).value for raw in raws)

@@ -21,8 +21,9 @@ class PickleDetails(NamedTuple):
 
 
 def resolver(
-    find: Callable[[StorageId], Data],
+    find: Callable[[StorageId], Data], views: dict[int, StorageId] | None = None
 ) -> Callable[[Call], tuple[Storage, StorageId] | None]:
+    """`views` gets each view of a storage, by the identity that it has as a bare storage."""
     storages: dict[str, Storage] = {}
 
     def resolve(call: Call) -> tuple[Storage, StorageId] | None:
@@ -31,6 +32,9 @@ def resolver(
             return None
         if described.key not in storages:
             storages[described.key] = Storage(fresh(), find(described), described.device)
+        if views is not None and described.view_count is not None:
+            identity = fresh()
+            described = views[identity] = described._replace(identity=identity)
         return storages[described.key], described
 
     return resolve

@@ -43,6 +43,7 @@ class PlannedStorage(NamedTuple):
     label: str
     compacted: Compacted
     original: Data
+    view: tuple[str, int, int] | None = None  # its key, offset and count, in the non-zip format
 
     @property
     def data(self) -> Data:
@@ -93,6 +94,14 @@ class TensorDumper:
             )
         return self.storages[identity]
 
+    def _bare_storage(self, tensor: Tensor) -> PlannedStorage:
+        storage = self._storage(tensor, tensor.dtype)
+        if tensor.nbytes == storage.data.nbytes:
+            return storage
+        scale = dtypes.ITEM_SIZES[tensor.dtype] if storage.kind is _UNTYPED else 1
+        offset, count = storage.compacted.layout(tensor)[0] * scale, tensor.count * scale
+        return storage._replace(view=(f"{storage.key}:{offset}:{count}", offset, count))
+
     def _view(self, tensor: Tensor, storage: PlannedStorage) -> None:
         offset, strides = storage.compacted.layout(tensor)
         self._emit_storage(self._emitter, storage)
@@ -109,7 +118,7 @@ class TensorDumper:
         if isinstance(tensor, Tensor) and is_array(tensor):
             self._array(tensor)
         elif isinstance(tensor, Tensor) and traits.family.endswith("storage"):
-            self._emit_storage(emitter, self._storage(tensor, tensor.dtype))
+            self._emit_storage(emitter, self._bare_storage(tensor))
         elif traits.parameter:
             emitter.symbol(_REBUILD["parameter_with_state" if traits.attributes else "parameter"])
             emitter.out += op.MARK
@@ -228,4 +237,6 @@ def emit_persistent_id(emitter: Emitter, storage: PlannedStorage, legacy: bool =
     emitter.text(storage.key)
     emitter.common_text(storage.device)
     emitter.integer(storage.elements)
-    emitter.out += op.NONE * legacy + op.TUPLE + op.BINPERSID
+    if legacy:
+        emitter.literal(storage.view)
+    emitter.out += op.TUPLE + op.BINPERSID

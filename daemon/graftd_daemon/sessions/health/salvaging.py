@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from graftd_daemon.compute.scans import lineage
 from graftd_daemon.core import task, tree
+from graftd_daemon.core.building import sequence
 from graftd_daemon.core.changes import Put
 from graftd_daemon.core.contents import stream_tensor
 from graftd_daemon.core.tensors import Encoded, Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.core.values import Container, Scalar
 from graftd_daemon.sessions.health import attachments
-from graftd_daemon.sessions.health.values import conditions_of, damage_in, stored_data
+from graftd_daemon.sessions.health.values import conditions_of, damage_in, stored_data, undecodable
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
 
@@ -46,7 +47,7 @@ def triage(root: Node) -> Triage:
         return damage if damage and not _survives(node.value) else None
 
     for path, node in nodes:
-        if damage := damage_of(node):
+        if damage := damage_of(node) or undecodable(node):
             lost[path] = damage
         elif isinstance(node.value, Tensor | Encoded):
             kept += 1
@@ -58,6 +59,17 @@ def triage(root: Node) -> Triage:
     return Triage(lost, kept, unverified)
 
 
+def has_whole_tensor(root: Node) -> bool:
+    """Whether a salvage would keep anything. It reads the smallest first, and stops at one."""
+    waiting = sorted((t for _, t in tree.tensors(root, hidden=True)), key=lambda t: t.nbytes)
+    count = 1
+    while waiting:
+        batch, waiting, count = waiting[:count], waiting[count:], 2 * count
+        if triage(sequence(Container("list", 0), map(Node, batch))).kept:
+            return True
+    return False
+
+
 def without(root: Node, lost: list[Path]) -> Node:
     """Dicts drop what was lost. Anywhere else None holds its place, so that nothing shifts."""
 
@@ -67,7 +79,7 @@ def without(root: Node, lost: list[Path]) -> Node:
 
     gone = {path for path in lost if is_in_dict(path) or tree.find(root, path) is None}
     if blanks := tuple((path, Node(Scalar(None))) for path in lost if path not in gone):
-        task.notice("in lists and objects, None stands in the place of what was lost")
+        task.warn("in lists and objects, None stands in the place of what was lost")
         root = Put(blanks).apply(root)
     return (
         _pruned(root, (), gone, {path[:n] for path in gone for n in range(len(path) + 1)}) or root

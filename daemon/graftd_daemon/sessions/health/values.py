@@ -123,6 +123,14 @@ def _counted_or_blamed(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
     return _counted_or_blamed(suspects[:middle]) + _counted_or_blamed(suspects[middle:])
 
 
+def undecodable(node: Node) -> str | None:
+    """Why a sparse tensor's bytes, though they can be read, make no tensor."""
+    if not isinstance(node.value, Encoded) or not node.value.encoding.startswith("sparse"):
+        return None
+    findings = _counted_or_blamed([((), node.value)])
+    return next((finding.message for finding in findings if finding.kind == "file"), None)
+
+
 def _is_unread(node: Node) -> bool:
     """Whether it may hold floats that graftd cannot decode, or does not show as tensors."""
     value = node.value

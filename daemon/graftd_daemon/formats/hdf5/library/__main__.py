@@ -33,6 +33,8 @@ def _answer(body: bytearray, descriptors: list[int]) -> tuple[int, str, Any]:
         return 0, "", _CALLS[name](*descriptors, *arguments)
     except Exception as error:
         failure, sources.Window.failure = sources.Window.failure, 0
+        if isinstance(error, sources.MissingFilterError) and not failure:
+            return descriptions.NO_FILTER, str(error), None
         reason = error.args[-1] if error.args else type(error).__name__
         return failure, ": ".join([*getattr(error, "__notes__", ()), str(reason)]), None
     finally:

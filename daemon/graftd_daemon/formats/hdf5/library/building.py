@@ -34,7 +34,7 @@ def _settings(kind: Any, is_ordered: bool) -> Any:
     settings.set_obj_track_times(False)
     if is_ordered:
         settings.set_attr_creation_order(_ORDERED)
-        if kind != h5p.DATASET_CREATE:
+        if kind is not h5p.DATASET_CREATE:  # h5py's property classes raise on `!=`
             settings.set_link_creation_order(_ORDERED)
     return settings
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -127,10 +128,24 @@ def boxes(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
         yield tuple(axis.start for axis in axes), tuple(map(len, axes))
 
 
-def missing_filters(dataset: Any) -> list[str]:
-    settings = dataset.get_create_plist()
-    codes = (settings.get_filter(number)[0] for number in range(settings.get_nfilters()))
-    return [str(code) for code in codes if not h5z.filter_avail(code)]
+class MissingFilterError(Exception):
+    """A dataset is compressed in a way that this installation cannot undo. That is no damage."""
+
+
+@contextmanager
+def decompressing(dataset: Any, path: bytes) -> Iterator[None]:
+    """Blame a failed read on a filter that is not installed, if the dataset has one."""
+    try:
+        yield
+    except OSError:
+        settings = dataset.get_create_plist()
+        for number in range(settings.get_nfilters()):
+            if not h5z.filter_avail(code := settings.get_filter(number)[0]):
+                raise MissingFilterError(
+                    f"cannot read {path.decode('utf-8', 'replace')}: it needs the compression "
+                    f"filter {code}; `pip install hdf5plugin`, then restart the daemon"
+                ) from None
+        raise
 
 
 def read(descriptor: int, identity: list[int], path: bytes, first: int, count: int) -> Any:
@@ -139,15 +154,8 @@ def read(descriptor: int, identity: list[int], path: bytes, first: int, count: i
     memory_type = elements.memory_type(dataset.get_type())
     out = left = np.zeros(count * memory_type.get_size(), np.uint8)
     watchdog.allow(min(count * chunk_bytes, 1 << 30))
-    try:
+    with decompressing(dataset, path):
         for starts, sizes in boxes(dataset.shape, first, first + count):
             dataset.read(*selection(dataset, starts, sizes), left, memory_type)
             left = left[prod(sizes) * memory_type.get_size() :]
-    except OSError:
-        if missing := missing_filters(dataset):
-            raise OSError(
-                f"it needs the compression filter {missing[0]}; "
-                "`pip install hdf5plugin`, then restart the daemon"
-            ) from None
-        raise
     return out.data

@@ -110,7 +110,8 @@ class _Surveyor:
         elif is_named_type:
             found.type = self._type_number(handle)
         else:
-            self._dataset(handle, settings, found)
+            with sources.decompressing(handle, path):
+                self._dataset(handle, settings, found)
         return found
 
     def _links(self, group: Any, by_creation: bool) -> list[Link]:
