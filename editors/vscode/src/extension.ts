@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
 import { browsingCommands } from "./commands/browsing";
 import { editingCommands } from "./commands/editing";
-import { register } from "./commands/registering";
+import { register, viewCommands } from "./commands/registering";
 import { savingCommands } from "./commands/saving";
 import { sharingCommands } from "./commands/sharing";
 import { Panels } from "./pages/panels";
@@ -27,6 +27,7 @@ export function activate(context: vscode.ExtensionContext): void {
       editingCommands(bench),
       savingCommands(bench),
       sharingCommands(bench),
+      viewCommands(bench),
     ].flatMap(register),
     vscode.workspace.onDidChangeConfiguration((change) => {
       if (change.affectsConfiguration("graftd.showHidden")) bench.tree.refresh();

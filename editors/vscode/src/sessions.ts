@@ -1,13 +1,14 @@
 import * as vscode from "vscode";
 import type { Daemon } from "./daemon";
-import type { Attached, Change, SessionState } from "./protocol/bindings";
+import type { Attached, Change, DaemonState, SessionState } from "./protocol/bindings";
 import type { Link } from "./protocol/link";
-import { fileName } from "./protocol/units";
 import { showError, showNotices } from "./ui/messages";
 
 /** The daemon's shared sessions, kept current, and opened again in a new daemon. */
 export class Sessions {
   all: SessionState[] = [];
+  /** Unsaved edits that another daemon left, and that no session here holds. */
+  waiting: DaemonState["waiting"] = [];
   socket = "";
   /** When the daemon last said that the list had changed. */
   announced = 0;
@@ -29,12 +30,17 @@ export class Sessions {
     return this.all.find((state) => state.session === id);
   }
 
-  /** The file's name, with as many folders as it takes to tell it from the other sessions'. */
   nameOf(id: string): string {
-    const parts = this.get(id)?.file.split("/") ?? [];
-    const rivals = this.all.filter(({ session }) => session !== id);
+    return this.nameOfFile(this.get(id)?.file ?? "");
+  }
+
+  /** A file's name, with as many folders as it takes to tell it from the others in the view. */
+  nameOfFile(file: string): string {
+    const parts = file.split("/");
+    const listed = [...this.all, ...this.waiting].map((each) => each.file);
+    const rivals = listed.filter((other) => other !== file);
     const endings = parts.map((_, index) => parts.slice(index).join("/"));
-    const isUnique = (ending: string) => !rivals.some(({ file }) => file.endsWith(`/${ending}`));
+    const isUnique = (ending: string) => !rivals.some((other) => other.endsWith(`/${ending}`));
     return endings.findLast((ending) => ending && isUnique(ending)) ?? "";
   }
 
@@ -44,15 +50,20 @@ export class Sessions {
 
   async open(file: string): Promise<string> {
     const opened = await this.daemon.work("open", { file });
-    showNotices(opened);
+    showNotices(opened, this.nameOfFile(opened.file));
     await this.join(opened.file);
     return opened.session;
+  }
+
+  /** Lists again. Nothing announces the edits that another daemon leaves behind. */
+  async refresh(): Promise<void> {
+    await this.list(await this.daemon.connect());
   }
 
   /** Become a client of a session that is open, which keeps it from being dropped as idle. */
   private async join(file: string): Promise<void> {
     this.joined.add((await this.daemon.read("open", { file })).session);
-    await this.list(await this.daemon.connect());
+    await this.refresh();
   }
 
   private async attach(link: Link): Promise<void> {
@@ -69,7 +80,7 @@ export class Sessions {
     for (const { session, file, unsaved } of this.all) {
       if (!unsaved && !this.joined.has(session)) continue;
       try {
-        showNotices(await link.call("open", { file }), fileName(file));
+        showNotices(await link.call("open", { file }), this.nameOfFile(file));
         if (!this.joined.has(session)) await link.call("detach", { session });
       } catch (error) {
         if (!link.isOpen) throw error;
@@ -92,6 +103,7 @@ export class Sessions {
     this.shown = listing;
     this.socket = status.socket;
     this.all = status.sessions.filter((state) => !state.private);
+    this.waiting = status.waiting ?? [];
     this.listChanged.fire();
   }
 }

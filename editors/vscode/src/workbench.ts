@@ -1,18 +1,19 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 import { Daemon } from "./daemon";
-import type { Change, SessionState } from "./protocol/bindings";
+import type { Change } from "./protocol/bindings";
 import * as paths from "./protocol/paths";
-import { counted, fileName } from "./protocol/units";
+import { counted } from "./protocol/units";
 import { Sessions } from "./sessions";
+import { Targets } from "./targets";
 import { dragging } from "./tree/dragging";
 import { Provider } from "./tree/provider";
 import { Row } from "./tree/rows";
-import { showError, withoutIcons } from "./ui/messages";
+import { showError } from "./ui/messages";
 
 const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [5, 250];
 
-/** The Checkpoints view, and what a command applies to. */
+/** The Checkpoints view, and the parts that every command uses. */
 export class Workbench implements vscode.Disposable {
   readonly daemon = new Daemon();
   readonly sessions = new Sessions(this.daemon);
@@ -23,9 +24,7 @@ export class Workbench implements vscode.Disposable {
     canSelectMany: true,
     showCollapseAll: true,
   });
-  private readonly currentChanged = new vscode.EventEmitter<void>();
-  readonly onDidChangeCurrent = this.currentChanged.event;
-  private lastUsed: string | undefined;
+  readonly targets: Targets = new Targets(this, this.view);
   private reveals = 0;
   private revealing = Promise.resolve(true);
 
@@ -35,58 +34,11 @@ export class Workbench implements vscode.Disposable {
     view.onDidCollapseElement(
       ({ element }) => element instanceof Row && (element.isExpanded = false),
     );
-    view.onDidChangeSelection(
-      ({ selection: [row] }) => row instanceof Row && this.use(row.session),
-    );
     sessions.onDidChangeList(() => this.updateBadge());
     sessions.onDidEdit((change) => {
       this.updateBadge();
       this.keepSelection(change);
     });
-  }
-
-  use(session: string): void {
-    this.lastUsed = session;
-    this.currentChanged.fire();
-  }
-
-  /** The session that was last touched, or the only one. */
-  current(): SessionState | undefined {
-    const { all } = this.sessions;
-    return this.sessions.get(this.lastUsed) ?? (all.length === 1 ? all[0] : undefined);
-  }
-
-  async session(target: unknown): Promise<SessionState | undefined> {
-    await this.daemon.connect();
-    const known = target instanceof Row ? this.sessions.get(target.session) : this.current();
-    if (known) return known;
-    if (!this.sessions.all.length)
-      throw new Error("No checkpoint is open. Open one from the Explorer first.");
-    const choices = this.sessions.all.map((state) => ({
-      label: withoutIcons(fileName(state.file)),
-      description: withoutIcons(state.file),
-      state,
-    }));
-    return (await vscode.window.showQuickPick(choices, { placeHolder: "Which checkpoint?" }))
-      ?.state;
-  }
-
-  /** As in the Explorer: the selection, unless the command came from a row outside it. */
-  rows(target: unknown): Row[] {
-    const selected = this.view.selection.filter((row) => row instanceof Row);
-    if (target instanceof Row && !selected.includes(target)) return [target];
-    if (new Set(selected.map((row) => row.session)).size > 1) {
-      throw new Error("The selection spans several checkpoints. Select nodes of one.");
-    }
-    return selected;
-  }
-
-  /** The row that a command came from, else the selected one, else a session's own. */
-  async row(target: unknown): Promise<Row | undefined> {
-    if (target instanceof Row) return target;
-    const state = await this.session(target);
-    const selected = this.rows(target).find((row) => row.session === state?.session);
-    return state && (selected ?? this.tree.at(state.session, "/"));
   }
 
   async reveal(session: string, path: string, focus = false): Promise<void> {
@@ -97,7 +49,6 @@ export class Workbench implements vscode.Disposable {
       if (child.revision !== this.sessions.get(session)?.revision) outdated = parent;
     }
     if (outdated) this.tree.refresh(this.tree.at(session, "/"));
-    this.use(session);
     const turn = ++this.reveals;
     // The view drops or refuses a reveal that comes while it is redrawing.
     for (let tries = 1; tries <= REVEAL_TRIES; tries++) {
@@ -123,7 +74,8 @@ export class Workbench implements vscode.Disposable {
   }
 
   private updateBadge(): void {
-    const value = this.sessions.all.filter((state) => state.unsaved).length;
+    const { all, waiting } = this.sessions;
+    const value = all.filter((state) => state.unsaved).length + waiting.length;
     this.view.badge = { value, tooltip: counted(value, "unsaved checkpoint") };
   }
 

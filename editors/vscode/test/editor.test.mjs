@@ -2,22 +2,16 @@
 import assert from "node:assert/strict";
 import { copyFileSync, existsSync } from "node:fs";
 import { join } from "node:path";
-import { after, before, test as nodeTest } from "node:test";
+import { before } from "node:test";
 import { fileURLToPath } from "node:url";
-import { Editor, eventually } from "./support/editor.mjs";
-import { GRAFTD, Workspace } from "./support/workspace.mjs";
+import { eventually } from "./support/editor.mjs";
+import { editor, gone, graftd, rowIs, shows, test, torch, workspace } from "./support/window.mjs";
+import { GRAFTD } from "./support/workspace.mjs";
 
 const MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *";
 
-const workspace = new Workspace();
-const editor = new Editor(workspace);
-const graftd = (...words) => workspace.graftd(...words);
-const shows = (place, text) => place.filter({ hasText: text }).first().waitFor();
-const gone = (place) => place.waitFor({ state: "detached" });
-const rowIs = (name, selector) => editor.row(name).and(editor.page.locator(selector)).waitFor();
 const holds = (path, names) =>
   eventually(async () => assert.deepEqual(await workspace.names("train.pt", path), names));
-const torch = (code) => workspace.python("-c", `import torch\n${code}`);
 const figure = (label) =>
   editor.view
     .locator(".figures div")
@@ -25,28 +19,11 @@ const figure = (label) =>
     .locator("dd");
 const chosenCell = () => editor.view.locator(".grid .chosen");
 
-function test(name, body) {
-  nodeTest(name, async () => {
-    try {
-      await body();
-    } catch (error) {
-      await editor.screenshot(`failed ${name}`);
-      await editor.press("Escape");
-      throw error;
-    }
-  });
-}
-
 before(async () => {
   editor.server.configure("User", { "workbench.colorTheme": "Light Modern" });
   editor.server.configure("Machine", { "graftd.path": join(workspace.root, "absent") });
   await workspace.python(fileURLToPath(new URL("support/samples.py", import.meta.url)));
   await editor.start();
-});
-
-after(async () => {
-  await editor.stop();
-  await workspace.remove();
 });
 
 test("without graftd it says what to do, and connects once the path is set", async () => {
@@ -250,7 +227,7 @@ test("a click that hides a report leaves the keyboard in the tree", async () => 
 test("a subtree is exported, and loaded to a device", async () => {
   await editor.menu("attn", "Export...");
   await editor.pick("Export /model/attn", "bfloat16");
-  await editor.answerWithFile("Export To", "part.pt", "attn.safetensors");
+  await editor.answerWithFile("Export from train.pt To", "part.pt", "attn.safetensors");
   await eventually(() => assert.ok(existsSync(join(workspace.folder, "part.pt"))));
   assert.equal(
     await torch("p = torch.load('part.pt')\nprint(*sorted(p), p['bias'].dtype)"),
@@ -300,7 +277,7 @@ test("save as asks before it drops values, and moves to the new file", async () 
   await editor.answer("Move To", "run");
   await rowIs("loss", "[aria-level='3'][aria-selected=true]");
   await editor.press("Control+Shift+s");
-  await editor.answerWithFile("Save Checkpoint As", "copy.safetensors", "train.pt");
+  await editor.answerWithFile("Save train.pt As", "copy.safetensors", "train.pt");
   await editor.confirm("epoch", "Leave Them Out");
   await gone(editor.row("run"));
   await rowIs("copy.safetensors", "[aria-selected=true]");
@@ -424,7 +401,7 @@ test("a model folder is compared with another, and saved under a name of its own
   await editor.answerWithFolder("Compare With", "base");
   await shows(editor.view.getByRole("region", { name: "Differences" }), "4 of 4 differ");
   await editor.menu("tuned", "Save as a Hugging Face Folder...");
-  await editor.answerWithFile("Save Checkpoint As", "kept", "tuned-copy");
+  await editor.answerWithFile("Save tuned As", "kept", "tuned-copy");
   await editor.isFocused("kept");
   assert.ok(existsSync(join(workspace.folder, "kept/config.json")));
   for (const folder of ["tuned", "kept"]) await graftd(folder, "close");

@@ -1,4 +1,5 @@
 /** Builders for the page. A string is always text, never markup. */
+import { byHarm, type Noted } from "../src/protocol/notices";
 import { send } from "./host";
 
 export type Child = Node | string | false | null | undefined;
@@ -84,8 +85,14 @@ export function table<Item>(
   return element("div", "scrolls", element("table", "", top, body), more);
 }
 
-export function warnings(lines: string[]): HTMLElement {
-  return element("div", "", ...lines.map((line) => element("p", "banner warning", line)));
+export function notices(result: Noted): HTMLElement {
+  const { warnings, remarks } = byHarm(result);
+  return element(
+    "div",
+    "",
+    ...warnings.map((line) => element("p", "banner warning", line)),
+    ...remarks.map((line) => element("p", "banner", line)),
+  );
 }
 
 export function failure(error: unknown): HTMLElement {

@@ -28,8 +28,17 @@ async function node(path: string, checkpoint: string): Promise<Child[]> {
 
 function contentOf(subject: Subject, checkpoint: string): Promise<Child[]> {
   if (subject.kind === "node") return node(subject.path, checkpoint);
-  return subject.kind === "check" ? health() : differences(subject.other);
+  return subject.kind === "check" ? health(checkpoint) : differences(checkpoint, subject.other);
 }
+
+// VS Code tells an extension when a tab is chosen, but not of a click in the one that is shown.
+addEventListener("focus", () => send({ type: "focus" }));
+
+// In a text box these keys undo typing, and must not reach VS Code, which would undo an edit.
+document.addEventListener("keydown", (event) => {
+  const isUndo = (event.ctrlKey || event.metaKey) && /^[zy]$/i.test(event.key);
+  if (isUndo && event.target instanceof HTMLInputElement) event.stopPropagation();
+});
 
 listen((message) => {
   if (message.type === "show") {

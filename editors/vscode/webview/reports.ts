@@ -1,22 +1,22 @@
 /** A checkpoint's health, and its differences from another. */
 import type { Difference } from "../src/protocol/bindings";
-import { counted, fileName, formatCount, formatSize } from "../src/protocol/units";
-import { type Child, element, figures, header, link, section, table, warnings } from "./elements";
+import { counted, formatCount, formatSize } from "../src/protocol/units";
+import { type Child, element, figures, header, link, notices, section, table } from "./elements";
 import { ask } from "./host";
 import { formatNumber } from "./numbers";
 
-export async function health(): Promise<Child[]> {
-  const { ok, file, findings, notices, unusualImports, ...read } = await ask("check", {});
+export async function health(checkpoint: string): Promise<Child[]> {
+  const { ok, findings, unusualImports, ...read } = await ask("check", {});
   const damaged = findings.filter(({ severity }) => severity === "damage").length;
   const verdict = ok ? "No damage" : `Damaged: ${counted(damaged, "problem")}`;
   return [
-    header(`Health of ${fileName(file)}`, [
+    header(`Health of ${checkpoint}`, [
       counted(read.tensors, "tensor"),
       formatSize(read.bytes),
       read.checksums > 0 && `${counted(read.checksums, "checksum")} verified`,
     ]),
     element("p", `banner ${ok ? "fine" : "error"}`, verdict),
-    warnings(notices),
+    notices(read),
     findings.length > 0 &&
       section(
         "Findings",
@@ -45,8 +45,8 @@ function remark({ kind, old, before, after, changed, count, newNan, newInf }: Di
   return element("span", newNan || newInf ? "bad" : "", parts.filter(Boolean).join(", "));
 }
 
-export async function differences(other: string | null): Promise<Child[]> {
-  const { ok, before, after, notices, ...result } = await ask("diff", { other });
+export async function differences(checkpoint: string, other: string | null): Promise<Child[]> {
+  const { ok, before, ...result } = await ask("diff", { other });
   const tally = (["changed", "added", "removed", "renamed"] as const).map(
     (kind): [string, string] => [
       kind,
@@ -63,8 +63,8 @@ export async function differences(other: string | null): Promise<Child[]> {
   ];
   const headings = ["", "path", "", ">largest", ">relative", ">cosine"];
   return [
-    header(`Differences in ${fileName(after)}`, [`from ${before}`]),
-    warnings(notices),
+    header(`Differences in ${checkpoint}`, [`from ${before}`]),
+    notices(result),
     figures([...tally, ["unchanged tensors", formatCount(result.unchanged)]]),
     ok
       ? element("p", "banner fine", "No differences")

@@ -8,9 +8,9 @@ import {
   figures,
   header,
   link,
+  notices,
   section,
   table,
-  warnings,
 } from "./elements";
 import { ask, send } from "./host";
 
@@ -93,7 +93,8 @@ export async function summary(path: string, checkpoint: string): Promise<Child[]
       ? header(checkpoint, [info.format, `${formatSize(info.fileBytes)} on disk`, files])
       : header(path, [checkpoint]),
     isRoot && toolbar(status),
-    warnings([...info.notices, ...info.problems]),
+    notices(info),
+    notices({ notices: [], warnings: info.problems }),
     figures([
       ["parameters", formatCount(info.parameters)],
       ["tensors", formatCount(info.tensors)],

@@ -1,6 +1,6 @@
 import type { Entry, Statistics } from "../src/protocol/bindings";
 import { counted, formatCount, formatShape, formatSize } from "../src/protocol/units";
-import { type Child, element, figures, fill, header, section, warnings } from "./elements";
+import { type Child, element, figures, fill, header, notices, section } from "./elements";
 import { ValueGrid } from "./grid";
 import { heatmap } from "./heatmap";
 import { histogram } from "./histogram";
@@ -69,7 +69,7 @@ function distribution(
     choices.isLogarithmic = checked;
     draw();
   });
-  const numbers = measured.then((found) => [statistics(found.statistics), warnings(found.notices)]);
+  const numbers = measured.then((found) => [statistics(found.statistics), notices(found)]);
   return [fill(element("div", "statistics"), numbers), titled("Histogram", scale, draw())];
 }
 

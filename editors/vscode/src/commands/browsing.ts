@@ -4,7 +4,7 @@ import type { Panels } from "../pages/panels";
 import type { SessionState } from "../protocol/bindings";
 import { inFile } from "../protocol/paths";
 import { counted } from "../protocol/units";
-import { PAGE, Row } from "../tree/rows";
+import { PAGE, Row, Waiting } from "../tree/rows";
 import { showDone, withoutIcons } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import { pickNode } from "./finding";
@@ -24,8 +24,10 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
   const { sessions, tree } = bench;
 
   async function open(target: unknown, isFolder: boolean): Promise<void> {
-    const file =
-      target instanceof vscode.Uri ? target.fsPath : await choose("Open Checkpoint", isFolder);
+    let file;
+    if (target instanceof Waiting) file = target.edits.file;
+    else if (target instanceof vscode.Uri) file = target.fsPath;
+    else file = await choose("Open Checkpoint", isFolder);
     if (!file) return;
     const session = await sessions.open(file);
     panels.inspect(session, "/");
@@ -54,11 +56,11 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
     open: (target) => open(target, false),
     openFolder: (target) => open(target, true),
     async inspect(target) {
-      const row = await bench.row(target);
+      const row = await bench.targets.row(target);
       if (row) panels.inspect(row.session, row.path);
     },
     async status(target) {
-      const state = await bench.session(target);
+      const state = await bench.targets.session(target);
       if (state) panels.inspect(state.session, "/");
     },
     async showMore(row) {
@@ -70,30 +72,30 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
       if (first instanceof Row) await bench.reveal(first.session, first.path, true);
     },
     async find(target) {
-      const state = await bench.session(target);
-      const entry = state && (await pickNode(bench, state.session, state.file));
+      const state = await bench.targets.session(target);
+      const entry = state && (await pickNode(bench, state.session));
       if (!state || !entry) return;
       if (entry.kind !== "directory") panels.inspect(state.session, entry.path);
       await bench.reveal(state.session, entry.path, true);
     },
     async copyPath(target) {
-      const lines = bench
-        .rows(target)
-        .map(({ session, path }) => (path === "/" ? sessions.get(session)?.file : path));
+      const lines = (await bench.targets.rows(target)).map(({ session, path }) =>
+        path === "/" ? sessions.get(session)?.file : path,
+      );
       if (!lines.length) return;
       await vscode.env.clipboard.writeText(lines.join("\n"));
       showDone(`Copied ${counted(lines.length, "path")}`);
     },
     async check(target) {
-      const state = await bench.session(target);
+      const state = await bench.targets.session(target);
       if (state) panels.report(state.session, { kind: "check" });
     },
     async showChanges(target) {
-      const state = await bench.session(target);
+      const state = await bench.targets.session(target);
       if (state) panels.report(state.session, { kind: "diff", other: null });
     },
     async compare(target) {
-      const state = await bench.session(target);
+      const state = await bench.targets.session(target);
       const file = state && (await chooseOther(state));
       if (state && file) panels.report(state.session, { kind: "diff", other: inFile(file, "/") });
     },

@@ -1,19 +1,33 @@
 import * as vscode from "vscode";
-import { Code } from "../protocol/errors";
 import * as paths from "../protocol/paths";
-import { counted, fileName } from "../protocol/units";
+import { byHarm } from "../protocol/notices";
+import { counted } from "../protocol/units";
 import { Row } from "../tree/rows";
-import { insisting, type Override, showDone, showNotices, withoutLinks } from "../ui/messages";
+import {
+  confirm,
+  insisting,
+  type Override,
+  showDone,
+  showNotices,
+  withoutLinks,
+} from "../ui/messages";
 import type { Workbench } from "../workbench";
 import type { Commands } from "./registering";
 
-const REPLACE: Override = { code: Code.exists, flag: "force", button: "Replace" };
+const REPLACE: Override = { kind: "ExistsError", flag: "force", button: "Replace" };
 
 export function editingCommands(bench: Workbench): Commands {
   const { daemon, tree } = bench;
   let clipboard: { rows: Row[]; method: "cp" | "mv" } | undefined;
 
-  const nodes = (target: unknown) => bench.rows(target).filter((row) => row.path !== "/");
+  const nameOf = ({ session }: { session: string }) => bench.sessions.nameOf(session);
+
+  async function nodes(target: unknown): Promise<Row[]> {
+    const rows = await bench.targets.rows(target);
+    const found = rows.filter((row) => row.path !== "/");
+    if (rows[0] && !found.length) throw new Error(`Select a node of ${nameOf(rows[0])} first.`);
+    return found;
+  }
 
   /** An edit names the revision on screen, so it cannot hit a node that has since taken the path. */
   const seen = ({ session, revision }: Row) => ({ session, ifRevision: revision });
@@ -24,7 +38,7 @@ export function editingCommands(bench: Workbench): Commands {
     const isUnchanged = (name: string) => method === "mv" && name === paths.lastName(source);
     const name = await vscode.window.showInputBox({
       title: method === "mv" ? "Rename" : "Duplicate",
-      prompt: withoutLinks(`A new name for ${source}`),
+      prompt: withoutLinks(`A new name for ${source} in ${nameOf(row)}`),
       value: suggestion,
       // Given the name of a directory, `mv` and `cp` would put the node inside it.
       async validateInput(name) {
@@ -34,9 +48,8 @@ export function editingCommands(bench: Workbench): Commands {
       },
     });
     if (!name || isUnchanged(name)) return;
-    showNotices(
-      await daemon.work(method, { ...context, sources: [source], destination: sibling(name) }),
-    );
+    const params = { ...context, sources: [source], destination: sibling(name) };
+    await insisting(nameOf(row), () => daemon.work(method, params));
   }
 
   async function transfer(method: "cp" | "mv", rows: Row[], target: Row): Promise<boolean> {
@@ -45,9 +58,7 @@ export function editingCommands(bench: Workbench): Commands {
     if (rows.some((row) => row.session !== session) && (!foreign || method === "mv"))
       throw new Error("Nodes can be moved only within one checkpoint. Copy and paste them.");
     if (foreign && foreign.unsaved)
-      throw new Error(
-        `A copy is taken from the saved file, so save ${fileName(foreign.file)} first.`,
-      );
+      throw new Error(`A copy is taken from the saved file, so save ${nameOf(foreign)} first.`);
     const directory = (target.entry?.directory ?? true) ? target.path : paths.parent(target.path);
     const arriving = rows.filter(
       ({ path }) =>
@@ -64,10 +75,17 @@ export function editingCommands(bench: Workbench): Commands {
       sources: arriving.map(({ path }) => (foreign ? paths.inFile(foreign.file, path) : path)),
       destination: paths.inside(directory),
     };
-    return (
-      (await insisting((flags) => daemon.work(method, { ...params, ...flags }), REPLACE)) !==
-      undefined
+    const name = nameOf(target);
+    const result = await insisting(
+      name,
+      (flags) => daemon.work(method, { ...params, ...flags }),
+      REPLACE,
     );
+    if (result)
+      showDone(
+        `${method === "cp" ? "Copied" : "Moved"} ${counted(arriving.length, "node")} to ${directory} in ${name}`,
+      );
+    return result !== undefined;
   }
 
   function duplicate(row: Row): Promise<void> {
@@ -75,25 +93,27 @@ export function editingCommands(bench: Workbench): Commands {
   }
 
   async function remove(target: unknown, renumber: boolean): Promise<void> {
-    const rows = nodes(target);
+    const rows = await nodes(target);
     if (!rows[0]) return;
     const params = { ...seen(rows[0]), paths: rows.map((row) => row.path), renumber };
     const next = tree.survivor(rows[0], rows);
     const before = [...bench.view.selection, ...rows, next];
-    showNotices(await daemon.work("rm", params));
-    showDone(`Deleted ${counted(rows.length, "node")}`);
+    await insisting(nameOf(rows[0]), () => daemon.work("rm", params));
+    showDone(`Deleted ${counted(rows.length, "node")} from ${nameOf(rows[0])}`);
     const hasMovedOn = bench.view.selection.some((row) => !before.includes(row));
     // An edit can take more with it, such as a parameter's mask.
     if (next && !hasMovedOn && (await tree.lookUp(next.session, next.path)))
       await bench.reveal(next.session, next.path, true);
   }
 
-  function remember(method: "cp" | "mv", target: unknown): void {
-    const rows = nodes(target);
-    if (!rows.length) return;
+  async function remember(method: "cp" | "mv", target: unknown): Promise<void> {
+    const rows = await nodes(target);
+    if (!rows[0]) return;
     clipboard = { rows, method };
     void vscode.commands.executeCommand("setContext", "graftd.canPaste", true);
-    showDone(`${method === "cp" ? "Copied" : "Cut"} ${counted(rows.length, "node")}`);
+    showDone(
+      `${method === "cp" ? "Copied" : "Cut"} ${counted(rows.length, "node")} of ${nameOf(rows[0])}`,
+    );
   }
 
   async function travel(
@@ -101,11 +121,12 @@ export function editingCommands(bench: Workbench): Commands {
     button: string,
     target: unknown,
   ): Promise<void> {
-    const state = await bench.session(target);
+    const state = await bench.targets.session(target);
     if (!state) return;
     // What the user agrees to overrule must still be the step that is taken.
     let ifRevision: number | undefined;
     const result = await insisting(
+      nameOf(state),
       ({ force }) => {
         if (!force) ifRevision = state.revision;
         return daemon.work(method, {
@@ -114,51 +135,76 @@ export function editingCommands(bench: Workbench): Commands {
           ifRevision: force && ifRevision,
         });
       },
-      { code: Code.conflict, flag: "force", button },
+      { kind: "ConflictError", flag: "force", button },
     );
-    if (result?.effects.length) showDone(result.effects.join("; "));
+    if (result) showDone(`${nameOf(state)}: ${result.effects.join("; ") || "no edits to revert"}`);
+  }
+
+  async function setValue(target: unknown): Promise<void> {
+    const row = target instanceof Row ? target : (await nodes(target))[0];
+    if (row?.entry?.kind !== "value") return;
+    const [name, params] = [nameOf(row), { ...seen(row), path: row.path }];
+    const box = {
+      title: "Set Value",
+      prompt: withoutLinks(`A number, a string or another literal for ${row.path} in ${name}`),
+      placeHolder: row.entry.preview ?? undefined,
+    };
+    let value: string | undefined;
+    while ((value = await vscode.window.showInputBox({ ...box, value }))) {
+      // Only the daemon knows what the text means. It warns of a change of type.
+      const { warnings } = byHarm(await daemon.work("set", { ...params, value, dryRun: true }));
+      if (warnings.length) {
+        const question = `${name}: Set ${params.path} to ${value}?`;
+        const detail = `The result would be:\n${warnings.join("\n")}`;
+        const chosen = await confirm(question, detail, "Correct It", "Set Anyway");
+        if (!chosen) return;
+        if (chosen === "Correct It") continue;
+      }
+      const { notices } = await daemon.work("set", { ...params, value });
+      showNotices(
+        { notices: notices.filter((notice) => !warnings.includes(notice)), warnings: [] },
+        name,
+      );
+      return showDone(`Set ${params.path} in ${name}`);
+    }
   }
 
   return {
     async rename(target) {
-      const row = target instanceof Row ? target : nodes(target)[0];
+      const row = target instanceof Row ? target : (await nodes(target))[0];
       if (row && row.path !== "/") await underNewName("mv", row, paths.lastName(row.path));
     },
     async duplicate(target) {
-      for (const row of nodes(target).slice(0, 1)) await duplicate(row);
+      for (const row of (await nodes(target)).slice(0, 1)) await duplicate(row);
     },
     async move(target) {
-      const rows = nodes(target);
+      const rows = await nodes(target);
       if (!rows[0]) return;
       const params = { ...seen(rows[0]), sources: rows.map((row) => row.path) };
       const value = paths.inside(paths.parent(rows[0].path));
       const typed = await vscode.window.showInputBox({
         title: "Move To",
-        prompt: "The path of a directory, such as /backbone, which is made if it is missing",
+        prompt: withoutLinks(
+          `A directory of ${nameOf(rows[0])}, such as /backbone, which is made if it is missing`,
+        ),
         value,
         valueSelection: [value.length, value.length],
       });
       if (!typed || typed === value) return;
       const destination = paths.inside("/" + paths.segments(typed).join("/"));
-      await insisting((flags) => daemon.work("mv", { ...params, destination, ...flags }), REPLACE);
+      await insisting(
+        nameOf(rows[0]),
+        (flags) => daemon.work("mv", { ...params, destination, ...flags }),
+        REPLACE,
+      );
     },
     delete: (target) => remove(target, false),
     deleteLayer: (target) => remove(target, true),
-    async setValue(target) {
-      const row = target instanceof Row ? target : nodes(target)[0];
-      if (row?.entry?.kind !== "value") return;
-      const params = { ...seen(row), path: row.path };
-      const value = await vscode.window.showInputBox({
-        title: "Set Value",
-        prompt: withoutLinks(`A number, a string or another literal for ${row.path}`),
-        placeHolder: row.entry.preview ?? undefined,
-      });
-      if (value) showNotices(await daemon.work("set", { ...params, value }));
-    },
+    setValue,
     copy: (target) => remember("cp", target),
     cut: (target) => remember("mv", target),
     async paste(target) {
-      const row = await bench.row(target);
+      const row = await bench.targets.row(target);
       if (!row || !clipboard) return;
       if ((await transfer(clipboard.method, clipboard.rows, row)) && clipboard.method === "mv") {
         clipboard = undefined;

@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import type { Entry } from "../protocol/bindings";
 import { messageOf } from "../protocol/errors";
 import { segments } from "../protocol/paths";
-import { counted, fileName } from "../protocol/units";
+import { counted } from "../protocol/units";
 import { factsOf, iconOf } from "../tree/appearance";
 import { withoutIcons } from "../ui/messages";
 import type { Workbench } from "../workbench";
@@ -16,12 +16,11 @@ interface Match extends vscode.QuickPickItem {
 
 /** Searches in the daemon while the user types, since the view holds only what is expanded. */
 export function pickNode(
-  { daemon }: Workbench,
+  { daemon, sessions }: Workbench,
   session: string,
-  file: string,
 ): Promise<Entry | undefined> {
   const picker = vscode.window.createQuickPick<Match>();
-  const title = (picker.title = `Find in ${fileName(file)}`);
+  const title = (picker.title = `Find in ${sessions.nameOf(session)}`);
   picker.placeholder = "Part of a name, path or dotted key, or a pattern such as layers.*.bias";
   let search = new vscode.CancellationTokenSource();
   let timer: NodeJS.Timeout | undefined;

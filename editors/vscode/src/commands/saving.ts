@@ -2,21 +2,16 @@ import { statSync } from "node:fs";
 import { dirname, isAbsolute, join, parse } from "node:path";
 import * as vscode from "vscode";
 import type { SessionState, Written } from "../protocol/bindings";
-import { Code } from "../protocol/errors";
 import { lastName } from "../protocol/paths";
 import { fileName, formatSize } from "../protocol/units";
 import { insisting, type Override, showDone } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import type { Commands } from "./registering";
 
-const LOSSY: Override = { code: Code.lossy, flag: "lossy", button: "Leave Them Out" };
-const OVERWRITE: Override = { code: Code.exists, flag: "force", button: "Overwrite" };
+const LOSSY: Override = { kind: "LossyError", flag: "lossy", button: "Leave Them Out" };
+// The file dialog's own question is no consent to this, since `force` overrules more than it asked.
+const OVERWRITE: Override = { kind: "ExistsError", flag: "force", button: "Overwrite" };
 const KEEP = "Keep the dtypes";
-
-interface Destination {
-  destination: string;
-  overwrite: Override;
-}
 
 function isDirectory(path: string): boolean {
   return statSync(path, { throwIfNoEntry: false })?.isDirectory() === true;
@@ -32,30 +27,25 @@ async function chooseDestination(
   name: string,
   title: string,
   isFolder: boolean,
-): Promise<Destination | undefined> {
+): Promise<string | undefined> {
   const suffix = isFolder ? "-copy" : ".safetensors";
   const defaultUri = isAbsolute(state.file)
     ? vscode.Uri.file(avoidingFolders(join(dirname(state.file), name), suffix))
     : undefined;
   const path = (await vscode.window.showSaveDialog({ title, defaultUri }))?.fsPath;
-  if (!path) return undefined;
-  // The dialog has asked about a file that was there. It knows nothing of a folder's contents.
-  const wasAsked = !isFolder && statSync(path, { throwIfNoEntry: false })?.isFile() === true;
-  return {
-    destination: isFolder ? path + "/" : path,
-    overwrite: { ...OVERWRITE, isGranted: () => wasAsked },
-  };
-}
-
-function report(written: Written | undefined): void {
-  if (written) showDone(`Wrote ${formatSize(written.bytes)} to ${fileName(written.file)}`);
+  return path && isFolder ? path + "/" : path;
 }
 
 export function savingCommands(bench: Workbench): Commands {
   const { daemon, sessions } = bench;
 
+  function report(what: string, written: Written | undefined): void {
+    if (written)
+      showDone(`${what} ${sessions.nameOfFile(written.file)}, ${formatSize(written.bytes)}`);
+  }
+
   const outdated = (session: string): Override => ({
-    code: Code.sourceChanged,
+    kind: "SourceChangedError",
     flag: "force",
     button: "Overwrite",
     instead: {
@@ -66,50 +56,60 @@ export function savingCommands(bench: Workbench): Commands {
   });
 
   async function saveAs(target: unknown, isFolder: boolean): Promise<void> {
-    const state = await bench.session(target);
+    const state = await bench.targets.session(target);
     if (!state) return;
     const name = fileName(state.file);
     const suggestion = isFolder && !isDirectory(state.file) ? parse(name).name : name;
-    const chosen = await chooseDestination(state, suggestion, "Save Checkpoint As", isFolder);
-    if (!chosen) return;
-    const params = { session: state.session, destination: chosen.destination };
+    const checkpoint = sessions.nameOf(state.session);
+    const destination = await chooseDestination(
+      state,
+      suggestion,
+      `Save ${checkpoint} As`,
+      isFolder,
+    );
+    if (!destination) return;
+    const params = { session: state.session, destination };
     const saved = await insisting(
+      checkpoint,
       (flags) => daemon.work("save", { ...params, ...flags }),
-      chosen.overwrite,
+      OVERWRITE,
       outdated(state.session),
       LOSSY,
     );
-    report(saved);
+    report(`Saved ${checkpoint} as`, saved);
     if (saved) await vscode.commands.executeCommand("graftd.open", vscode.Uri.file(saved.file));
   }
 
   async function exportTo(target: unknown, isFolder: boolean): Promise<void> {
-    const row = await bench.row(target);
+    const row = await bench.targets.row(target);
     const state = sessions.get(row?.session);
     if (!row || !state) return;
+    const checkpoint = sessions.nameOf(row.session);
     const dtype = await vscode.window.showQuickPick([KEEP, "bfloat16", "float16", "float32"], {
-      title: `Export ${row.path}`,
+      title: `Export ${row.path} of ${checkpoint}`,
       placeHolder: "Convert the floating-point tensors?",
     });
     if (!dtype) return;
     const name = lastName(row.path).replace(/[^\w-]/g, "_") || "weights";
-    const chosen = await chooseDestination(
+    const destination = await chooseDestination(
       state,
       isFolder ? name : `${name}.safetensors`,
-      "Export To",
+      `Export from ${checkpoint} To`,
       isFolder,
     );
-    if (!chosen) return;
+    if (!destination) return;
     const params = {
       session: row.session,
       path: row.path,
-      destination: chosen.destination,
+      destination,
       dtype: dtype === KEEP ? null : dtype,
     };
     report(
+      `Exported ${row.path} of ${checkpoint} to`,
       await insisting(
+        checkpoint,
         (flags) => daemon.work("export", { ...params, ...flags }),
-        chosen.overwrite,
+        OVERWRITE,
         LOSSY,
       ),
     );
@@ -117,12 +117,15 @@ export function savingCommands(bench: Workbench): Commands {
 
   return {
     async save(target) {
-      const session = (await bench.session(target))?.session;
+      const session = (await bench.targets.session(target))?.session;
       if (!session) return;
+      const checkpoint = sessions.nameOf(session);
       const { unsaved, stale } = await daemon.read("status", { session });
-      if (!unsaved && !stale) return showDone("There are no edits to save");
+      if (!unsaved && !stale) return showDone(`${checkpoint} has no edits to save`);
       report(
+        "Saved",
         await insisting(
+          checkpoint,
           (flags) => daemon.work("save", { session, ...flags }),
           outdated(session),
           OVERWRITE,

@@ -2,8 +2,8 @@ import { dirname, isAbsolute } from "node:path";
 import * as vscode from "vscode";
 import { executable } from "../daemon";
 import type { SessionState } from "../protocol/bindings";
-import { Code } from "../protocol/errors";
-import { counted, fileName, formatSize } from "../protocol/units";
+import type { Kind } from "../protocol/errors";
+import { counted, formatSize } from "../protocol/units";
 import { insisting, showDone, showNotices, withoutLinks } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import type { Commands } from "./registering";
@@ -12,8 +12,8 @@ import type { Commands } from "./registering";
 export function sharingCommands(bench: Workbench): Commands {
   const { daemon, sessions, tree } = bench;
 
-  async function offerReload({ session, file }: SessionState): Promise<void> {
-    const text = `${fileName(file)} has changed on disk. Reloading replays your unsaved edits on the new file.`;
+  async function offerReload({ session }: SessionState): Promise<void> {
+    const text = `${sessions.nameOf(session)} has changed on disk. Reloading replays your unsaved edits on the new file.`;
     if (await vscode.window.showWarningMessage(withoutLinks(text), "Reload")) {
       await vscode.commands.executeCommand("graftd.reload", tree.at(session, "/"));
     }
@@ -22,27 +22,30 @@ export function sharingCommands(bench: Workbench): Commands {
 
   async function forcibly(
     method: "reload" | "close",
-    code: number,
+    kind: Kind,
     button: string,
     target: unknown,
   ): Promise<void> {
-    const session = (await bench.session(target))?.session;
+    const session = (await bench.targets.session(target))?.session;
     if (!session) return;
-    await insisting(({ force }) => daemon.work(method, { session, force }), {
-      code,
+    const name = sessions.nameOf(session);
+    const result = await insisting(name, ({ force }) => daemon.work(method, { session, force }), {
+      kind,
       flag: "force",
       button,
     });
+    if (result) showDone(`${method === "close" ? "Closed" : "Reloaded"} ${name}`);
   }
 
   return {
-    reload: (target) => forcibly("reload", Code.conflict, "Drop the Conflicting Edits", target),
-    close: (target) => forcibly("close", Code.unsaved, "Drop the Edits", target),
+    reload: (target) => forcibly("reload", "ConflictError", "Drop the Conflicting Edits", target),
+    close: (target) => forcibly("close", "UnsavedError", "Drop the Edits", target),
     async load(target) {
-      const row = await bench.row(target);
+      const row = await bench.targets.row(target);
       if (!row) return;
+      const name = sessions.nameOf(row.session);
       const to = await vscode.window.showInputBox({
-        title: `Load ${row.path}`,
+        title: `Load ${row.path} of ${name}`,
         prompt: "cpu for shared memory, or a GPU such as cuda:0",
         value: "cpu",
       });
@@ -52,21 +55,26 @@ export function sharingCommands(bench: Workbench): Commands {
         path: row.path,
         to: to.trim(),
       });
-      showNotices(loaded);
-      showDone(`Loaded ${counted(loaded.tensors, "tensor")}, ${formatSize(loaded.bytes)}`);
+      showNotices(loaded, name);
+      showDone(
+        `Loaded ${counted(loaded.tensors, "tensor")} of ${name}, ${formatSize(loaded.bytes)}`,
+      );
     },
     async unload(target) {
-      const row = await bench.row(target);
-      if (row) showNotices(await daemon.work("unload", { session: row.session, path: row.path }));
+      const row = await bench.targets.row(target);
+      if (!row) return;
+      const name = sessions.nameOf(row.session);
+      showNotices(await daemon.work("unload", { session: row.session, path: row.path }), name);
+      showDone(`Unloaded ${row.path} of ${name}`);
     },
     async terminal(target) {
-      const file = (await bench.session(target))?.file;
+      const file = (await bench.targets.session(target))?.file;
       if (!file) return;
       const cwd = isAbsolute(file) ? dirname(file) : undefined;
       const iconPath = new vscode.ThemeIcon("database");
       vscode.window
         .createTerminal({
-          name: fileName(file),
+          name: sessions.nameOfFile(file),
           shellPath: executable(),
           shellArgs: [file],
           cwd,
@@ -75,7 +83,7 @@ export function sharingCommands(bench: Workbench): Commands {
         .show();
     },
     async refresh() {
-      await daemon.connect();
+      await sessions.refresh();
       tree.refresh();
     },
     async setPath() {

@@ -32,7 +32,7 @@ export type ToPage =
   | { type: "answer"; id: number; result?: unknown; error?: string };
 
 export type FromPage =
-  | { type: "ready" | "retry" | "reopen" }
+  | { type: "ready" | "focus" | "retry" | "reopen" }
   | { type: "ask"; id: number; method: (typeof READS)[number]; params: object }
   | { type: "cancel"; id: number }
   | { type: "go"; path: string }

@@ -3,6 +3,8 @@ import * as vscode from "vscode";
 import type { Change } from "../protocol/bindings";
 import { messageOf } from "../protocol/errors";
 import * as paths from "../protocol/paths";
+import type { Tab } from "../targets";
+import type { Row } from "../tree/rows";
 import { showError, withoutIcons } from "../ui/messages";
 import type { Workbench } from "../workbench";
 import { ACTIONS, type FromPage, READS, type Subject, type ToPage } from "./messages";
@@ -27,10 +29,11 @@ function markup(webview: vscode.Webview, assets: vscode.Uri): string {
 }
 
 /** The extension's side of one webview: it answers the page's reads and keeps it current. */
-export class Page {
+export class Page implements Tab {
   onGo: (session: string, path: string) => void = () => undefined;
   onRetry: () => void = () => undefined;
   private session: string | undefined;
+  private checkpoint = "";
   private subject: Subject = { kind: "node", path: "/" };
   private notice: ToPage = { type: "opening", message: "" };
   private readonly asking = new Map<number, vscode.CancellationTokenSource>();
@@ -50,13 +53,15 @@ export class Page {
       panel.webview.onDidReceiveMessage((message: FromPage) =>
         this.receive(message).catch(showError),
       ),
-      panel.onDidChangeViewState(() => panel.active && this.session && bench.use(this.session)),
       bench.daemon.onDidChangeState(() => bench.daemon.state === "ready" && this.redraw()),
       bench.sessions.onDidEdit((change) => change.session === this.session && this.follow(change)),
       bench.sessions.onDidChangeFile(({ session }) => session === this.session && this.redraw()),
       bench.sessions.onDidChangeList(() => {
-        if (!this.session || bench.sessions.get(this.session)) return;
-        if (isFileEditor) this.tell("failed", "This checkpoint has been closed.");
+        if (!this.session) return;
+        if (bench.sessions.get(this.session)) {
+          // Its name gains a folder when a file of the same name is opened.
+          if (bench.sessions.nameOf(this.session) !== this.checkpoint) this.redraw();
+        } else if (isFileEditor) this.tell("failed", "This checkpoint has been closed.");
         else panel.dispose();
       }),
     );
@@ -65,6 +70,22 @@ export class Page {
       listeners.dispose();
       this.stop();
     });
+    bench.targets.watch(this);
+  }
+
+  get sessions(): string[] {
+    const { session, subject } = this;
+    if (!session) return [];
+    const other = this.bench.sessions.all.find(
+      ({ file }) => subject.kind === "diff" && subject.other === paths.inFile(file, "/"),
+    );
+    return other ? [session, other.session] : [session];
+  }
+
+  get node(): Row | undefined {
+    const { session, subject } = this;
+    if (!session || subject.kind !== "node" || subject.path === "/") return undefined;
+    return this.bench.tree.at(session, subject.path);
   }
 
   show(session: string, subject: Subject): void {
@@ -92,9 +113,10 @@ export class Page {
   private draw(isUpdate: boolean): void {
     this.stop();
     if (this.isDisposed) return;
+    this.bench.targets.refresh();
     const { session, subject } = this;
     if (!session) return this.post(this.notice);
-    const checkpoint = this.bench.sessions.nameOf(session);
+    const checkpoint = (this.checkpoint = this.bench.sessions.nameOf(session));
     if (!this.isFileEditor) {
       const node = subject.kind === "node" && paths.segments(subject.path).slice(-2).join("/");
       const prefix = { node: "", check: "Health of ", diff: "Differences in " }[subject.kind];
@@ -116,6 +138,7 @@ export class Page {
   private async receive(message: FromPage): Promise<void> {
     const { session, bench } = this;
     if (message.type === "ready") this.draw(false);
+    else if (message.type === "focus") bench.targets.touch(this);
     else if (message.type === "retry") this.onRetry();
     else if (message.type === "reopen")
       await vscode.commands.executeCommand("workbench.action.reopenWithEditor");

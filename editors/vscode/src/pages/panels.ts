@@ -34,7 +34,6 @@ export class Panels implements vscode.CustomReadonlyEditorProvider {
     }
     page.show(session, subject);
     page.panel.reveal(undefined, preserveFocus);
-    this.bench.use(session);
   }
 
   openCustomDocument(uri: vscode.Uri): vscode.CustomDocument {

@@ -1,15 +1,14 @@
 import { ResponseError } from "vscode-jsonrpc/node";
 
-/** The codes of protocol/graftd_protocol/errors.py that the editor acts on. */
-export const Code = {
-  cancelled: -32800,
-  notFound: 1001,
-  exists: 1002,
-  sourceChanged: 1006,
-  conflict: 1007,
-  unsaved: 1008,
-  lossy: 1009,
-} as const;
+/** The classes of protocol/graftd_protocol/errors.py that the editor acts on. */
+export type Kind =
+  | "CancelledError"
+  | "NotFoundError"
+  | "ExistsError"
+  | "SourceChangedError"
+  | "ConflictError"
+  | "UnsavedError"
+  | "LossyError";
 
 export class MissingExecutable extends Error {
   constructor(executable: string) {
@@ -20,8 +19,8 @@ export class MissingExecutable extends Error {
   }
 }
 
-export function hasCode(error: unknown, ...codes: number[]): boolean {
-  return error instanceof ResponseError && codes.includes(error.code);
+export function hasKind(error: unknown, kind: Kind): boolean {
+  return error instanceof ResponseError && (error.data as { kind?: string })?.kind === kind;
 }
 
 export function messageOf(error: unknown): string {

@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
 import type { Entry, SessionState } from "../protocol/bindings";
 import { counted, formatCount, formatShape, formatSize } from "../protocol/units";
-import { type More, PAGE, type Row } from "./rows";
+import { type More, PAGE, type Row, type Waiting } from "./rows";
 
 const { None, Collapsed, Expanded } = vscode.TreeItemCollapsibleState;
 const UNSAVED = vscode.Uri.from({ scheme: "graftd", path: "/unsaved" });
@@ -67,6 +67,20 @@ export function sessionItem(row: Row, state: SessionState, name: string): vscode
   item.accessibilityInformation = { label: `${name}, ${item.description}` };
   item.iconPath = icon("database");
   item.contextValue = state.unsaved ? "session.unsaved" : "session";
+  return item;
+}
+
+export function waitingItem(waiting: Waiting, name: string): vscode.TreeItem {
+  const { file, unsaved, host, editing } = waiting.edits;
+  const item = new vscode.TreeItem(name);
+  const facts = [`${counted(unsaved, "edit")} to recover`];
+  if (host) facts.push(editing ? `may be open on ${host}` : `made on ${host}`);
+  item.description = facts.join(" · ");
+  item.tooltip = `${file}\n${item.description}\nClick to open the file with its unsaved edits.`;
+  item.accessibilityInformation = { label: `${name}, ${item.description}` };
+  item.resourceUri = UNSAVED;
+  item.iconPath = icon("history", "graftd.unsavedForeground");
+  item.command = { command: "graftd.open", title: "Recover", arguments: [waiting] };
   return item;
 }
 

@@ -1,12 +1,12 @@
 import * as vscode from "vscode";
 import { showError } from "../ui/messages";
-import { More, Row } from "./rows";
+import { type Item, More, Row } from "./rows";
 
 const ROWS = "application/vnd.code.tree.graftd.checkpoints";
 const FILES = "text/uri-list";
 
 /** Nodes dropped on a node move there. Files dropped on the view are opened. */
-export const dragging: vscode.TreeDragAndDropController<Row | More> = {
+export const dragging: vscode.TreeDragAndDropController<Item> = {
   dragMimeTypes: [ROWS],
   dropMimeTypes: [ROWS, FILES],
 
@@ -18,7 +18,8 @@ export const dragging: vscode.TreeDragAndDropController<Row | More> = {
     const rows: unknown = transfer.get(ROWS)?.value;
     if (Array.isArray(rows)) {
       const destination = target instanceof More ? target.parent : target;
-      if (destination) await vscode.commands.executeCommand("graftd.drop", destination, rows);
+      if (destination instanceof Row)
+        await vscode.commands.executeCommand("graftd.drop", destination, rows);
       return;
     }
     try {

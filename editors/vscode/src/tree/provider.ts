@@ -1,14 +1,14 @@
 import * as vscode from "vscode";
 import type { Daemon } from "../daemon";
 import type { Entry } from "../protocol/bindings";
-import { Code, hasCode } from "../protocol/errors";
+import { hasKind } from "../protocol/errors";
 import * as paths from "../protocol/paths";
 import type { Sessions } from "../sessions";
 import { showError } from "../ui/messages";
-import { moreItem, nodeItem, sessionItem } from "./appearance";
-import { More, type Row, Rows } from "./rows";
+import { moreItem, nodeItem, sessionItem, waitingItem } from "./appearance";
+import { type Item, More, Row, Rows, Waiting } from "./rows";
 
-export class Provider implements vscode.TreeDataProvider<Row | More> {
+export class Provider implements vscode.TreeDataProvider<Item> {
   private readonly changed = new vscode.EventEmitter<Row | undefined>();
   readonly onDidChangeTreeData = this.changed.event;
   private readonly rows = new Map<string, Rows>();
@@ -26,9 +26,10 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     sessions.onDidChangeList(() => {
       for (const id of this.rows.keys()) if (!sessions.get(id)) this.rows.delete(id);
       // Every one-shot call comes and goes as a client, which the tree does not show.
-      const drawn = JSON.stringify(
+      const drawn = JSON.stringify([
         sessions.all.map(({ session, resident }) => [session, resident]),
-      );
+        sessions.waiting,
+      ]);
       if (drawn !== this.drawn) this.refresh();
       this.drawn = drawn;
     });
@@ -49,13 +50,14 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     try {
       return (await this.daemon.read("ls", { session, path, itself: true, long: true })).entries[0];
     } catch (error) {
-      if (hasCode(error, Code.notFound)) return undefined;
+      if (hasKind(error, "NotFoundError")) return undefined;
       throw error;
     }
   }
 
-  getTreeItem(row: Row | More): vscode.TreeItem {
+  getTreeItem(row: Item): vscode.TreeItem {
     if (row instanceof More) return moreItem(row);
+    if (row instanceof Waiting) return waitingItem(row, this.sessions.nameOfFile(row.edits.file));
     if (row.entry) return nodeItem(row, row.entry);
     const state = row.path === "/" && this.sessions.get(row.session);
     return state
@@ -63,9 +65,11 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
       : { id: row.id, label: paths.lastName(row.path) };
   }
 
-  getParent(row: Row | More): Row | undefined {
+  getParent(row: Item): Row | undefined {
     if (row instanceof More) return row.parent;
-    return row.path === "/" ? undefined : this.at(row.session, paths.parent(row.path));
+    return row instanceof Waiting || row.path === "/"
+      ? undefined
+      : this.at(row.session, paths.parent(row.path));
   }
 
   /** The row to go on from once these have gone. A directory may go with its last entry. */
@@ -83,15 +87,21 @@ export class Provider implements vscode.TreeDataProvider<Row | More> {
     );
   }
 
-  async getChildren(row?: Row | More): Promise<(Row | More)[]> {
-    if (row instanceof More || !["ready", "connecting"].includes(this.daemon.state)) return [];
-    if (!row) return this.sessions.all.map(({ session }) => this.at(session, "/"));
-    if (this.daemon.state !== "ready") return [];
+  async getChildren(row?: Item): Promise<Item[]> {
+    if (!["ready", "connecting"].includes(this.daemon.state)) return [];
+    if (!row) {
+      const { all, waiting } = this.sessions;
+      return [
+        ...waiting.map((edits) => new Waiting(edits)),
+        ...all.map(({ session }) => this.at(session, "/")),
+      ];
+    }
+    if (!(row instanceof Row) || this.daemon.state !== "ready") return [];
     try {
       return await this.list(row);
     } catch (error) {
       // If it has just gone, or the daemon has, another refresh is on its way.
-      if (!hasCode(error, Code.notFound) && this.daemon.state === "ready") showError(error);
+      if (!hasKind(error, "NotFoundError") && this.daemon.state === "ready") showError(error);
       return [];
     }
   }

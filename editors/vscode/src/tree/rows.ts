@@ -1,4 +1,4 @@
-import type { Entry } from "../protocol/bindings";
+import type { DaemonState, Entry } from "../protocol/bindings";
 import * as paths from "../protocol/paths";
 
 export const PAGE = 200;
@@ -32,6 +32,13 @@ export class More {
     readonly count: number,
   ) {}
 }
+
+/** Unsaved edits that wait for their file to be opened. */
+export class Waiting {
+  constructor(readonly edits: DaemonState["waiting"][number]) {}
+}
+
+export type Item = Row | More | Waiting;
 
 /** The rows of one session that have been seen, by path. */
 export class Rows {

@@ -1,5 +1,6 @@
 import * as vscode from "vscode";
-import { Code, hasCode, messageOf, MissingExecutable } from "../protocol/errors";
+import { hasKind, type Kind, messageOf, MissingExecutable } from "../protocol/errors";
+import { byHarm, type Noted } from "../protocol/notices";
 
 const LINE_CHARACTERS = 50;
 
@@ -14,7 +15,7 @@ export function withoutIcons(text: string): string {
 }
 
 /** A notification is cut to one line unless it has a button, so a long one is given a button. */
-function notify(severity: "showErrorMessage" | "showWarningMessage", text: string): void {
+function notify(severity: `show${"Error" | "Warning" | "Information"}Message`, text: string): void {
   const buttons = text.length > LINE_CHARACTERS ? ["Copy Message"] : [];
   void vscode.window[severity](withoutLinks(text), ...buttons).then(
     (chosen) => chosen && void vscode.env.clipboard.writeText(text),
@@ -22,38 +23,53 @@ function notify(severity: "showErrorMessage" | "showWarningMessage", text: strin
 }
 
 export function showError(error: unknown): void {
-  if (hasCode(error, Code.cancelled)) return showDone("Cancelled");
+  if (hasKind(error, "CancelledError")) return showDone("Cancelled");
   if (!(error instanceof MissingExecutable)) return notify("showErrorMessage", messageOf(error));
   void vscode.window
     .showErrorMessage(withoutLinks(error.message), "Set Path")
     .then((chosen) => chosen && vscode.commands.executeCommand("graftd.setPath"));
 }
 
-export function showNotices({ notices }: { notices: string[] }, subject?: string): void {
-  if (!notices.length) return;
-  notify("showWarningMessage", (subject ? `${subject}: ` : "") + notices.join("; "));
+/** Shows what the daemon said of a checkpoint: harm as a warning, and the rest as information. */
+export function showNotices(result: Noted, checkpoint: string): void {
+  const { warnings, remarks } = byHarm(result);
+  if (remarks.length) notify("showInformationMessage", `${checkpoint}: ${remarks.join("; ")}`);
+  if (warnings.length) notify("showWarningMessage", `${checkpoint}: ${warnings.join("; ")}`);
 }
 
 export function showDone(text: string): void {
   vscode.window.setStatusBarMessage(`$(check) ${withoutIcons(text)}`, 5000);
 }
 
+/** Asks in a dialog, and gives the button that was chosen. */
+export function confirm(
+  question: string,
+  detail: string,
+  ...buttons: string[]
+): Thenable<string | undefined> {
+  const options = { modal: true, detail: withoutLinks(detail) };
+  return vscode.window.showWarningMessage(withoutLinks(question), options, ...buttons);
+}
+
 /** A refusal that the user may overrule, by a flag of the same method. */
 export interface Override {
-  code: number;
+  kind: Kind;
   flag: "force" | "lossy";
   button: string;
-  isGranted?: () => boolean;
   /** A safer course, which is offered first and ends the attempt. */
   instead?: { question: string; button: string; run: () => Thenable<unknown> };
 }
 
 export type Flags = Partial<Record<Override["flag"], true>>;
 
-async function agrees({ button, instead }: Override, refusal: unknown): Promise<boolean> {
-  const chosen = await vscode.window.showWarningMessage(
-    instead?.question ?? `${button}?`,
-    { modal: true, detail: withoutLinks(messageOf(refusal)) },
+async function agrees(
+  checkpoint: string,
+  { button, instead }: Override,
+  refusal: unknown,
+): Promise<boolean> {
+  const chosen = await confirm(
+    `${checkpoint}: ${instead?.question ?? `${button}?`}`,
+    messageOf(refusal),
     ...(instead ? [instead.button, button] : [button]),
   );
   if (instead && chosen === instead.button) await instead.run();
@@ -61,7 +77,8 @@ async function agrees({ button, instead }: Override, refusal: unknown): Promise<
 }
 
 /** Try without flags, and add each only when the user has read the refusal and agreed. */
-export async function insisting<Result extends { notices: string[] }>(
+export async function insisting<Result extends Noted>(
+  checkpoint: string,
   attempt: (flags: Flags) => Promise<Result>,
   ...overrides: Override[]
 ): Promise<Result | undefined> {
@@ -69,12 +86,13 @@ export async function insisting<Result extends { notices: string[] }>(
   for (;;) {
     try {
       const result = await attempt(flags);
-      showNotices(result);
+      showNotices(result, checkpoint);
       return result;
     } catch (error) {
-      const override = overrides.find(({ code, flag }) => hasCode(error, code) && !flags[flag]);
-      if (!override) throw error;
-      if (!override.isGranted?.() && !(await agrees(override, error))) return undefined;
+      if (hasKind(error, "CancelledError") || error instanceof MissingExecutable) throw error;
+      const override = overrides.find(({ kind, flag }) => hasKind(error, kind) && !flags[flag]);
+      if (!override) throw new Error(`${checkpoint}: ${messageOf(error)}`, { cause: error });
+      if (!(await agrees(checkpoint, override, error))) return undefined;
       flags[override.flag] = true;
     }
   }

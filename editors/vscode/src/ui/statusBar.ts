@@ -8,10 +8,9 @@ export function createStatusBar(bench: Workbench): vscode.Disposable {
   const { daemon, sessions } = bench;
   const item = vscode.window.createStatusBarItem("graftd.status", vscode.StatusBarAlignment.Left);
   item.name = "graftd";
-  item.command = "graftd.status";
 
   function update(): void {
-    const state = bench.current();
+    const state = bench.targets.current();
     if (!state || daemon.state === "stopped") return item.hide();
     const others = daemon.state === "ready" ? sessions.others(state) : [];
     const parts = [`$(database) ${withoutIcons(sessions.nameOf(state.session))}`];
@@ -23,6 +22,8 @@ export function createStatusBar(bench: Workbench): vscode.Disposable {
       state.file,
       ...others.map(({ author, program }) => `${author} (${program})`),
     ].join("\n");
+    const row = bench.tree.at(state.session, "/");
+    item.command = { command: "graftd.status", title: "Show Summary", arguments: [row] };
     item.show();
   }
 
@@ -30,7 +31,7 @@ export function createStatusBar(bench: Workbench): vscode.Disposable {
     daemon.onDidChangeState,
     sessions.onDidChangeList,
     sessions.onDidEdit,
-    bench.onDidChangeCurrent,
+    bench.targets.onDidChange,
   ];
   return vscode.Disposable.from(item, ...events.map((event) => event(update)));
 }

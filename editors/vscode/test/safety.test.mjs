@@ -1,0 +1,179 @@
+// With two checkpoints of one name open, nothing may reach the wrong one or happen unasked.
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { before } from "node:test";
+import { eventually } from "./support/editor.mjs";
+import { editor, gone, graftd, shows, test, torch, workspace } from "./support/window.mjs";
+import { GRAFTD } from "./support/workspace.mjs";
+
+const [A, B] = ["a/last.pt", "b/last.pt"];
+
+const said = (text) => shows(editor.page.locator(".statusbar-item"), text);
+const unsaved = async () => [
+  (await graftd(A, "status")).unsaved,
+  (await graftd(B, "status")).unsaved,
+];
+const stored = (file, key) => torch(`print(repr(torch.load("${file}")["${key}"]))`);
+const clickPage = () => editor.view.locator("h1").click();
+
+/** Leaves B's summary on screen, and A's row as the one that was clicked last. */
+async function showBAndClickA() {
+  await editor.menu(B, "Inspect");
+  await shows(editor.view.locator("h1"), B);
+  await editor.focus(A);
+}
+
+before(async () => {
+  editor.server.configure("User", { "workbench.colorTheme": "Light Modern" });
+  editor.server.configure("Machine", { "graftd.path": GRAFTD });
+  await torch(`import os
+for run in "ab":
+    os.mkdir(run)
+    torch.save({"epoch": 1, f"lr_{run}": 0.1, f"gain_{run}": torch.ones(3, 4)}, f"{run}/last.pt")`);
+  await graftd(A, "set", "epoch", "2");
+  await graftd(B, "set", "epoch", "3");
+  await graftd(B, "set", "epoch", "4");
+  process.kill((await graftd("daemon", "status")).pid, "SIGKILL");
+  await editor.start();
+});
+
+test("edits that wait for recovery are listed, and a click opens them", async () => {
+  await editor.page.getByRole("tab", { name: /^Checkpoints/ }).click();
+  await shows(editor.row(A), "1 edit to recover");
+  await shows(editor.row(B), "2 edits to recover");
+  await editor.row(A).click();
+  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "set /epoch 2");
+  await shows(editor.row(A), "1 unsaved edit");
+  await editor.screenshot("waiting light");
+  await editor.row(B).click();
+  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "set /epoch 4");
+  await gone(editor.tree.getByText("to recover"));
+  await editor.dismissNotifications();
+});
+
+test("keys on a page act on its checkpoint, whichever row was clicked last", async () => {
+  await showBAndClickA();
+  await clickPage();
+  await shows(editor.statusBar, B);
+  await editor.press("Control+z");
+  await editor.confirm(`${B}: Undo Anyway?`, "Undo Anyway");
+  await said(`${B}: undo`);
+  assert.deepEqual(await unsaved(), [1, 1]);
+  await editor.press("Control+Shift+z");
+  await editor.confirm(`${B}: Redo Anyway?`, "Redo Anyway");
+  await said(`${B}: redo`);
+  await editor.press("Control+s");
+  await said(`Saved ${B}`);
+  assert.deepEqual([await stored(A, "epoch"), await stored(B, "epoch")], ["1", "4"]);
+  for (const [key, title] of [
+    ["Control+f", `Find in ${B}`],
+    ["Control+Shift+s", `Save ${B} As`],
+  ]) {
+    await clickPage();
+    await editor.press(key);
+    await editor.asks(title);
+    await editor.press("Escape");
+  }
+});
+
+test("so does the palette", async () => {
+  await graftd(B, "set", "epoch", "5");
+  await showBAndClickA();
+  await clickPage();
+  for (const [command, title] of [
+    ["Export as a Hugging Face Folder...", `Export / of ${B}`],
+    ["Compare with Another File...", `Compare ${B}`],
+  ]) {
+    await editor.command(`graftd: ${command}`);
+    await editor.asks(title);
+    await editor.press("Escape");
+  }
+  await editor.command("graftd: Close Checkpoint");
+  await editor.confirm(`${B}: Drop the Edits?`, "Cancel");
+  await editor.command("graftd: Reload from Disk");
+  await said(`Reloaded ${B}`);
+  await editor.command("graftd: Revert to the Saved File");
+  await editor.confirm(`${B}: Revert Anyway?`, "Revert Anyway");
+  await said(`${B}: undo`);
+  assert.deepEqual(await unsaved(), [1, 0]);
+});
+
+test("the palette edits the node on the page, not the selected one", async () => {
+  await editor.expand(A, B);
+  await editor.focus("gain_b");
+  await editor.focus(A);
+  await clickPage();
+  await editor.command("graftd: Delete");
+  await said(`Deleted 1 node from ${B}`);
+  assert.deepEqual(await workspace.names(B, "/"), ["epoch", "lr_b"]);
+  await editor.command("graftd: Undo");
+  await editor.view.getByLabel("row", { exact: true }).waitFor();
+  assert.deepEqual(await unsaved(), [1, 0]);
+});
+
+test("Ctrl-Z in a page's text box undoes the typing", async () => {
+  const box = editor.view.getByLabel("row", { exact: true });
+  await box.click();
+  await editor.press("End", "1", "Control+z");
+  await eventually(async () => assert.equal(await box.inputValue(), "0"));
+});
+
+test("when the tree and the page show different checkpoints, it asks", async () => {
+  await graftd(B, "set", "epoch", "6");
+  await showBAndClickA();
+  await editor.page.locator(".sidebar").getByRole("button", { name: /^Undo/ }).click();
+  await editor.asks("Which checkpoint?");
+  await editor.press("Escape");
+  await editor.command("graftd: Redo");
+  await editor.asks("Which checkpoint?");
+  await editor.press("Escape");
+  await editor.focus(A);
+  await editor.press("Control+s");
+  await editor.asks("Which checkpoint?");
+  await editor.screenshot("which light");
+  await editor.press("Enter");
+  await said(`Saved ${A}`);
+  assert.deepEqual([await stored(A, "epoch"), await stored(B, "epoch")], ["2", "4"]);
+});
+
+test("so does a page that compares two open checkpoints", async () => {
+  await editor.menu(A, "Compare with Another File...");
+  await editor.pick(`Compare ${A}`, B);
+  await shows(editor.view.locator("h1"), `Differences in ${A}`);
+  await clickPage();
+  await editor.press("Control+s");
+  await editor.pick("Which checkpoint?", B);
+  await said(`Saved ${B}`);
+  assert.equal(await stored(B, "epoch"), "6");
+});
+
+test("Set Value asks before it changes a type", async () => {
+  await editor.expand(A);
+  await editor.menu("lr_a", "Set Value...");
+  await editor.answer("Set Value", "1e-4x");
+  await shows(editor.page.locator(".monaco-dialog-box"), /float.*str/);
+  await editor.screenshot("type light");
+  assert.deepEqual(await unsaved(), [0, 0]);
+  await editor.confirm(A, "Correct It");
+  await editor.asks("Set Value");
+  assert.equal(await editor.input.inputValue(), "1e-4x");
+  await editor.answer("Set Value", "2");
+  await shows(editor.row("lr_a"), "2.0");
+  await editor.menu("lr_a", "Set Value...");
+  await editor.answer("Set Value", "auto");
+  await editor.confirm(A, "Set Anyway");
+  await shows(editor.row("lr_a"), "auto");
+});
+
+test("the file dialog's consent to overwrite does not force a save", async () => {
+  const file = join(workspace.folder, "a/best.pt");
+  await graftd(A, "export", "/", file);
+  const before = readFileSync(file);
+  await editor.menu(A, "Save As...");
+  await editor.pick(`Save ${A} As`, "best.pt");
+  await shows(editor.page.locator(".quick-input-widget"), "already exists");
+  await editor.page.locator(".quick-input-widget").getByRole("button", { name: "OK" }).click();
+  await editor.confirm("already exists", "Cancel");
+  assert.deepEqual(readFileSync(file), before);
+});
