@@ -1,5 +1,6 @@
 """Reach the daemon: connect, or else lock, connect again, and start one."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -46,10 +47,10 @@ def connect() -> socket.socket:
 def _spawn() -> int:
     import subprocess
 
-    locations.make_private(locations.state_folder())
     log = locations.log_path()
     is_long = os.path.exists(log) and os.path.getsize(log) > _MOST_LOG_BYTES
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * is_long, 0o600)
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if is_long else 0)
+    descriptor = os.open(log, flags | os.O_APPEND, 0o600)
     try:
         process = subprocess.Popen(
             DAEMON_COMMAND,
@@ -67,10 +68,12 @@ def _spawn() -> int:
 def _start() -> socket.socket:
     import fcntl
 
-    folder = locations.make_private(locations.runtime_folder())
+    locations.prepare()
+    folder = locations.runtime_folder()
     descriptor = os.open(os.path.join(folder, "start-lock"), os.O_CREAT | os.O_WRONLY, 0o600)
     with open(descriptor, "wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # without it, the daemons' own lock picks one
+            fcntl.flock(lock, fcntl.LOCK_EX)
         deadline, pid = time.monotonic() + _START_SECONDS, None
         while (peer := try_connect()) is None:
             if time.monotonic() > deadline:

@@ -1,5 +1,6 @@
 """Where the daemon keeps its socket, journals and log."""
 
+import contextlib
 import os
 import stat
 
@@ -19,7 +20,50 @@ def state_folder() -> str:
     return _home() or os.path.join(state, "graftd")
 
 
+def host() -> str:
+    return os.uname().nodename.replace("/", "_")
+
+
+def _part_of(folder: str) -> str:
+    """This machine's part of a folder that others may share: the first to come has its top."""
+    apart = os.path.join(folder, "hosts", host())
+    if os.path.isdir(apart):
+        return apart
+    try:
+        with open(os.path.join(folder, "host"), "rb") as file:
+            return folder if file.read() == os.fsencode(host()) else apart
+    except OSError:
+        return folder
+
+
+def _settle_in(folder: str) -> None:
+    first = os.path.join(make_private(folder), "host")
+    if not os.path.exists(first) and _part_of(folder) == folder:
+        # A link appears whole, and fails if another machine came first.
+        draft = f"{first}.{os.urandom(4).hex()}"
+        with contextlib.suppress(OSError):
+            try:
+                with open(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as file:
+                    file.write(os.fsencode(host()))
+                os.link(draft, first)
+            finally:
+                os.unlink(draft)
+    if (part := _part_of(folder)) != folder:
+        make_private(os.path.dirname(part))
+        make_private(part)
+
+
+def prepare() -> None:
+    """Make the folders for this machine's sockets and log."""
+    _settle_in(_runtime_root())
+    _settle_in(state_folder())
+
+
 def runtime_folder() -> str:
+    return _part_of(_runtime_root())
+
+
+def _runtime_root() -> str:
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     if not runtime or not os.path.isdir(runtime):
         # cron and some ssh logins lack the variable, and must still find the same daemon.
@@ -38,8 +82,15 @@ def memory_socket_path() -> str:
     return os.path.join(runtime_folder(), "memory")
 
 
+def has_journals() -> bool:
+    """Whether unsaved edits may be waiting, which only a daemon can tell for sure."""
+    import glob
+
+    return bool(glob.glob("sessions/*/journal", root_dir=state_folder()))
+
+
 def log_path() -> str:
-    return os.path.join(state_folder(), "daemon.log")
+    return os.path.join(_part_of(state_folder()), "daemon.log")
 
 
 def make_private(folder: str) -> str:

@@ -640,6 +640,16 @@ class Methods:
             ),
         )
 
+    def recover(self, host: str | None = None, *, if_revision: int | None = None) -> results.Edited:
+        """Bring back the unsaved edits that a daemon on another machine left.
+
+        Opening a file does this too. HOST is for edits that were made on another file at this
+        path, or whose daemon is not known to have ended.
+        """
+        return cast(
+            "results.Edited", self._call("recover", {"host": host, "ifRevision": if_revision})
+        )
+
     def redo(
         self, *, force: bool = False, dry_run: bool = False, if_revision: int | None = None
     ) -> results.Edited:

@@ -35,6 +35,10 @@ def show_reload(console: Console, params: Json, result: Json) -> None:
     )
 
 
+def show_recover(console: Console, params: Json, result: Json) -> None:
+    console.lines(result["effects"])
+
+
 def show_load(console: Console, params: Json, result: Json) -> None:
     held = [f"{format_size(each['bytes'])} on {each['device']}" for each in result["resident"]]
     console.write(f"resident: {', '.join(held) or 'nothing'}")

@@ -1,15 +1,19 @@
 """Commands that look at, and move through, a session's history."""
 
+import contextlib
 from typing import Annotated
 
 from graftd_daemon.commands.calling import Call
-from graftd_daemon.commands.declaring import Edited, Flag, Record, Result, control, query
+from graftd_daemon.commands.declaring import Arg, Edited, Flag, Record, Result, control, query
 from graftd_daemon.commands.spelling import UNREPEATABLE
+from graftd_daemon.compute.scans import lineage
 from graftd_daemon.core import history as histories
-from graftd_daemon.core import task
+from graftd_daemon.core import task, tree
 from graftd_daemon.core.history import History
+from graftd_daemon.sessions import journal_folders
 from graftd_daemon.sessions.loans import Borrowing, LoanState
-from graftd_protocol.errors import ConflictError, UsageError
+from graftd_daemon.storage.sources import SourceFile
+from graftd_protocol.errors import ConflictError, SourceChangedError, UnsavedError, UsageError
 from graftd_protocol.units import counted, listed
 
 Anyone = Annotated[bool, Flag("-f --force", "even if another author made it")]
@@ -58,9 +62,30 @@ def _step(call: Call, history: History, effects: list[str], dry_run: bool) -> Ed
     )
 
 
+def _require_old_files(action: str, history: History) -> None:
+    """The advice for a changed file, `reload`, would not bring back a version before a save."""
+    files: list[SourceFile] = []
+    for _, tensor in tree.tensors(history.root):
+        for part in tensor.parts:
+            with contextlib.suppress(lineage.UntraceableError):
+                lineage.recipe(part.storage.data, files)
+    for file in files:
+        try:
+            file.extent().read(0, 1)  # NFS may answer `fstat` from its cache
+        except SourceChangedError:
+            raise SourceChangedError(
+                f"cannot {action} past the save: it needs an earlier version of {file.path}, which "
+                "the file system no longer holds. Nothing was changed; `log` shows the edits to "
+                "reverse by hand"
+            ) from None
+
+
 def _travel(call: Call, action: str, force: bool, dry_run: bool) -> Edited:
     history = call.history.travelled(action, call.client.author, force)
-    return _step(call, history, [history.since(call.history)[0].command], dry_run)
+    [record] = history.since(call.history)
+    if record.returns_to is None:
+        _require_old_files(action, history)
+    return _step(call, history, [record.command], dry_run)
 
 
 @control("undo", "History")
@@ -93,6 +118,32 @@ def revert(
         )
     history = call.history.reverted(call.client.author) if unsaved else call.history
     return _step(call, history, [f"undo: {record.command}" for record in unsaved[::-1]], dry_run)
+
+
+@control("recover", "Session", "recover", "recover node17")
+def recover(
+    call: Call,
+    host: Annotated[
+        str | None, Arg("HOST", "text", "take this machine's edits, even of another version")
+    ] = None,
+) -> Edited:
+    """Bring back the unsaved edits that a daemon on another machine left.
+
+    Opening a file does this too. HOST is for edits that were made on another file at this path, or
+    whose daemon is not known to have ended.
+    """
+    session = call.session
+    if call.history is not session.history:
+        raise UsageError("recover has to come before the edits of a batch")
+    if not session.unsaved_count:
+        call.registry.recover(call.client, session, host)
+    elif journal_folders.with_edits(session.id):  # if none wait, opening has brought them back
+        edits = counted(session.unsaved_count, "unsaved edit")
+        raise UnsavedError(f"this session has {edits} of its own; `save` or `revert` first")
+    if not session.unsaved_count:
+        raise ConflictError("; ".join(["no edits were recovered", *task.current().notices]))
+    effects = [record.command for record in session.history.unsaved]
+    return Edited(effects=effects, revision=session.history.revision, unsaved=len(effects))
 
 
 class Dependency(Record, kw_only=True):

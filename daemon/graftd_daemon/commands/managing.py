@@ -8,7 +8,7 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, service
 from graftd_daemon.commands.sharing import Attached, attached
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.sessions import journaling
+from graftd_daemon.sessions import journal_folders
 from graftd_protocol import locations
 
 
@@ -84,7 +84,13 @@ def daemon_status(call: Call) -> DaemonState:
         )
         for session in registry.sessions
     ]
-    waiting = journaling.files_with_edits(state.session for state in sessions)
+    waiting = [
+        WaitingEdits(
+            file=left.file, unsaved=left.unsaved, host=left.host, editing=bool(left.holder)
+        )
+        for left in journal_folders.with_edits()
+        if left.file
+    ]
     return DaemonState(
         pid=os.getpid(),
         version=graftd_protocol.__version__,
@@ -92,8 +98,8 @@ def daemon_status(call: Call) -> DaemonState:
         started=registry.started,
         worker=WORKER.pid,
         sessions=sessions,
-        recoverable=[file for file, _ in waiting],
-        waiting=[WaitingEdits(file=file, unsaved=count) for file, count in waiting],
+        recoverable=[edits.file for edits in waiting if not edits.editing],
+        waiting=waiting,
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

@@ -1,7 +1,6 @@
 """Become the one daemon. The socket is bound before the slow imports, so that clients can queue."""
 
 import contextlib
-import fcntl
 import gc
 import os
 import resource
@@ -11,8 +10,8 @@ import sys
 import threading
 
 from graftd_daemon.core import limits
-from graftd_protocol import locations
-from graftd_protocol.errors import Error
+from graftd_protocol import locations, locks
+from graftd_protocol.errors import DaemonError, Error
 
 ALREADY_RUNNING = 3
 
@@ -22,37 +21,36 @@ def listen(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-    with locations.SocketAddress(path) as address:
-        listener.bind(address)
+    try:
+        with locations.SocketAddress(path) as address:
+            listener.bind(address)
+    except OSError as error:
+        raise DaemonError(
+            f"cannot make a socket in {os.path.dirname(path)}: {error.strerror}. Unset GRAFTD_HOME "
+            "and set XDG_RUNTIME_DIR to a local folder; XDG_STATE_HOME then places the journals"
+        ) from None
     os.chmod(path, 0o600)
     listener.listen(1024)
     return listener
 
 
 class Lock:
-    """Held for the daemon's life. The kernel releases it however the daemon ends."""
+    """Held for the daemon's life, so that a machine has one daemon for each home."""
 
     def __init__(self) -> None:
-        self._path = os.path.join(locations.runtime_folder(), "lock")
-        self._descriptor: int | None = None
+        self._lock: locks.FolderLock | None = None
 
     def hold(self) -> bool:
         """Take the lock, again if its file was deleted. False if another daemon has it."""
-        with contextlib.suppress(FileNotFoundError):
-            if self._descriptor and os.path.samestat(
-                os.fstat(self._descriptor), os.stat(self._path)
-            ):
+        if self._lock is not None:
+            if self._lock.is_held:
                 return True
-        locations.make_private(locations.runtime_folder())
-        locations.make_private(locations.state_folder())
-        descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return False
-        self._descriptor = descriptor
-        return True
+            self._lock.release()
+            self._lock = None
+        locations.prepare()
+        with contextlib.suppress(locks.HeldError):
+            self._lock = locks.FolderLock(locations.runtime_folder(), force=True)
+        return self._lock is not None
 
 
 def _prepare_process() -> None:
@@ -91,5 +89,7 @@ def main() -> int:
     thread = threading.Thread(target=server.run, name="event loop")
     thread.start()
     thread.join()
-    sys.stderr.flush()
+    locks.sign_off()
+    with contextlib.suppress(OSError):  # the log's disk may be full
+        sys.stderr.flush()
     os._exit(0)

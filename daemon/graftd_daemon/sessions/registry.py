@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from graftd_daemon.compute.residency import Budget, Residency
 from graftd_daemon.core import task
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.sessions import journaling
+from graftd_daemon.sessions import journal_folders, journaling
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.sessions.transfers import Offers
@@ -33,7 +35,7 @@ def _read(path: str, identifier: str) -> Checkpoint:
     try:
         return opening.read(path)
     except NotFoundError as error:
-        if not os.path.isdir(journaling.folder_for(identifier)):
+        if not journal_folders.with_edits(identifier):
             raise
         raise NotFoundError(f"{error}. Its unsaved edits are kept until it is back") from None
 
@@ -65,12 +67,55 @@ class Registry:
     def at(self, path: str) -> Session | None:
         """The shared session of a canonical path, recovered if a crash left it with edits."""
         identifier = session_id(path)
-        if identifier not in self._sessions and os.path.isdir(journaling.folder_for(identifier)):
+        if identifier not in self._sessions and journal_folders.with_edits(identifier):
             try:
                 return self.open(None, path)
             except Error:
                 return None
         return self._sessions.get(identifier)
+
+    def recover(self, client: Client, session: Session, host: str | None = None) -> None:
+        """Bring back edits that were left after the session opened. Needs the turn."""
+        if host is not None:
+            journaling.take_over(session.id, session.checkpoint, host)
+        before = session.history
+        try:
+            session.recover()
+        except BaseException:
+            session.history = before
+            raise
+        if session.history is before:
+            return
+        revision = max(session.history.revision, before.revision + 1)
+        session.history = replace(session.history, revision=revision)
+        if batch := session.batch_of(client):
+            batch.history = session.history
+        session.reloads += 1
+        event = {
+            "revision": revision,
+            "author": client.author,
+            "paths": ["/"],
+            "action": "reload",
+            "command": "recover",
+            "moves": [],
+            "unsaved": session.unsaved_count,
+            "client": client.id,
+        }
+        self._announce(session, "graftd/didChange", event)
+
+    def _catch_up(self, client: Client, session: Session) -> None:
+        """Follow what other programs and machines have done since the session was opened."""
+        session.checkpoint.recheck()
+        if problem := session.refresh(client):
+            raise problem
+        if session.unsaved_count or not journal_folders.with_edits(session.id):
+            return
+        if session.turn.try_take(client):
+            try:
+                if not (session.unsaved_count or session.batch_of(client) or session.closed):
+                    self.recover(client, session)
+            finally:
+                session.turn.release()
 
     @contextmanager
     def _only_opener(self, identifier: str) -> Iterator[None]:
@@ -110,9 +155,7 @@ class Registry:
                 if os.path.isdir(path):
                     output.sweep(path)
             elif client and known is None:
-                session.checkpoint.recheck()
-                if problem := session.refresh(client):
-                    raise problem
+                self._catch_up(client, session)
             if client:
                 session.clients.add(client)
                 session.last_used = time.monotonic()

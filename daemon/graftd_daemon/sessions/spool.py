@@ -1,6 +1,9 @@
 """The bytes that a journal refers to: in the checkpoint's own file, or copied beside it."""
 
+import contextlib
+import errno
 import os
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +16,13 @@ from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensors import Tensor
 from graftd_daemon.core.tree import Node
 from graftd_daemon.sessions.loans import Copies, Loan
+from graftd_daemon.storage import system
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.paths import Path
+from graftd_protocol.units import format_size
+
+_NEAR_BYTES = 1 << 20
 
 
 def twins(written: Node, read_back: Node) -> dict[Data, Data]:
@@ -46,7 +53,10 @@ class Spool:
         self._saves = saves
         self._places: dict[Data, list[Any]] | None = None
         self._pending: dict[Data, list[Any]] = {}
-        self._output: tuple[str, Output] | None = None
+        self.overflow: str | None = None  # a folder for the frame's copies, if they are large
+        self._outputs: dict[str, tuple[str, Output]] = {}
+        self._named: list[str] = []
+        self._copied = 0
         self._files: dict[str, SourceFile] = {}
 
     @property
@@ -81,10 +91,15 @@ class Spool:
         place = self._known.get(value) or self._pending.get(value)
         if place is not None or self._is_reproducible(value):
             return place
-        if self._output is None:
-            self._output = f"spool-{os.urandom(8).hex()}", Output(self._folder, 0o600)
+        self._copied += value.nbytes
+        folder = self.overflow if self.overflow and self._copied > _NEAR_BYTES else self._folder
+        if value.nbytes > shutil.disk_usage(folder).free:
+            reason = f"it needs {format_size(value.nbytes)} more"
+            raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}, as {reason}")
+        if folder not in self._outputs:
+            self._outputs[folder] = f"spool-{os.urandom(8).hex()}", Output(folder, 0o600)
             task.current().begin("copying values to the journal")
-        name, output = self._output
+        name, output = self._outputs[folder]
         self._pending[value] = ["spool", name, output.position, value.nbytes]
         task.current().total += value.nbytes
         output.copy(value, "an unsaved value")
@@ -92,16 +107,31 @@ class Spool:
 
     def finish(self) -> None:
         """Make durable what `locate` has copied, ahead of the frame that refers to it."""
-        if self._output is not None:
-            name, output = self._output
+        for folder, (name, output) in self._outputs.items():
             output.finish()
-            output.replace(os.path.join(self._folder, name))
+            path = os.path.join(self._folder, name)
+            self._named.append(path)
+            if folder != self._folder:
+                link, path = path, os.path.join(folder, f".graftd-undo-{name}")
+                self._named.append(path)
+                os.symlink(path, link)
+                system.sync_folder(self._folder)
+            output.replace(path)
+
+    def keep(self) -> None:
+        """The frame is in the journal, so later ones may refer to the same copies."""
+        if self._pending:
             self._known.update(self._pending)
+        self._named = []
 
     def reset(self) -> None:
-        if self._output is not None:
-            self._output[1].close()
-        self._output, self._pending, self.loans = None, {}, []
+        """Get ready for the next frame, and remove the copies of one that was not written."""
+        for _, output in self._outputs.values():
+            output.close()
+        for path in reversed(self._named):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        self._outputs, self._pending, self.loans, self._named, self._copied = {}, {}, [], [], 0
 
     def fetch(self, location: list[Any]) -> object:
         if location[0] == "loan":

@@ -4,6 +4,7 @@ They are never mapped or locked: trainers overwrite in place, which kills a mapp
 or changes it silently, and a lock would break the trainer's own save.
 """
 
+import errno
 import os
 import stat
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class SourceFile:
     """Closes when the last tensor that refers to it is gone."""
 
     descriptor = -1
+    _is_gone = False  # NFS drops a held file when another machine replaces or deletes it
 
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         self.path = path
@@ -64,13 +66,24 @@ class SourceFile:
     @property
     def is_intact(self) -> bool:
         """Whether the held bytes are still those that were opened."""
-        status = os.fstat(self.descriptor)
-        return status.st_mtime_ns == self.stamp.modified and status.st_size == self.size
+        try:
+            status = os.fstat(self.descriptor)
+        except OSError as error:
+            self._explain(error)
+            return False
+        same = status.st_mtime_ns == self.stamp.modified and status.st_size == self.size
+        return same and not self._is_gone
+
+    def _explain(self, error: OSError) -> None:
+        """Note that the file is gone, or raise what else is wrong."""
+        if error.errno != errno.ESTALE:
+            raise from_os_error(error, self.path) from None
+        self._is_gone = True
 
     @property
     def is_current(self) -> bool:
         """Whether the path still leads to those bytes."""
-        return stamp_at(self.path) == self.stamp
+        return not self._is_gone and stamp_at(self.path) == self.stamp
 
     def check(self) -> None:
         if not self.is_intact:
@@ -83,9 +96,9 @@ class SourceFile:
         try:
             while len(out) and (count := os.preadv(self.descriptor, [out], offset)):
                 out, offset = out[count:], offset + count
-            self.check()
         except OSError as error:
-            raise from_os_error(error, self.path) from None
+            self._explain(error)
+        self.check()
         if len(out):
             raise truncated(offset + len(out), self.size, self.name)
 
