@@ -116,6 +116,7 @@ class Table:
     def nearest(self, name: str) -> str | None:
         import difflib
 
+        name = name[:100]  # the search is quadratic
         swaps = (name[:n] + name[n + 1] + name[n] + name[n + 2 :] for n in range(len(name) - 1))
         swapped = [word for word in swaps if word in self.commands]
         return next(iter(swapped or difflib.get_close_matches(name, self.commands, 1)), None)

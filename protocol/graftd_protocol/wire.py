@@ -72,6 +72,6 @@ def decode(value: object) -> object:
                 return complex(*(float(str(decode(part))) for part in body))
             case "dict":
                 return {decode(key): decode(item) for key, item in body}
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"malformed {kind} value: {error}") from None
     raise UsageError(f"unknown $type {kind!r}")

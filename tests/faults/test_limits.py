@@ -30,6 +30,10 @@ def _doubling_lists(path):
     Path(path).write_bytes(b"\x80\x02]q\x000" + steps + b"h\x3c.")
 
 
+def _wide_list(path):
+    Path(path).write_bytes(b"\x80\x02]" + (b"(" + b"K\x01" * 1000 + b"e") * 21_000 + b".")
+
+
 def _nested(opening, closing=b"", head=b""):
     def write(path):
         body = opening * 100_000 + closing * 100_000
@@ -48,6 +52,7 @@ HOSTILE = {
     "header.safetensors": _header_of_a_terabyte,
     "inflating.pt": _inflating_pickle,
     "doubling.pkl": _doubling_lists,
+    "wide.pkl": _wide_list,
     "deep.pkl": lambda p: Path(p).write_bytes(b"\x80\x02" + b"]" * 100_000 + b"a" * 99_999 + b"."),
     "deep.safetensors": _nested(b'{"a":', b"}", lambda size: struct.pack("<Q", size)),
     "deep.msgpack": _nested(b"\x81\xa1a"),

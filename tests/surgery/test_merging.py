@@ -99,6 +99,15 @@ def test_adapters_that_cannot_be_merged_are_refused_by_name(daemon):
     save_file(weights | {"base_model.model.ghost.lora_A.weight": torch.ones(4, 8)}, file)
     assert "ghost" in daemon.error("base", "merge-lora", "adapter")
     config = Path("adapter/adapter_config.json")
+    for pattern, cause in (
+        ("(", "missing )"),
+        ("(.?.?.?.?)*(.*)*!", "past the limit of 5 seconds"),
+    ):
+        save_file(weights, file)
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"rank_pattern": {pattern: 2}})
+        )
+        assert cause in daemon.error("base", "merge-lora", "adapter")
     for change, name in (({"use_dora": True}, "dora"), ({"peft_type": "IA3"}, "ia3")):
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
         assert name in daemon.error("base", "merge-lora", "adapter").lower()

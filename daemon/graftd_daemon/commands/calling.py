@@ -40,12 +40,14 @@ class Call:
         self.command = command
         try:
             checked = msgspec.convert({} if params is None else params, command.schema)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             names = ", ".join(parameter.wire_name for parameter in command.parameters) or "none"
             raise UsageError(
                 f"wrong parameters for {command.name}: {error}. It takes {names}"
             ) from None
         self._arguments: dict[str, Any] = msgspec.structs.asdict(checked)
+        for parameter in command.parameters:
+            parameter.check(self._arguments[parameter.name])
         self._session_id = self._arguments.pop("session") if command.kind != "service" else None
         self._if_revision = self._arguments.pop("if_revision", None)
         self.dry_run: bool = command.kind == "edit" and self._arguments.pop("dry_run")
@@ -96,12 +98,14 @@ class Call:
             result = self._handle()
         elif self.kind == "query":
             self._catch_up()
+            self.session.mention_mix()
             result = self._handle()
             if isinstance(result, Edited):
                 self.describe(result, self.history)
         else:
             with self.session.changing(self.client):
                 self._catch_up()
+                self.session.mention_mix()
                 self.history = self.session.view(self.client)
                 if self._if_revision not in (None, self.history.revision):
                     raise ConflictError(
@@ -131,7 +135,7 @@ class Call:
             changed = (
                 f"this is the version that was opened; the file has changed {where}, and {advice}"
             )
-            task.notice(session.conflict or changed)
+            task.warn(session.conflict or changed)
 
     def _edit(self) -> Result:
         if self.session.conflict:

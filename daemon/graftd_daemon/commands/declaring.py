@@ -8,6 +8,7 @@ Parameters are camelCase on the wire. Signatures only grow, and `since` records 
 """
 
 import inspect
+import os
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+
+from graftd_daemon.core.limits import MAX_FILE_NAME_BYTES
+from graftd_protocol import paths, wire
+from graftd_protocol.errors import UsageError
 
 # How the command line treats a word, and what completion offers for it:
 #   path        a node or pattern, made absolute; FILE::PATH is passed on
@@ -112,6 +117,31 @@ class Parameter:
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty
 
+    def check(self, value: object) -> None:
+        """Refuse what the type lets through: a name that nothing could have, or no literal."""
+        if self.type is Any:
+            wire.encode(wire.decode(value))  # msgpack has extension types and timestamps
+        word = "file" if self.name == "file" else getattr(self.usage, "word", None)
+        if word not in ("file", "named file", "checkpoint", "device"):
+            return
+        for text in value if isinstance(value, list | tuple) else [value]:
+            if not isinstance(text, str):
+                continue
+            name = text.partition("::")[0] if word == "checkpoint" else text
+            try:
+                size = len(name.encode() if word == "device" else os.fsencode(name))
+            except UnicodeError:
+                shown = paths.printable(name[:200])
+                raise UsageError(f"{self.wire_name} is not valid Unicode: {shown}") from None
+            if size > MAX_FILE_NAME_BYTES:
+                raise UsageError(f"{self.wire_name} is longer than {MAX_FILE_NAME_BYTES:,} bytes")
+
+
+def _bounded(hint: Any) -> Any:
+    """A parameter's type with its bounds, which `Annotated` flattens in beside its usage."""
+    bounds = [each for each in hint.__metadata__ if isinstance(each, msgspec.Meta)]
+    return Annotated[hint.__origin__, *bounds] if bounds else hint.__origin__
+
 
 @dataclass(frozen=True)
 class Command:
@@ -138,7 +168,7 @@ class Command:
         declared += [_DRY_RUN] * (self.kind == "edit")
         declared += [_IF_REVISION] * (self.kind in ("edit", "control"))
         return [
-            Parameter(name, hint.__origin__, default, hint.__metadata__[-1])
+            Parameter(name, _bounded(hint), default, hint.__metadata__[-1])
             for name, hint, default in declared
         ]
 

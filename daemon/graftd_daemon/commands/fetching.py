@@ -28,7 +28,8 @@ from graftd_protocol.units import format_size
 
 Binary = bytes  # a field called `bytes` hides the type within its class
 
-_MOST_READ = 32 << 20
+_USUAL_READ = 32 << 20
+_MOST_READ = 1 << 30  # the reply is encoded in one go, while other clients wait
 _MOST_DESCRIPTORS = 200  # one message can pass 253
 
 
@@ -255,15 +256,15 @@ def read(
     call: Call,
     path: Annotated[str, Param("a tensor, or part of one")],
     offset: Annotated[Annotated[int, Meta(ge=0)], Param("bytes to skip")] = 0,
-    length: Annotated[
-        Annotated[int, Meta(ge=0, le=_MOST_READ)], Param("the most bytes to return")
-    ] = _MOST_READ,
+    length: Annotated[Annotated[int, Meta(ge=0)], Param("the most bytes to return")] = _USUAL_READ,
 ) -> Chunk:
     """Read a tensor's elements over the connection: row-major and little-endian."""
     at, node = selection.only(selection.select_parts(call.root, path), path)
     tensor = decoded(node.value) if isinstance(node.value, Tensor | Encoded) else None
     if tensor is None:
         raise UsageError(f"{paths.spell(at)} is not a tensor with values")
+    if min(length, tensor.nbytes - offset) > _MOST_READ:
+        raise UsageError(f"a read returns at most {_MOST_READ:,} bytes; use `offset` for the rest")
     if offset == 0 and 2 * tensor.nbytes > tensor.storage.data.nbytes <= 2 * length:
         verify(tensor.storage.data, keys.label(call.root, at))
     task.current().advance()

@@ -10,6 +10,7 @@ MAX_MESSAGE_DEPTH = 100  # of protocol buffers, as in their own parsers
 MAX_NODE_OUTPUTS = 10_000
 MAX_KEY_SEGMENTS = 64
 MAX_BRACE_EXPANSIONS = 200_000
+MAX_FILE_NAME_BYTES = 32_000  # or a URL's
 MAX_PATH_CHARACTERS = 1_000_000
 MAX_TEXT_GROWTH = 100_000_000  # the characters that braces or a replacement may make
 MAX_PATTERN_SECONDS = 5  # of processor time, for each run of a regular expression

@@ -55,6 +55,14 @@ def decode(body: bytes, packed: bool) -> Any:
         ) from None
 
 
+def can_echo(value: object) -> bool:
+    """Whether a value from a request can be sent back, in either encoding."""
+    try:
+        return value is not None and bool(encode(value, True) and encode(value, False))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return False
+
+
 def _without_surrogates(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_surrogates(item) for key, item in value.items()}

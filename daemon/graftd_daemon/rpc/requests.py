@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,11 +17,18 @@ from graftd_daemon import commands
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Command, Result
 from graftd_daemon.core.task import Task
-from graftd_daemon.rpc import peers
+from graftd_daemon.rpc import bodies, peers
 from graftd_daemon.rpc.threads import no_thread
 from graftd_daemon.sessions.turns import Turn
 from graftd_protocol import locations, paths, urls
-from graftd_protocol.errors import DeviceError, Error, InternalError, VersionError, from_os_error
+from graftd_protocol.errors import (
+    DeviceError,
+    Error,
+    InternalError,
+    UsageError,
+    VersionError,
+    from_os_error,
+)
 from graftd_protocol.table import Table
 from graftd_protocol.units import format_size
 
@@ -52,7 +60,8 @@ class Request:
         self.connection = connection
         self.params = params
         self.task = Task(partial(peers.umask_of, connection.client.pid))
-        self.token = params.pop("workDoneToken", None) if isinstance(params, dict) else None
+        token = params.pop("workDoneToken", None) if isinstance(params, dict) else None
+        self.token = token if bodies.can_echo(token) else None
         self._timer: asyncio.TimerHandle | None = None
         self._reported = False
         self.cancelled = asyncio.get_running_loop().create_future()
@@ -109,6 +118,8 @@ def _explained(error: Exception) -> Error:
         return Error("it is nested too deeply to work on")
     if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
         return no_thread()
+    if isinstance(error, ValueError) and "for integer string conversion" in str(error):
+        return UsageError(f"an integer has more than {sys.get_int_max_str_digits():,} digits")
     log.error("a request failed", exc_info=error)
     return InternalError(
         f"graftd has a bug ({type(error).__name__}: {error}); details are in {locations.log_path()}"

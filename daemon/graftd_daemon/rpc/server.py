@@ -69,8 +69,9 @@ class Server:
         memory = peers.serve_memory(self.registry.offers)
         server = await self._listen(self._listener)
         threading.Thread(target=self._look_after, daemon=True).start()
-        stopping, path = self.registry.stopping, locations.socket_path()
-        while not await asyncio.to_thread(stopping.wait, _TICK_SECONDS):
+        stopped = asyncio.get_running_loop().run_in_executor(None, self.registry.stopping.wait)
+        path = locations.socket_path()
+        while not (await asyncio.wait([stopped], timeout=_TICK_SECONDS))[0]:
             if self._connections or self._holds_something():
                 self._last_busy = time.monotonic()
             elif time.monotonic() - self._last_busy > self._idle_seconds or not os.path.exists(
