@@ -108,7 +108,9 @@ def test_a_saved_model_takes_values_and_refuses_renames(opened, tensorflow):
     ckpt["/scale"] = ckpt["/scale"] * 2
     ckpt.save()
     ckpt.set("/scale", 1)
-    ckpt.save("copy")
+    saved({"step": 3}, "model/extra.pt")
+    assert ckpt.save("copy")["leftBehind"] == []
+    assert torch.load("copy/extra.pt") == {"step": 3}
     assert tensorflow(run_saved_model, "model") == [4, 60]
     assert tensorflow(run_saved_model, "copy") == [1, 10]
     assert "`--format saved-model`" in " ".join(opened("model").save("weights/")["notices"])

@@ -114,7 +114,7 @@ def test_a_half_rewritten_folder_is_not_exported_until_it_is_whole(opened):
     checkpoint = opened(write_model())
     for number in (0, 1):
         write_shard(number, 2)
-        assert tells_of_mix(checkpoint.ls())
+        assert tells_of_mix(checkpoint.ls()) and tells_of_mix(checkpoint.ls())
         with pytest.raises(graftd.SourceChangedError, match=r"00003-of-00003.safetensors did not"):
             checkpoint.export("/", "out.safetensors")
     assert tells_of_mix(checkpoint.export("/", "forced.safetensors", force=True))
@@ -229,6 +229,20 @@ def test_a_lone_shard_is_not_saved_so_that_its_folder_breaks(daemon, edit):
     assert snapshot()[shard(1)] != before[shard(1)]
 
 
+def test_a_file_of_a_split_gguf_keeps_its_count_of_tensors(daemon):
+    import gguf
+
+    writer = gguf.GGUFWriter("m.gguf", "test", split_max_tensors=2)
+    for name in "abcd":
+        writer.add_tensor(name, np.ones(2, "f"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    file = "m-00002-of-00002.gguf"
+    assert "split model" in daemon.error(file, "-c", "rm c; save")
+    daemon.run(file, "-c", "set c 2; save")
+    assert [tensor.data[0] for tensor in gguf.GGUFReader(file).tensors] == [2, 1]
+
+
 def test_a_save_that_mends_a_shard_is_allowed(daemon):
     write_model()
     save_file({"wrong": torch.ones(4)}, shard(1))
@@ -286,6 +300,20 @@ def test_what_a_megatron_checkpoint_loses_or_outgrows_is_named(opened, megatron)
     assert all(name in said for name in ("common.pt", "metadata.json", "mcore_data"))
     checkpoint.mv("w", "u")
     assert any("mcore_data" in text and " w " in text for text in checkpoint.save()["notices"])
+
+
+def test_a_failure_after_the_commit_is_a_warning(new_daemon):
+    daemon = new_daemon()
+    checkpoint = graftd.open(write_model())
+    checkpoint.set("l/0", 3)
+    [journal] = Path(daemon.home).rglob("journal")
+    journal.rename(journal.with_name("moved"))
+    journal.mkdir()  # so that the step which takes the edit out of this session cannot be logged
+    result = checkpoint.save("copy/")
+    assert any(text.startswith("the save is complete, but") for text in result["notices"])
+    assert (checkpoint.file, result["unsaved"]) == (os.path.abspath("copy"), 0)
+    assert (values("copy")["l.0"], values("model")["l.0"]) == (3, 1)
+    journal.rmdir()
 
 
 def test_a_note_names_its_file_and_ends_with_the_repair(daemon):

@@ -15,7 +15,6 @@ from graftd_daemon.commands.declaring import (
     service,
 )
 from graftd_daemon.core import task
-from graftd_daemon.formats import parts
 from graftd_daemon.sessions.session import Session
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -43,8 +42,8 @@ def open_session(
     name = os.path.basename(session.path)
     for problem in session.checkpoint.problems:
         task.warn(f"{name}: {problem}")
-    if whole := parts.whole_of(session.checkpoint):
-        task.notice(f"{name} is part of a model; open {whole.path} for all of it")
+    if session.part_of:
+        task.notice(f"{name} is part of a model; open {session.part_of} for all of it")
     session.mention_mix()
     history = session.view(call.client)
     return Opened(

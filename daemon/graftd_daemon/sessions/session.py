@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from graftd_daemon.compute.residency import Residency
 from graftd_daemon.core import history as histories
 from graftd_daemon.core import task
 from graftd_daemon.core.history import History, Record
-from graftd_daemon.formats import opening, versions
+from graftd_daemon.formats import opening, parts, versions
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import replaying
 from graftd_daemon.sessions.clients import Client
@@ -105,6 +106,12 @@ class Session:
     @property
     def is_stale(self) -> bool:
         return self.conflict is not None or not self.checkpoint.is_current
+
+    @cached_property
+    def part_of(self) -> str | None:
+        """The sharded model that this file is one shard of. Its index can take long to read."""
+        whole = parts.whole_of(self.checkpoint)
+        return whole.path if whole else None
 
     @property
     def mix_warning(self) -> str | None:
