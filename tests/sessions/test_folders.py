@@ -138,8 +138,9 @@ def test_edits_that_move_to_a_mix_are_not_saved_elsewhere_unawares(opened):
     checkpoint.rm("l/2")
     write_shard(0, 2)
     assert tells_of_mix(checkpoint.reload())
-    with pytest.raises(graftd.SourceChangedError):
-        checkpoint.save("copy/")
+    for options in ({"destination": "copy/"}, {"shard": "1GB"}):
+        with pytest.raises(graftd.SourceChangedError):
+            checkpoint.save(**options)
 
 
 def test_a_distributed_checkpoint_with_only_new_chunks_is_a_mix(opened):

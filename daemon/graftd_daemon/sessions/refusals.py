@@ -33,7 +33,9 @@ def harms_of(session: Session, job: Job, format: str) -> list[Harm]:
         harms.append(Harm(text, "Give a DEST outside the cache, such as ~/my-model/"))
     if is_own and not job.exporting and (broken := parts.breakage(job, format)):
         harms.append(Harm(*broken))
-    if session.mix and session.mix.witnessed and not is_own and (mixed := session.mix_warning):
+    # A plain save in place leaves each version in its own files, where it can still be told.
+    blends = not is_own or job.shard_bytes is not None or job.shard_format is not None
+    if blends and session.mix and session.mix.witnessed and (mixed := session.mix_warning):
         way_out = "Wait for their writer, or `reload` if it has finished"
         harms.append(Harm(mixed, way_out, SourceChangedError))
     return harms

@@ -194,9 +194,10 @@ def save(
         assert saved is not None
         _mention_repair(job.source, saved)
         if saved.path == session.path:
+            with _after_commit("its files could not be marked as saved together"):
+                versions.mark_partial_save(job.source, saved)
             with _after_commit("the session could not tidy up"):
                 session.adopt_save(client, saved, session, command, lossy)
-                versions.mark_partial_save(job.source, saved)
                 _mention_edits_nearby(registry, session, bool(history.state.unsaved))
             return written, session
         with _after_commit(f"{saved.path} could not be opened"):
