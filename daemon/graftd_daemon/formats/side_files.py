@@ -50,7 +50,10 @@ def copies(
 
 
 def others(folder: str, known: Collection[str]) -> list[str]:
-    """The paths in a folder that are not `known`. One of a whole subfolder ends in a slash."""
+    """The paths in a folder that are not `known`. A whole subfolder ends in a slash.
+
+    Empty subfolders are left out, since nothing is lost with them.
+    """
     found = []
     for entry in _entries(folder):
         if entry.path in known:
@@ -59,6 +62,6 @@ def others(folder: str, known: Collection[str]) -> list[str]:
             found.append(entry.path)
         elif any(path.startswith(entry.path + "/") for path in known):
             found += others(entry.path, known)
-        else:
+        elif _entries(entry.path) or not os.access(entry.path, os.R_OK):
             found.append(entry.path + "/")
     return found

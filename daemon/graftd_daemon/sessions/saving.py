@@ -18,7 +18,7 @@ from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.storage.sources import Stamp
-from graftd_protocol.errors import ConflictError, UsageError
+from graftd_protocol.errors import ConflictError, Error, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
@@ -151,7 +151,8 @@ def _after_commit(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logging.getLogger(__name__).exception("after a save's commit")
+        if not isinstance(error, Error | OSError):
+            logging.getLogger(__name__).exception("a bug after a save's commit")
         task.warn(f"the save is complete, but {consequence}: {error}")
 
 
