@@ -285,7 +285,7 @@ class Session:
             self._journal.restart(checkpoint, start.revision)
         if self.residency.blocks():
             self.residency.unload()
-            task.notice("tensors that were loaded came from the old file; `load` them again")
+            task.warn("tensors that were loaded came from the old file; `load` them again")
         self.checkpoint, self.conflict = checkpoint, None
         self._become(history, start.since(old), client, [])
 
@@ -302,12 +302,12 @@ class Session:
         try:
             found = journal.recover()
         except ConflictError as error:
-            task.notice(str(error))
+            task.warn(str(error))
             return
         if found is None:
             return
         if found.warning:
-            task.notice(found.warning)
+            task.warn(found.warning)
         try:
             root = self.checkpoint.root
             self.history = replaying.recovered(
@@ -316,7 +316,7 @@ class Session:
         except CancelledError:
             raise
         except (Error, KeyError) as error:
-            task.notice(journal.set_aside(f"its edits no longer fit the file ({error})"))
+            task.warn(journal.set_aside(f"its edits no longer fit the file ({error})"))
             return
         if not self.unsaved_count:
             self.history = History.starting_at(root, self.history.revision)
@@ -326,9 +326,7 @@ class Session:
         if not found.same_files:
             try:
                 self._rebase(None, self.checkpoint, _FILE, skip=False)
-                task.notice(
-                    "the file has changed since they were made; they are now on the new one"
-                )
+                task.warn("the file has changed since they were made; they are now on the new one")
             except ConflictError as error:
                 self.conflict = str(error)
 
