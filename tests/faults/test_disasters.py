@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -75,56 +74,3 @@ def test_a_read_only_folder(new_daemon):
     assert "Permission denied" in daemon.error("kept/a.pt", "save")
     daemon.run("kept/a.pt", "save", "b.pt")
     assert os.listdir("kept") == ["a.pt"] and list(torch.load("b.pt")) == ["a"]
-
-
-DYING = """
-import os, runpy, sys
-left = int(sys.argv.pop())
-def dying(call):
-    def counted(*arguments, **options):
-        global left
-        if os.path.exists(os.environ["GRAFTD_HOME"] + "/armed") and (left := left - 1) < 0:
-            os._exit(9)
-        return call(*arguments, **options)
-    return counted
-for name in ("rename", "replace", "link", "unlink", "fsync"):
-    setattr(os, name, dying(getattr(os, name)))
-runpy.run_module("graftd_daemon", run_name="__main__")
-"""
-
-
-def read_prefix(tf):
-    try:
-        reader = tf.train.load_checkpoint("./m.ckpt")
-        return {
-            name: reader.get_tensor(name).tolist() for name in reader.get_variable_to_shape_map()
-        }
-    except (tf.errors.OpError, ValueError):
-        return None
-
-
-def test_death_at_every_step_of_committing_a_tensorflow_checkpoint(new_daemon, tensorflow):
-    daemon = new_daemon()
-    old, new = {"a": [1.0], "b": [2.0]}, {"b": [5.0], "c": [1.0]}
-    saved({key: torch.tensor(value) for key, value in old.items()}, "source.pt")
-    seen = []
-    for step in range(100):
-        daemon.run("source.pt", "export", "/", "m.ckpt", "--format", "tensorflow", "-f")
-        daemon.run("m.ckpt", "-c", "mv a c; set b 5")
-        daemon.kill()
-        process = subprocess.Popen([sys.executable, "-c", DYING, str(step)])
-        wait_until(lambda: os.path.exists(daemon.socket))
-        daemon.run("m.ckpt", "ls")
-        Path(daemon.home, "armed").touch()
-        is_saved = daemon.run("m.ckpt", "save", status=None).returncode == 0
-        process.kill(), process.wait(), os.remove(f"{daemon.home}/armed")
-        seen.append(tensorflow(read_prefix))
-        assert seen[-1] in (old, new, None)
-        assert daemon.out("m.ckpt", "ls") == "b\nc\n"
-        assert tensorflow(read_prefix) in (old, new)
-        daemon.run("m.ckpt", "-c", "save; close")
-        assert tensorflow(read_prefix) == new
-        assert not [name for name in os.listdir() if name.startswith(".")]
-        if is_saved:
-            break
-    assert seen[0] == old and seen[-1] == new and is_saved

@@ -1,10 +1,12 @@
 """kill -9, and every acknowledged edit is back."""
 
+import contextlib
 import json
 import os
 import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import graftd
 from support.comparing import assert_same
 from support.samples import saved, training_state
+from support.wire import RpcError
 
 KILLS = int(os.environ.get("GRAFTD_KILLS", "5"))
 
@@ -107,7 +110,7 @@ def test_edits_left_by_a_crash_still_protect_their_file(new_daemon):
 
 
 class SingleFile:
-    path = "a.pt"
+    path, folder = "a.pt", "."
 
     def create(self, tensors):
         saved(tensors, self.path)
@@ -117,11 +120,11 @@ class SingleFile:
 
 
 class ShardedFolder:
-    path = "model"
+    path = folder = "model"
 
     def create(self, tensors):
         os.mkdir("model")
-        names = {key: f"model-0000{n + 1}-of-00003.safetensors" for n, key in enumerate(tensors)}
+        names = {key: f"model-0000{n + 1}-of-00004.safetensors" for n, key in enumerate(tensors)}
         for key, name in names.items():
             save_file({key: tensors[key]}, f"model/{name}")
         Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
@@ -132,44 +135,111 @@ class ShardedFolder:
 
 
 def generation(tensors):
-    """Every edit renames and refills all three tensors, so a mix of two states shows."""
+    """Every edit renames and refills three tensors, so a mix of two states shows."""
+    tensors = {key: tensor for key, tensor in tensors.items() if key != "count"}
     [(name, number)] = {(key.partition(".")[0], int(t[-1])) for key, t in tensors.items()}
     assert (name, len(tensors)) == (f"g{number}", 3)
     return number
 
 
-@pytest.mark.filterwarnings("ignore:.* is now ")
+class Neighbours:
+    """A trainer that writes files into the folder, and a daemon that saves a count of its saves."""
+
+    def __init__(self, daemon, layout):
+        self._client, self._layout = daemon.connect(), layout
+        self._client.open(os.path.abspath(layout.path))
+        self.files, self.saves, self._stop = [], 0, threading.Event()
+
+    def _train(self):
+        while not self._stop.wait(0.01):
+            self.files.append(Path(self._layout.folder, f"step-{len(self.files)}.log"))
+            self.files[-1].touch()
+
+    def _save(self):
+        while not self._stop.wait(0.02):
+            try:
+                self._client.do("set", path="/count", value=self.saves + 1)
+                self._client.do("save")
+                self.saves += 1
+            except RpcError as error:
+                assert "has a bug" not in str(error)
+                with contextlib.suppress(RpcError):
+                    self._client.do("revert")
+
+    @contextlib.contextmanager
+    def at_work(self, saving):
+        self._stop.clear()
+        with ThreadPoolExecutor() as threads:
+            jobs = [threads.submit(self._train)]
+            if saving:
+                jobs.append(threads.submit(self._save))
+            try:
+                yield
+            finally:
+                self._stop.set()
+        for job in jobs:
+            job.result()
+
+
+def recover(layout, acknowledged, had_rival):
+    checkpoint = graftd.open(layout.path)
+    if had_rival:
+        try:
+            checkpoint.reload()
+        except graftd.ConflictError:
+            # The edits do not replay, which is right only if the last save had committed them.
+            assert generation(layout.load()) == acknowledged
+            checkpoint.revert()
+    return checkpoint
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("layout", [SingleFile(), ShardedFolder()], ids=["file", "folder"])
 def test_kills_at_random_moments(new_daemon, layout):
-    daemon, rng = new_daemon(), random.Random(0)
-    layout.create({f"g0.{name}": torch.zeros(20_000) for name in "abc"})
-    acknowledged = 0
-    for _ in range(KILLS):
-        checkpoint, pid = graftd.open(layout.path), daemon.pid
-        recovered = generation(checkpoint.state_dict())
-        assert recovered - acknowledged in (0, 1)
-        acknowledged = recovered
+    tensors = {f"g0.{name}": torch.zeros(20_000) for name in "abc"}
+    layout.create(tensors | {"count": torch.zeros(1)})
+    neighbours = Neighbours(new_daemon(), layout)
+    new_daemon()  # the one that `graftd.open` reaches
+    rng = random.Random(0)
+    acknowledged, on_disk, has_rival = 0, 0, False
+    for number in range(KILLS + 1):
+        checkpoint = recover(layout, acknowledged, has_rival)
+        recovered, loaded = generation(checkpoint.state_dict()), layout.load()
+        assert recovered - acknowledged in (0, 1) and on_disk <= generation(loaded) <= recovered
+        assert loaded["count"] == neighbours.saves
+        acknowledged, has_rival = recovered, number % 2 == 0
+        if number == KILLS:
+            break
         checkpoint.set("*/a", acknowledged)  # the first one imports NumPy, which takes a while
-        killer = threading.Timer(rng.uniform(0.02, 0.4), os.kill, (pid, signal.SIGKILL))
-        killer.start()
         connection = checkpoint._attachment.connection
-        with pytest.raises(graftd.DaemonError):
-            while True:
-                with checkpoint.batch():
-                    checkpoint.mv(f"g{acknowledged}", f"g{acknowledged + 1}")
-                    checkpoint.set("*/{a,b}", acknowledged + 1)
-                    checkpoint[f"g{acknowledged + 1}/c"] = torch.full((80_000,), acknowledged + 1.0)
-                acknowledged += 1
-                if rng.random() < 0.5:
-                    checkpoint.save()
-                if not connection.is_open:
-                    raise graftd.DaemonError("killed between two calls")
+        pid = connection.call("graftd/daemonStatus", {})["pid"]
+        killer = threading.Timer(rng.uniform(0.02, 0.3), os.kill, (pid, signal.SIGKILL))
+        with neighbours.at_work(saving=has_rival), pytest.raises(graftd.DaemonError):
+            killer.start()
+            while connection.is_open:
+                try:
+                    with checkpoint.batch():
+                        checkpoint.mv(f"g{acknowledged}", f"g{acknowledged + 1}")
+                        checkpoint.set("*/{a,b}", acknowledged + 1)
+                        value = torch.full((80_000,), acknowledged + 1.0)
+                        checkpoint[f"g{acknowledged + 1}/c"] = value
+                    acknowledged += 1
+                    if connection.is_open and rng.random() < 0.5:
+                        checkpoint.save()
+                        on_disk = acknowledged
+                except graftd.SourceChangedError:
+                    assert has_rival
+                    checkpoint.reload()
+            raise graftd.DaemonError("killed between two calls")
         killer.join()
         checkpoint.exit()
-        assert generation(layout.load()) <= acknowledged + 1
-    daemon.run(layout.path, "save")
-    assert generation(layout.load()) - acknowledged in (0, 1)
-    assert os.listdir() == [layout.path]
+        with contextlib.suppress(json.JSONDecodeError):  # the index is a placeholder
+            assert generation(layout.load()) <= acknowledged + 1
+    checkpoint.set("*/a", acknowledged)
+    checkpoint.save(), checkpoint.exit()
+    assert generation(layout.load()) == acknowledged and neighbours.saves
+    assert neighbours.files and all(path.exists() for path in neighbours.files)
+    assert not list(Path().rglob(".graftd*"))
 
 
 def test_edits_that_wait_for_their_file_are_listed(new_daemon):

@@ -13,9 +13,15 @@ from graftd_daemon.formats.format import Format
 from graftd_daemon.formats.table import FORMATS
 from graftd_daemon.storage import commit
 from graftd_daemon.storage.remote import addresses
-from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
-from graftd_protocol.errors import FormatError, NotFoundError, UsageError, from_os_error
+from graftd_protocol.errors import (
+    DiskError,
+    Error,
+    FormatError,
+    NotFoundError,
+    UsageError,
+    from_os_error,
+)
 
 _CACHE_BLOB = re.compile(r"/blobs/(?:[0-9a-f]{2}/)*[0-9a-f]{40,64}\Z")
 
@@ -44,9 +50,14 @@ def canonical(path: str) -> str:
         path = target
 
 
-def candidate_at(path: str, file: SourceFile | None = None) -> Candidate:
+def candidate_at(path: str) -> Candidate:
     """What is at a canonical path, on disk or on a server."""
-    return remote.candidate_at(path) if urls.is_url(path) else Candidate(path, file)
+    return remote.candidate_at(path) if urls.is_url(path) else Candidate(path)
+
+
+def folder_of(path: str) -> str:
+    """The folder in which a checkpoint's files are committed."""
+    return path if os.path.isdir(path) else os.path.dirname(path)
 
 
 def detect(candidate: Candidate) -> Format:
@@ -70,12 +81,28 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def read(path: str, file: SourceFile | None = None) -> Checkpoint:
+def read(path: str) -> Checkpoint:
     """Read the headers at a canonical path. Runs and imports nothing that they name."""
+    if urls.is_url(path):
+        return read_candidate(candidate_at(path))
     try:
-        candidate = candidate_at(path, file)
-        if not urls.is_url(path):
-            commit.finish_interrupted(path if candidate.is_folder else os.path.dirname(path))
+        commit.finish_interrupted(folder_of(path))
+    except DiskError as obstacle:
+        try:  # the save that was cut short may be of another checkpoint in the folder
+            return read_candidate(Candidate(path))
+        except Error:
+            raise obstacle from None
+    checkpoint = read_candidate(Candidate(path))
+    if len(checkpoint.sources) > 1 and not checkpoint.is_current:
+        # Another daemon may have committed between two of the files.
+        commit.finish_interrupted(folder_of(path))
+        return read_candidate(Candidate(path))
+    return checkpoint
+
+
+def read_candidate(candidate: Candidate) -> Checkpoint:
+    path = candidate.path
+    try:
         job = task.current()
         job.imports = set()
         with job.running(), _collector_paused():

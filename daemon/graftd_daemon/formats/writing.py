@@ -1,8 +1,9 @@
-"""Carry out a plan: write every file unnamed, check, and only then replace anything."""
+"""Carry out a plan: write every file out of sight, read them back, and only then commit."""
 
+import errno
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing, suppress
 
 from graftd_daemon.core import task
 from graftd_daemon.core.follow import conventions
@@ -12,13 +13,22 @@ from graftd_daemon.formats.format import Format
 from graftd_daemon.formats.graphs.rows import ROWS as GRAPHS
 from graftd_daemon.formats.graphs.saving import keep_weights
 from graftd_daemon.formats.planning import FolderPlan, Job, Plan, PlannedFile
-from graftd_daemon.storage import commit, output
-from graftd_daemon.storage.output import Output
-from graftd_daemon.storage.sources import SourceFile, Stamp
-from graftd_protocol.errors import DiskError, FormatError, InternalError, LossyError, UsageError
-from graftd_protocol.units import counted
+from graftd_daemon.formats.staged import Overlay, StagedCandidate
+from graftd_daemon.storage import commit, space
+from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt
+from graftd_daemon.storage.sources import Stamp
+from graftd_protocol.errors import (
+    DiskError,
+    FormatError,
+    InternalError,
+    LossyError,
+    SourceChangedError,
+    UsageError,
+)
+from graftd_protocol.units import counted, format_size
 
 BeforeCommit = Callable[[dict[str, Stamp]], None]
+_COMPANIONS = (".json", ".txt", ".md", ".jinja", ".py", ".model")  # never weights
 _HEADER_BYTES = 4096  # a guess at what `nbytes` leaves out of each file
 
 
@@ -28,6 +38,8 @@ def require_absolute(path: str) -> None:
 
 
 def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
+    with suppress(DiskError):  # the commit reports this, if it stands in the way
+        commit.finish_interrupted(opening.folder_of(job.destination))
     job.root = conventions.of(job.root).written_as(job.root, target.name)
     if target not in GRAPHS:
         keep_weights(job)
@@ -41,7 +53,16 @@ def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
             advice = "Add --lossy to leave them out, or `export` a directory that has only tensors"
             raise LossyError("\n".join([heading + ":", *lines, advice]))
         task.notice("\n".join([heading + ", so these were left out:", *lines]))
-    return plan
+    return _like_its_source(plan, job.source)
+
+
+def _like_its_source(plan: Plan, source: Checkpoint) -> Plan:
+    """Limit the permissions of new files to those of the weights that they come from."""
+    weights = max(source.sources, key=lambda file: file.size).path if source.sources else None
+    if isinstance(plan, PlannedFile):
+        return plan._replace(like=plan.like or weights)
+    files = {name: file._replace(like=file.like or weights) for name, file in plan.files.items()}
+    return plan._replace(files=files, like=source.path if os.path.isdir(source.path) else None)
 
 
 def _files(plan: Plan, destination: str) -> tuple[str, dict[str, PlannedFile], list[str]]:
@@ -64,55 +85,79 @@ def space_needed(plan: Plan) -> int:
     return sum(file.nbytes + _HEADER_BYTES for file in _files(plan, "")[1].values())
 
 
-def execute(
-    plan: Plan, destination: str, before_commit: BeforeCommit, read_back: bool
-) -> tuple[int, Checkpoint | None]:
-    """Return the bytes written and, if asked, the checkpoint as it is now on disk."""
+def _destination(plan: Plan, destination: str) -> Destination:
     folder, files, superseded = _files(plan, destination)
-    is_new_folder = (
-        isinstance(plan, FolderPlan) and plan.whole_folder and not os.path.lexists(folder)
-    )
-    scratch = os.path.dirname(folder) if is_new_folder else folder
-    if not os.path.isdir(scratch):
-        raise DiskError(f"cannot write {destination}: there is no folder {scratch}")
+    is_folder = isinstance(plan, FolderPlan) and plan.whole_folder
+    home = os.path.dirname(folder) if is_folder and not os.path.lexists(folder) else folder
+    if not os.path.isdir(home):
+        raise DiskError(f"cannot write {destination}: there is no folder {home}")
     for path in replaced_paths(plan, destination):
         if os.path.exists(path) and not os.path.isfile(path):
             raise DiskError(f"cannot write {path}: it is there already, and is not a regular file")
-    output.sweep(scratch)
-    if isinstance(plan, FolderPlan):
-        output.sweep(os.path.dirname(folder))
+    companions = [name for name in list(files)[:-1] if name.endswith(_COMPANIONS)]
+    amended = plan.amended if isinstance(plan, FolderPlan) else ()
+    contents = Contents(list(files), superseded, amended, companions)
+    like = plan.like if isinstance(plan, FolderPlan) else None
+    return LocalFolder(folder, contents, space_needed(plan), like)
+
+
+def check(plan: Plan, destination: str) -> None:
+    """Make the refusals that `execute` makes before it writes anything."""
+    _destination(plan, destination).close()
+
+
+def execute(
+    plan: Plan, destination: str, before_commit: BeforeCommit, read_back: bool
+) -> tuple[int, Checkpoint | None]:
+    """Write and commit. Returns the bytes written and, if asked, the checkpoint as it now is.
+
+    `before_commit` runs while other daemons are shut out. If this raises, nothing was changed.
+    """
+    folder, files, _ = _files(plan, destination)
+    amended = plan.amended if isinstance(plan, FolderPlan) else ()
     job = task.current()
     job.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
-    checkpoint = None
-    with ExitStack() as stack:
-        outputs: dict[str, Output] = {}
-        try:
-            for name, planned in files.items():
-                outputs[name] = written = Output(scratch)
-                stack.callback(written.close)
-                planned.write(written)
-                written.finish(like=os.path.join(folder, name))
-            if read_back and isinstance(plan, PlannedFile):
-                checkpoint = _read_back(destination, written)
-            job.advance()
-        except OSError as error:
-            reason = error.strerror or error
-            raise DiskError(f"cannot write {destination}: {reason}; nothing was changed") from None
-        stamps = {name: Stamp.of(os.fstat(file.descriptor)) for name, file in outputs.items()}
-        before_commit(stamps)
-        job.uninterruptible()
-        if is_new_folder:
-            commit.create_folder(folder, outputs)
-        elif outputs or superseded:
-            whole_folder = isinstance(plan, FolderPlan) and plan.whole_folder
-            commit.update_folder(folder, outputs, superseded, whole_folder)
-    if read_back and checkpoint is None:
-        checkpoint = opening.read(opening.canonical(destination))
+    try:
+        with closing(_destination(plan, destination)) as place:
+            receipts = [place.create(name, f.like).write(f.write) for name, f in files.items()]
+            stamps = {receipt.name: receipt.stamp for receipt in receipts}
+            checkpoint = _read_back(plan, destination, place, receipts) if read_back else None
+
+            def guard() -> None:
+                job.advance()
+                before_commit({n: stamp for n, stamp in stamps.items() if n not in amended})
+                for source in checkpoint.sources if checkpoint else ():
+                    if os.path.relpath(source.path, folder) not in stamps and not source.is_current:
+                        raise SourceChangedError(
+                            f"{source.path} changed on disk during this save; nothing was changed"
+                        )
+
+            place.commit(receipts, guard)
+    except OSError as error:
+        text = f"cannot write {destination}: {error.strerror or error}; nothing was changed"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            home = folder if os.path.isdir(folder) else os.path.dirname(folder)
+            text += f". It needs {format_size(space_needed(plan))}. {space.advice(home)}"
+        raise DiskError(text) from None
     return sum(stamp.size for stamp in stamps.values()), checkpoint
 
 
-def _read_back(destination: str, written: Output) -> Checkpoint:
+def _read_back(
+    plan: Plan, destination: str, place: Destination, receipts: list[Receipt]
+) -> Checkpoint:
+    folder, _, superseded = _files(plan, destination)
+    staged = {os.path.join(folder, receipt.name): receipt.path for receipt in receipts}
+    overlay = Overlay(place, folder, staged, {os.path.join(folder, name) for name in superseded})
+    if isinstance(plan, FolderPlan):
+        if not plan.whole_folder and f"{destination}.index" not in staged:
+            destination = destination.removesuffix(".index")  # TensorFlow goes by its prefix
+        elif plan.whole_folder and destination in overlay.superseded:
+            destination = list(staged)[-1]  # it was opened by an entry file that is now another
     try:
-        return opening.read(destination, SourceFile(destination, written.descriptor))
+        return opening.read_candidate(StagedCandidate(destination, overlay))
     except FormatError as error:
-        raise InternalError(f"the new file did not read back, so it was dropped: {error}") from None
+        raise InternalError(
+            f"the save did not read back, so nothing was changed: {error}"
+        ) from None
+    except DiskError as error:
+        raise DiskError(f"cannot read the save back, so nothing was changed: {error}") from None

@@ -112,6 +112,7 @@ def _write(
     session.mention_mix()
     files = inventory.of(job, plan)
     if request.dry_run:
+        writing.check(plan, destination)
         return Written(destination, target.name, 0, None, files)
     nbytes, checkpoint = writing.execute(plan, destination, before_commit, read_back=True)
     if not job.origin:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable
 
 from graftd_daemon.core.data import CHUNK_BYTES, Data, stream
@@ -13,8 +14,12 @@ _WRITEBACK_BYTES = 16 << 20
 # Writes of a huge page (2 MB) or more can fill the page cache several times slower in a VM.
 _WRITE_BYTES = 1 << 20
 _GATHER_BELOW = 256 << 10
-_TEMPORARY = re.compile(r"\.graftd-([0-9a-f]{8})-([0-9]+)-[0-9a-f]{8}")
+_TEMPORARY = re.compile(r"\.graftd-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")
 
+PENDING = ".graftd-pending"  # the record of a commit that is under way in a folder
+GIVEN_UP = "given-up"  # marks a staging folder whose files are kept for the user
+_ABANDONED_SECONDS = 7 * 24 * 3600
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
 # NFS and FUSE give such names to a file that was removed while a program had it open.
 _DEBRIS = re.compile(r"\.graftd-.*|\.(nfs|fuse_hidden)[0-9a-f]{8,}")
 
@@ -25,9 +30,13 @@ def is_debris(name: str) -> bool:
 
 
 def _host() -> str:
+    """Names the processes that this one can see: containers may share a host name."""
     import zlib
 
-    return f"{zlib.crc32(os.uname().nodename.encode()):08x}"
+    name = os.uname().nodename
+    with contextlib.suppress(OSError):
+        name += os.readlink("/proc/self/ns/pid").removeprefix(_FIRST_PID_NAMESPACE)
+    return f"{zlib.crc32(name.encode()):08x}"
 
 
 def temporary_path(folder: str) -> str:
@@ -35,13 +44,25 @@ def temporary_path(folder: str) -> str:
     return os.path.join(folder, f".graftd-{_host()}-{os.getpid()}-{os.urandom(4).hex()}")
 
 
+def is_temporary(name: str) -> bool:
+    return bool(_TEMPORARY.fullmatch(name))
+
+
+def is_orphan(name: str) -> bool:
+    """Whether a temporary name belongs to a process that is known to be dead."""
+    match = _TEMPORARY.fullmatch(name)
+    return bool(match and match[1] == _host() and not _is_running(int(match[2])))
+
+
 def sweep(folder: str) -> None:
-    """Remove what a daemon on this host left behind when it was killed in a save."""
+    """Remove what killed daemons left behind, unless a commit still needs it."""
     with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            match = _TEMPORARY.fullmatch(name)
-            if match and match[1] == _host() and not _is_running(int(match[2])):
-                remove(os.path.join(folder, name))
+        for name in filter(is_temporary, os.listdir(folder)):
+            path = os.path.join(folder, name)
+            if is_orphan(name) or time.time() - os.lstat(path).st_mtime > _ABANDONED_SECONDS:
+                marks = os.path.join(folder, PENDING), os.path.join(path, GIVEN_UP)
+                if not any(map(os.path.lexists, marks)):
+                    remove(path)
 
 
 def _is_running(pid: int) -> bool:
@@ -113,18 +134,10 @@ class Output:
         while len(view):
             view = view[os.write(self.descriptor, view[:_WRITE_BYTES]) :]
 
-    def finish(self, like: str | None = None) -> None:
-        """Make the bytes durable, with the mode and owner of the file that they will replace."""
+    def finish(self) -> None:
+        """Make the bytes durable."""
         self.flush()
         self._buffer = None
-        if like is not None and os.path.isfile(like):
-            status = os.stat(like)
-            for owner in (status.st_uid, -1):
-                with contextlib.suppress(OSError):
-                    os.fchown(self.descriptor, owner, status.st_gid)
-                    break
-            with contextlib.suppress(OSError):
-                os.fchmod(self.descriptor, status.st_mode & 0o777)
         system.sync_file(self.descriptor)
 
     def name(self, path: str) -> None:
@@ -137,6 +150,13 @@ class Output:
         try:
             # Python only asks linkat to follow the link when it is given a folder's descriptor.
             os.link(str(self.descriptor), path, src_dir_fd=descriptors, follow_symlinks=True)
+        except OSError:  # a file system with unnamed files, but no hard links
+            mode = os.fstat(self.descriptor).st_mode & 0o777
+            with open(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "wb") as copy:
+                while chunk := os.pread(self.descriptor, _WRITE_BYTES, copy.tell()):
+                    copy.write(chunk)
+                copy.flush()
+                system.sync_file(copy.fileno())
         finally:
             os.close(descriptors)
 

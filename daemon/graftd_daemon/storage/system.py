@@ -1,13 +1,11 @@
 """Linux calls that Python lacks, each with a fallback for systems that lack them too."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
-import sys
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_CURRENT_FOLDER = -100
-_RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -18,20 +16,12 @@ def start_writeback(descriptor: int, offset: int, count: int) -> None:
         _LIBC.sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
 
 
-def exchange(first: str, second: str) -> bool:
-    """Swap two paths in one step. False where the system or the file system cannot."""
-    one, other = os.fsencode(first), os.fsencode(second)
-    if hasattr(_LIBC, "renameat2"):
-        here = _CURRENT_FOLDER
-        return bool(_LIBC.renameat2(here, one, here, other, _RENAME_EXCHANGE) == 0)
-    return hasattr(_LIBC, "renamex_np") and _LIBC.renamex_np(one, other, _RENAME_EXCHANGE) == 0
-
-
 def sync_file(descriptor: int) -> None:
-    if sys.platform == "darwin":  # its fsync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+        with contextlib.suppress(OSError):  # SMB refuses it, and fsync reports any real fault
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def sync_folder(path: str) -> None:

@@ -22,7 +22,7 @@ def read(candidate: Candidate) -> Checkpoint:
         raise FormatError(f"no `checkpoint` file says which of {names} to open; name one of them")
     is_remote = locating.is_remote_index(prefix)
     prefix = prefix.removesuffix(".index") if is_remote else prefix
-    is_v1 = not is_remote and not locating.has_index(prefix)
+    is_v1 = not is_remote and not locating.has_own_index(candidate)
     if not is_v1:
         variables, files = bundle.read(candidate, prefix)
     elif paths := locating.v1_files(prefix):

@@ -6,9 +6,11 @@ import re
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.checkpoint import Candidate
 from graftd_daemon.formats.tf import state
+from graftd_daemon.storage import commit
 from graftd_protocol import urls
 
 MAGIC = bytes.fromhex("57fb808b247547db")
+GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _V2_FILE = re.compile(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})\Z")
 _V1_SHARD = re.compile(r"-(?:[0-9]{5}|\?{5})-of-([0-9]{5})\Z")
 _V1_START = re.compile(rb"\0\0[\x80-\xff]{0,4}[\1-\x7f]\n")  # an empty key, and its first field
@@ -37,7 +39,7 @@ def is_table(path: str) -> bool:
 def has_index(prefix: str) -> bool:
     """Also while the index waits in a save that was cut short, which opening completes."""
     folder, name = os.path.split(prefix)
-    places = (folder, os.path.join(folder, ".graftd-commit"))
+    places = (folder, os.path.join(folder, commit.EARLIER_STAGING))
     return any(os.path.isfile(os.path.join(place, name + ".index")) for place in places)
 
 
@@ -80,7 +82,7 @@ def prefixes_in(folder: str) -> list[str]:
     found = set()
     for name in names_in(folder):
         path = os.path.join(folder, name)
-        if name.endswith(".index") and is_table(path):
+        if name.endswith(".index") and (is_table(path) or commit.is_placeholder(path)):
             found.add(path.removesuffix(".index"))
         elif (_V1_SHARD.search(name) or ".ckpt" in name) and is_table(path):
             found.add(without_shard(path))
@@ -111,12 +113,27 @@ def is_remote_index(path: str) -> bool:
 def claims(candidate: Candidate) -> bool:
     if is_remote_index(candidate.path):
         return candidate.is_file
-    return bool(prefixes_in(candidate.path)) if candidate.is_folder else _is_prefix(candidate.path)
+    if candidate.is_folder:
+        return bool(prefixes_in(candidate.path))
+    if candidate.is_file:
+        return (
+            is_table(candidate.path) and candidate.file.is_current
+        )  # not one about to be replaced
+    return has_own_index(candidate) or _is_prefix(candidate.path)
+
+
+def has_own_index(prefix: Candidate) -> bool:
+    return not urls.is_url(prefix.path) and prefix.beside(prefix.path + ".index").is_file
+
+
+def claims_saved_model(candidate: Candidate) -> bool:
+    if not candidate.is_folder or urls.is_url(candidate.path):
+        return False
+    return any(candidate.beside(os.path.join(candidate.path, name)).is_file for name in GRAPHS)
 
 
 def is_saved_model(folder: str) -> bool:
-    graphs = ("saved_model.pb", "saved_model.pbtxt")
-    return any(os.path.isfile(os.path.join(folder, name)) for name in graphs)
+    return any(os.path.isfile(os.path.join(folder, name)) for name in GRAPHS)
 
 
 def saved_model(path: str) -> str | None:

@@ -8,7 +8,7 @@ ROWS = [
         "saved-model",
         "a SavedModel",
         "tf.saved_model",
-        lambda candidate: candidate.is_folder and locating.is_saved_model(candidate.path),
+        locating.claims_saved_model,
         locate=locating.saved_model,
         writes_folders=True,
     ),

@@ -9,7 +9,6 @@ from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.tf import bundle, checkpoints, locating, naming
 from graftd_daemon.storage import commit
-from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError, UsageError
 
 _PREFIX = os.path.join("variables", "variables")
@@ -20,13 +19,13 @@ def read(candidate: Candidate) -> Checkpoint:
     folder = candidate.path
     prefix = os.path.join(folder, _PREFIX)
     commit.finish_interrupted(os.path.dirname(prefix))
-    if not locating.has_index(prefix):
+    if not locating.has_own_index(candidate.beside(prefix)):
         raise FormatError(
             f"{_PREFIX}.index is missing, so this SavedModel has no variables to open"
         )
     variables, files = bundle.read(candidate, prefix)
-    graphs = [os.path.join(folder, name) for name in _GRAPHS]
-    files += [SourceFile(path) for path in graphs if os.path.isfile(path)]
+    graphs = [candidate.beside(os.path.join(folder, name)) for name in _GRAPHS]
+    files += [graph.file for graph in graphs if graph.is_file]
     root = naming.tree_of(variables, is_saved_model=True)
     return Checkpoint(root, "saved-model", folder, tuple(files))
 

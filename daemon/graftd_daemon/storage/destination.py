@@ -1,0 +1,238 @@
+"""Where a save puts its files: list what is there, create files out of sight, and commit them."""
+
+import contextlib
+import errno
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from graftd_daemon.core import task
+from graftd_daemon.storage import commit, lock, output, space, system
+from graftd_daemon.storage.access import Access
+from graftd_daemon.storage.commit import Commit, Record
+from graftd_daemon.storage.lock import Claim
+from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.sources import Stamp, stamp_at
+from graftd_protocol.errors import DiskError, SourceChangedError
+from graftd_protocol.units import listed
+
+
+class Receipt(NamedTuple):
+    """A file that is written whole, and waits for the commit."""
+
+    name: str
+    path: str  # where it waits
+    stamp: Stamp
+
+
+class StagedFile(NamedTuple):
+    """A file to be written. It is plain data, so any process that sees the disk can write it."""
+
+    name: str
+    path: str
+    access: Access
+
+    def write(self, content: Callable[[Output], None]) -> Receipt:
+        with contextlib.closing(Output(os.path.dirname(self.path))) as file:
+            content(file)
+            file.finish()
+            file.name(self.path)
+        self.access.apply(self.path)
+        return Receipt(self.name, self.path, Stamp.of(os.stat(self.path)))
+
+
+class Contents(NamedTuple):
+    """The names that a save writes or removes, relative to its destination."""
+
+    files: list[str]  # the last is the one that loaders start from
+    superseded: list[str]
+    amended: Collection[str] = ()  # of `files`, those that also speak of other checkpoints
+    companions: Collection[str] = ()  # of `files`, those that are not weights
+
+
+class Destination(ABC):
+    """A place that takes the files of one save. Nothing shows there before the commit."""
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """What is there now, at the top or in a folder below it."""
+
+    @abstractmethod
+    def create(self, name: str, like: str | None) -> StagedFile:
+        """Make room for a file, which is to be no more open than the local file `like`."""
+
+    @abstractmethod
+    def commit(self, receipts: list[Receipt], guard: Callable[[], None]) -> None:
+        """Shut other daemons out, call `guard`, and publish. Raises only if nothing was changed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Remove what is left out of sight."""
+
+
+class LocalFolder(Destination):
+    """A folder on a mounted file system. If it is not there yet, the commit creates it.
+
+    Making one refuses a save that cannot work, and writes nothing.
+    """
+
+    def __init__(self, folder: str, contents: Contents, nbytes: int, like: str | None) -> None:
+        self._folder, self._contents = folder, contents
+        self._is_new = not os.path.lexists(folder)
+        self._home = os.path.dirname(folder) if self._is_new else folder
+        self._umask = task.current().umask
+        self._is_needed = False  # whether the next open must find the staging folder
+        names = (*contents.files, *contents.superseded)
+        self._before = {name: stamp_at(os.path.join(folder, name)) for name in names}
+        self._in_one_step = len(contents.files) == 1 and not contents.superseded
+        for name in () if self._in_one_step else names:
+            if not commit.is_inside(folder, name):
+                raise DiskError(f"cannot write {folder}/{name}: a link leads it out of the folder")
+        if names and not os.access(self._home, os.W_OK):
+            raise DiskError(f"cannot write in {self._home}: Permission denied, or a read-only disk")
+        output.sweep(self._home)
+        space.require(self._home, nbytes)
+        self._staging = output.temporary_path(self._home)
+        self._tree = os.path.join(self._staging, "new")
+        self._like = like
+
+    def _make_staging(self) -> None:
+        if not os.path.isdir(self._staging):
+            os.mkdir(self._staging, 0o700)
+            self._make_folder(self._tree, self._like)
+
+    def _make_folder(self, path: str, like: str | None) -> None:
+        if not os.path.isdir(path):
+            self._make_folder(os.path.dirname(path), like and os.path.dirname(like))
+            os.mkdir(path)
+            Access(self._umask & 0o077, like).apply(path)
+
+    def names(self, folder: str = "") -> list[str]:
+        path = os.path.normpath(os.path.join(self._folder, folder))
+        return os.listdir(path) if os.path.isdir(path) else []
+
+    def create(self, name: str, like: str | None) -> StagedFile:
+        self._make_staging()
+        path = os.path.join(self._tree, name)
+        self._make_folder(os.path.dirname(path), like and os.path.dirname(like))
+        replaces: str | None = os.path.join(self._folder, name)
+        if self._before[name] is None and name not in self._contents.companions:
+            # New shards take the place of the old ones, whatever their names.
+            old = [(s.size, n) for n in self._contents.superseded if (s := self._before[n])]
+            replaces = os.path.join(self._folder, max(old)[1]) if old else None
+        return StagedFile(name, path, Access(self._umask, like, replaces))
+
+    def commit(self, receipts: list[Receipt], guard: Callable[[], None]) -> None:
+        if not self._before:
+            guard()
+            return
+        self._make_staging()
+        with contextlib.ExitStack() as stack:
+            claim = stack.enter_context(lock.held(self._home, self._staging))
+            self._finish_interrupted(claim)
+            guard()
+            self._require_unchanged()
+            claim.renew()
+            task.current().uninterruptible()
+            if self._is_new:
+                if self._rename_folder():
+                    return
+                self._move_staging_inside(receipts)
+                claim = stack.enter_context(lock.held(self._folder, self._staging))
+                self._require_unchanged()
+            if self._in_one_step:
+                self._rename_file(receipts[0])
+                return
+            try:
+                Commit(claim, self._record(receipts)).run()
+            finally:
+                self._is_needed = os.path.lexists(os.path.join(self._folder, output.PENDING))
+
+    def _finish_interrupted(self, claim: Claim) -> None:
+        try:
+            commit.finish_interrupted(self._home, claim)
+        except DiskError:
+            # A folder has room for one record, and these two kinds of commit need none.
+            if not (self._is_new or self._in_one_step):
+                raise
+
+    def _require_unchanged(self) -> None:
+        changed = [
+            name
+            for name, stamp in self._before.items()
+            if stamp_at(os.path.join(self._folder, name)) not in (stamp, None)
+        ]
+        if changed:
+            raise SourceChangedError(
+                f"another program wrote {listed(changed)} in {self._folder} during this save, so "
+                "nothing was changed; your edits are kept"
+            )
+
+    def _record(self, receipts: list[Receipt]) -> Record:
+        contents = self._contents
+        new = {receipt.name: commit.version_at(receipt.path) for receipt in receipts}
+        return Record(
+            os.path.basename(self._staging),
+            [name for name in contents.files if name not in contents.amended],
+            contents.superseded,
+            [name for name in contents.files if name in contents.amended],
+            list(contents.companions),
+            {
+                name: [commit.version_at(os.path.join(self._folder, name)), new.get(name)]
+                for name in self._before
+            },
+        )
+
+    def _rename_file(self, receipt: Receipt) -> None:
+        path = os.path.join(self._folder, receipt.name)
+        os.rename(receipt.path, path)
+        _sync_after_commit(os.path.dirname(path))
+
+    def _rename_folder(self) -> bool:
+        """Give the staged folder its name. False where folders cannot be renamed, as on gcsfuse."""
+        for parent, _, _ in os.walk(self._tree):
+            system.sync_folder(parent)
+        if os.path.lexists(self._folder):
+            raise FileExistsError(errno.EEXIST, "another program created it during this save")
+        try:
+            os.rename(self._tree, self._folder)
+        except OSError:
+            return False
+        _sync_after_commit(self._home)
+        return True
+
+    def _move_staging_inside(self, receipts: list[Receipt]) -> None:
+        """Create the folder, and carry on as if it had been there, by renaming only files."""
+        os.mkdir(self._folder, 0o700)
+        outside, tree = self._staging, self._tree
+        self._home, self._staging = self._folder, output.temporary_path(self._folder)
+        self._tree = os.path.join(self._staging, "new")
+        try:
+            with contextlib.suppress(OSError):
+                shutil.copymode(tree, self._folder)
+            os.mkdir(self._staging, 0o700)
+            for parent, _, _ in os.walk(tree):
+                os.mkdir(twin := self._tree + parent.removeprefix(tree))
+                with contextlib.suppress(OSError):
+                    shutil.copymode(parent, twin)
+            for number, receipt in enumerate(receipts):
+                receipts[number] = receipt._replace(path=os.path.join(self._tree, receipt.name))
+                os.rename(receipt.path, receipts[number].path)
+        finally:
+            output.remove(outside)
+
+    def close(self) -> None:
+        if not self._is_needed:
+            output.remove(self._staging)
+            if self._is_new and self._home == self._folder:
+                with contextlib.suppress(OSError):  # it is empty only if the commit failed
+                    os.rmdir(self._folder)
+
+
+def _sync_after_commit(folder: str) -> None:
+    try:
+        system.sync_folder(folder)
+    except OSError as error:
+        task.notice(f"the save is committed, but a power cut could still undo it ({error})")
