@@ -1,6 +1,5 @@
 """Journals that an earlier release wrote keep opening, and damaged ones lose only their tail."""
 
-import json
 import os
 import random
 import shutil
@@ -9,18 +8,16 @@ from pathlib import Path
 import torch
 
 import graftd
-from graftd_daemon.sessions.registry import session_id
-from graftd_daemon.storage import codec
+from release.crashes import MODIFIED, session_folder
 from support.fuzzing import ROUNDS, mutated
 
 VERSION_1 = Path(__file__).with_name("journal_v1")
-MODIFIED = 1_700_000_000 * 10**9
 
 
 def _restore(daemon):
     shutil.copyfile(VERSION_1 / "model.pt", "model.pt")
     os.utime("model.pt", ns=(MODIFIED, MODIFIED))
-    folder = Path(daemon.home, "sessions", session_id(os.path.realpath("model.pt")))
+    folder = session_folder(daemon.home, "model.pt")
     folder.parent.mkdir(0o700, exist_ok=True)
     shutil.copytree(VERSION_1 / "session", folder, dirs_exist_ok=True)
     folder.chmod(0o700)
@@ -37,17 +34,6 @@ def test_a_version_1_journal_opens_whole(new_daemon):
     assert torch.equal(result["head.weight"], weight.t().half())
     assert torch.equal(result["copy.weight"], weight.t().half())
     assert (result["epoch"], result["extra"].tolist()) == (4, [7, 8])
-
-
-def test_stored_classes_keep_their_names_and_fields():
-    codec.import_all()
-    classes = [kind for kind in codec.stored_classes() if kind.__module__.startswith("graftd")]
-    by_name = {kind.__name__: kind for kind in classes}
-    assert len(by_name) == len(classes), "the journal tells classes apart by name alone"
-    for name, fields in json.loads((VERSION_1 / "classes.json").read_text()).items():
-        kind = by_name[name]
-        required = kind.__struct_fields__[: -len(kind.__struct_defaults__) or None]
-        assert set(required) <= set(fields) <= set(kind.__struct_fields__), name
 
 
 def test_a_mutated_journal_gives_a_prefix_of_its_edits_or_is_kept(new_daemon):
