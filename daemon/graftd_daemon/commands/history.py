@@ -212,5 +212,5 @@ def log(
     edits = call.history.in_effect if script else []
     lines = [line for record in edits for line in record.script or (record.command,)]
     if skipped := sum(line.startswith(UNREPEATABLE) for line in lines):
-        task.notice(f"the script leaves out {counted(skipped, 'edit')} with values from a program")
+        task.warn(f"the script leaves out {counted(skipped, 'edit')} with values from a program")
     return Log(entries=[_logged(record) for record in records], script=lines)

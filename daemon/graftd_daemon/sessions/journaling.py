@@ -68,7 +68,7 @@ def _cut_torn_tail(folder: str) -> None:
     _, end, torn = journal.read(path)
     if not torn:
         return
-    task.notice("the journal's last entry was incomplete, and was left out")
+    task.warn("the journal's last entry was incomplete, and was left out")
     kept = f"{folder}.{os.urandom(3).hex()}.torn"
     try:
         shutil.copyfile(path, kept)
@@ -318,7 +318,7 @@ class Journal:
                 lock.release()
                 raise _in_use(locks.Holder())
             elif not summary.holder:
-                task.notice(
+                task.warn(
                     f"{summary.host} left {counted(summary.unsaved, 'unsaved edit')} at this path, "
                     f"of another file or version; `recover {summary.host}` makes them on this one"
                 )

@@ -91,7 +91,7 @@ class Loan:
             ]
         except Error:
             self.state = "lost"
-            task.notice(str(self.loss()))
+            task.warn(str(self.loss()))
 
     def loss(self) -> SourceChangedError:
         return SourceChangedError(
@@ -163,7 +163,7 @@ class Copies:
             if not loan.reason:
                 _promised[path] = loan.nbytes
         if loan.reason:
-            task.notice(f"keep {loan.file} as it is until you save: {loan.reason}")
+            task.warn(f"keep {loan.file} as it is until you save: {loan.reason}")
         else:
             threading.Thread(target=self._run, args=(loan, path, job), daemon=True).start()
 

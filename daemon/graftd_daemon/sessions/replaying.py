@@ -46,7 +46,7 @@ def replayed(history: History, records: list[Record], skip_conflicts: bool) -> H
                     f"{conflict}. `reload -f` drops the edits that conflict, "
                     "and `revert` all of them"
                 ) from None
-            task.notice(f"dropped {conflict}")
+            task.warn(f"dropped {conflict}")
         else:
             history = history.edited(replace(record, revision=history.revision + 1), root)
     return history
