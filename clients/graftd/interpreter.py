@@ -120,7 +120,8 @@ class Interpreter:
             self.console.end_progress()
             writes_file = any(parameter.word == "file" for parameter in command.parameters)
             what, offered, _ = str(error).partition("; add -f to overwrite")
-            if not (writes_file and offered and self._confirm(f"{what}. Overwrite?")):
+            may_ask = writes_file and offered and not params.get("dryRun")
+            if not (may_ask and self._confirm(f"{what}. Overwrite?")):
                 raise
             result = self.attachment.run(command, params | {"force": True})
         return result

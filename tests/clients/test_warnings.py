@@ -58,3 +58,13 @@ def test_set_warns_when_a_type_changes(opened):
         checkpoint.set("*", "2")
     with pytest.warns(graftd.CheckpointWarning, match="/lr was a float, and is now a str"):
         checkpoint.set("lr", "1e-4x", dry_run=True)
+
+
+def test_open_warns_of_edits_recovered_onto_another_version(new_daemon):
+    daemon = new_daemon()
+    daemon.run(saved({"a": 1, "b": 2}, "a.pt"), "mv", "a", "c")
+    daemon.kill()
+    saved({"a": torch.ones(3)}, "a.pt")
+    with pytest.warns(graftd.CheckpointWarning, match="the file has changed") as caught:
+        graftd.open("a.pt").exit()
+    assert {w.filename for w in caught} == {__file__}

@@ -96,7 +96,7 @@ def decoded(value: Value | None) -> Value | None:
 def decode_all(root: Node) -> Node:
     def plain(tensor: AnyTensor, _: Path | None) -> AnyTensor:
         if isinstance(tensor, Encoded) and tensor.encoding == ENCODING and (new := decode(tensor)):
-            task.notice("quantized GGUF tensors are written as their decoded values")
+            task.warn("quantized GGUF tensors are written as their decoded values")
             return new
         return tensor
 

@@ -77,7 +77,7 @@ def _code(records: dict[str, Data]) -> Node:
 def _state_dict(job: Job) -> Node:
     if not isinstance(job.root.value, Container):
         return job.root
-    task.notice("only the tensors are written, as a state dict without the model's code")
+    task.warn("only the tensors are written, as a state dict without the model's code")
     return simplifying.state_dict(job)
 
 

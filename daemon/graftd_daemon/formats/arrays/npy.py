@@ -246,7 +246,7 @@ def plan(job: Job) -> PlannedFile:
     elif isinstance(details, Pickled) and not job.origin:
         made = object_stream(job, details)
     else:
-        task.notice("this is not one array, so np.load needs allow_pickle=True; .npz does not")
+        task.warn("this is not one array, so np.load needs allow_pickle=True; .npz does not")
         made = object_stream(job, Pickled())
     return PlannedFile(made.nbytes, lambda output: output.write_chunks(made.chunks))
 

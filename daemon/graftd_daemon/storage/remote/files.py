@@ -153,7 +153,7 @@ class RemoteFile(SourceFile):
             if self._reader not in (None, job):
                 _cache.drop(self._owner)
             self._reader = job
-            job.notice(
+            job.warn(
                 "the server gives no ETag or date, so a change to the file is noticed only "
                 "if its size changes"
             )
@@ -242,7 +242,7 @@ def recheck(sources: Iterable[SourceFile]) -> None:
             for file, request in requests:
                 file.receive(request)
     except (DiskError, NotFoundError) as error:
-        task.notice(f"this is the version that was opened earlier, since {error}")
+        task.warn(f"this is the version that was opened earlier, since {error}")
 
 
 class Remote:
