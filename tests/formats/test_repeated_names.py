@@ -44,6 +44,13 @@ def test_safetensors_metadata(daemon):
     assert safe_open("outm.safetensors", "np").metadata() == safe_open(file, "np").metadata()
 
 
+def test_a_shard_of_a_folder(daemon):
+    Path("model").mkdir()
+    Path(write_safetensors(entry("w", 0, 1), entry("w", 1, 1))).rename("model/model.safetensors")
+    found = daemon.out("model", "check", status=1)
+    assert "model.safetensors: the file names w more than once" in found
+
+
 def test_a_name_that_only_looks_like_a_field_is_no_repeat(daemon):
     file = write_safetensors(entry("data_offsets", 0, 1), entry("w", 1, 1))
     assert daemon.json(file, "check")["findings"] == []

@@ -90,15 +90,18 @@ def parse_loosely(text: bytes) -> tuple[Any, list[str]]:
 
 def _parse(text: bytes) -> tuple[dict[str, Description], dict[str, str] | None, list[str]]:
     """The tensors' descriptions, the metadata, and the names that are repeated."""
-    part = "header"
     try:
         raw = _decode_header(text)
         stated = bytes(raw.pop(METADATA, b"null"))
         descriptions = {key: _decode_description(entry) for key, entry in raw.items()}
-        part = "metadata, which may hold only strings,"
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise FormatError(f"the safetensors header is damaged: {error}") from None
+    try:
         metadata = msgspec.json.decode(stated, type=dict[str, str] | None)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise FormatError(f"the safetensors {part} is damaged: {error}") from None
+        raise FormatError(
+            f"the safetensors header is damaged: {METADATA} may hold only strings ({error})"
+        ) from None
     # Counting spares a large header the slow parser, which alone sees a name twice.
     is_suspect = text.count(b'"data_offsets"') != len(raw) or text.count(b'"__metadata__"') > 1
     return descriptions, metadata, parse_loosely(text if is_suspect else stated)[1]

@@ -81,7 +81,11 @@ def is_flax_weights(source: Checkpoint, root: Node) -> bool:
 
 def for_torch(job: Job) -> Node:
     """Flax can only nest a model's weights, and torch can only load them flat."""
-    return flat(job) if is_flax_weights(job.source, job.root) else job.root
+    if is_flax_weights(job.source, job.root):
+        return flat(job)
+    if job.source.format == "flax" and nested_dicts(job.root):
+        task.notice("the keys stay nested; for load_state_dict, `export` the weights on their own")
+    return job.root
 
 
 def weights_only(job: Job) -> Node:

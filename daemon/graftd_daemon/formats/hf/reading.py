@@ -28,6 +28,7 @@ class Shard(NamedTuple):
     tensors: dict[str, AnyTensor]
     metadata: dict[str, str] | None  # of a safetensors file
     original: Checkpoint | None  # of a torch file
+    problems: tuple[str, ...] = ()
 
 
 class Folder(NamedTuple):
@@ -65,8 +66,8 @@ def read_shard(folder: str, name: str, near: Candidate | None = None) -> Shard:
     candidate = (near or Candidate(folder)).beside(inside(folder, name))
     try:
         if signatures.safetensors(candidate):
-            tensors, metadata, _ = safetensors.read_tensors(candidate.file)
-            return Shard(name, candidate.file, tensors, metadata, None)
+            tensors, metadata, problems = safetensors.read_tensors(candidate.file)
+            return Shard(name, candidate.file, tensors, metadata, None, problems)
         if signatures.zip_archive(candidate):
             original = torch_zip.read(candidate)
         elif signatures.torch_legacy(candidate):
@@ -83,7 +84,7 @@ def read_shard(folder: str, name: str, near: Candidate | None = None) -> Shard:
                 )
         if not original.root.is_directory:
             raise FormatError("it is not a state dict; open this file on its own")
-        return Shard(name, candidate.file, tensors, None, original)
+        return Shard(name, candidate.file, tensors, None, original, original.problems)
     except FormatError as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -118,7 +119,6 @@ def _read_shards(
         for key in shard.tensors:
             if homes.setdefault(key, shard.name) != shard.name:
                 raise FormatError(f"{key} is in both {homes[key]} and {shard.name}")
-        problems += shard.original.problems if shard.original else ()
     for shard in shards:
         absent = [key for key in listing[shard.name] if key not in homes]
         if absent:
@@ -155,6 +155,7 @@ def read(candidate: Candidate) -> Checkpoint:
             raise FormatError(f"{entry} is a link to a file that is missing")
         shards = [read_shard(folder, entry, candidate)]
     sources += [shard.file for shard in shards]
+    problems += [f"{shard.name}: {problem}" for shard in shards for problem in shard.problems]
     entries: list[Entry] = [leaf(*item) for shard in shards for item in shard.tensors.items()]
     container = new_dict()
     original = shards[0].original if shards else None
