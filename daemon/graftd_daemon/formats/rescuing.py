@@ -6,6 +6,7 @@ The tree has every tensor that the header names. Reading one that is not all the
 import json
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -133,7 +134,7 @@ def _pickle_problems(pickle: Data) -> tuple[str, ...]:
     return ()
 
 
-def _text_metadata(stated: object) -> tuple[dict[str, str], tuple[str, ...]]:
+def _text_metadata(stated: Any) -> tuple[dict[str, str], tuple[str, ...]]:
     """The metadata with every value as a string, and a note of those that were not."""
     given = {} if stated is None else stated if isinstance(stated, dict) else {"metadata": stated}
     changed = {key: json.dumps(value) for key, value in given.items() if type(value) is not str}
