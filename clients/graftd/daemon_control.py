@@ -1,7 +1,6 @@
 """`graftd daemon ...`. Status and stop work on a daemon of any version."""
 
 import contextlib
-import fcntl
 import json
 import os
 import signal
@@ -15,7 +14,7 @@ from typing import Any
 from graftd import launching
 from graftd.connection import Connection
 from graftd.render.console import Console
-from graftd_protocol import locations
+from graftd_protocol import locations, locks
 from graftd_protocol.errors import DaemonError, UsageError
 from graftd_protocol.units import counted, format_size
 
@@ -47,20 +46,18 @@ def _bridge() -> None:
             out.flush()
 
 
-def _wait_until_gone(seconds: float = _STOP_SECONDS) -> bool:
-    """Wait for the daemon to let go of its lock. False if it has not in that time."""
-    deadline = time.monotonic() + seconds
-    with (
-        contextlib.suppress(FileNotFoundError),
-        open(os.path.join(locations.runtime_folder(), "lock")) as lock,
-    ):
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return True
-            except BlockingIOError:
-                time.sleep(0.01)
-        return False
+def _wait_until_gone(pid: int | None = None) -> bool:
+    """Wait for the daemon to let go of its lock. False if it has not in time.
+
+    With `pid`, a daemon that another client has started meanwhile is not waited for.
+    """
+    deadline = time.monotonic() + _STOP_SECONDS
+    while holder := locks.holder(locations.runtime_folder()):
+        if pid and holder.pid not in (None, pid):
+            break
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
     return True
 
 
@@ -78,7 +75,7 @@ def _ask(method: str, patience: float = _ANSWER_SECONDS, **params: Any) -> dict[
     if (peer := launching.try_connect()) is None:
         return None
     peer.settimeout(patience)
-    deadline = time.monotonic() + patience
+    pid, deadline = _pid_of(peer), time.monotonic() + patience
     with contextlib.closing(Connection(peer)) as connection:
         try:
             answer: dict[str, Any] = connection.call(f"graftd/{method}", params)
@@ -86,8 +83,8 @@ def _ask(method: str, patience: float = _ANSWER_SECONDS, **params: Any) -> dict[
             if connection.is_open:
                 raise
             if time.monotonic() >= deadline:
-                raise _NoAnswerError(_pid_of(peer)) from None
-            _wait_until_gone()
+                raise _NoAnswerError(pid) from None
+            _wait_until_gone(pid)
             return None
         return answer
 
@@ -101,7 +98,7 @@ def _end(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGTERM)
         os.kill(pid, signal.SIGCONT)  # it may have been suspended by Ctrl-Z
-        if not _wait_until_gone():
+        if not _wait_until_gone(pid):
             os.kill(pid, signal.SIGKILL)
     print(
         "graftd: the daemon did not answer, so it was ended by a signal; "
@@ -112,6 +109,7 @@ def _end(pid: int) -> None:
 
 def _stop(force: bool) -> bool:
     """Stop the daemon and wait until it has gone. False if none was running."""
+    holder = locks.holder(locations.runtime_folder())
     try:
         patience = _FORCED_ANSWER_SECONDS if force else _ANSWER_SECONDS
         if _ask("daemonStop", patience, force=force) is None:
@@ -120,16 +118,28 @@ def _stop(force: bool) -> bool:
         if not force:
             raise
         _end(silence.pid)
-    if not _wait_until_gone():
+    if not _wait_until_gone(holder.pid if holder else None):
         raise DaemonError(
             "the daemon was told to stop and has not gone; a disk or a mount may be hanging"
         )
     return True
 
 
+def _whereabouts(edits: dict[str, Any]) -> str:
+    """Describe edits that no session has open. An older daemon gives only their file."""
+    count = counted(edits["unsaved"], "unsaved edit") if "unsaved" in edits else "unsaved edits"
+    if not edits.get("host"):
+        return f"{count}, which opening it brings back"
+    if edits["editing"]:
+        return f"{count}, open on {edits['host']}"
+    return f"{count} from {edits['host']}, waiting"
+
+
 def _show(console: Console, state: dict[str, Any]) -> None:
     if state["pid"] is None:
         console.write("the daemon is not running")
+        if locations.has_journals():
+            console.write("unsaved edits may be waiting; `graftd daemon start` lists them")
         return
     worker = f", torch worker {state['worker']}" if state["worker"] else ""
     console.write(f"graftd {state['version']}: pid {state['pid']}{worker}, on {state['socket']}")
@@ -142,9 +152,10 @@ def _show(console: Console, state: dict[str, Any]) -> None:
         console.write(
             f"  {console.disk_path(session['file'])}  {console.paint(', '.join(facts), 'dim')}"
         )
-    for file in state["recoverable"]:
-        remark = console.paint("unsaved edits, which come back when it is opened", "dim")
-        console.write(f"  {console.disk_path(file)}  {remark}")
+    waiting = state.get("waiting") or [{"file": file} for file in state["recoverable"]]
+    for edits in waiting:
+        remark = console.paint(_whereabouts(edits), "dim")
+        console.write(f"  {console.disk_path(edits['file'])}  {remark}")
     for budget in state["budgets"]:
         used, limit = format_size(budget["used"]), format_size(budget["limit"])
         console.write(f"resident on {budget['device']}: {used} of a budget of {limit}")

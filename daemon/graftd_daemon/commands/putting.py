@@ -42,7 +42,9 @@ def upload(
         call.client.uploads[upload] = Upload()
     if upload not in call.client.uploads:
         raise UsageError(f"there is no upload {upload} on this connection")
-    call.client.uploads[upload].add(data)
+    received = call.client.uploads.pop(upload)  # one that fails is gone, since it has a gap
+    received.add(data)
+    call.client.uploads[upload] = received
     return Uploading(upload=upload)
 
 

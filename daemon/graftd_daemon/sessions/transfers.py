@@ -1,5 +1,7 @@
 """Tensors on their way in from a client, and out to one."""
 
+import contextlib
+import errno
 import os
 import tempfile
 import threading
@@ -7,9 +9,11 @@ from typing import IO
 
 from graftd_daemon.compute.blocks import HostBlock
 from graftd_daemon.core.data import Data, inline
+from graftd_daemon.sessions import journal_folders
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import locations
+from graftd_protocol.errors import DiskError
 
 _IN_MEMORY_BYTES = 256 << 10
 
@@ -25,16 +29,25 @@ class Upload:
         if self._file is None and len(self._small) + len(piece) <= _IN_MEMORY_BYTES:
             self._small += piece
             return
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=locations.state_folder())  # noqa: SIM115
-            self._file.write(self._small)
-        self._file.write(piece)
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=locations.state_folder())  # noqa: SIM115
+                self._file.write(self._small)
+            self._file.write(piece)
+            self._file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                if self._file is not None:
+                    self._file.close()
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            report = journal_folders.space_report()
+            raise DiskError(f"there is no room for the values. {report}") from None
 
     def finish(self) -> Data:
         if self._file is None:
             return inline(bytes(self._small))
         with self._file as file:
-            file.flush()
             return SourceFile("an upload", file.fileno()).extent()
 
 
