@@ -1,11 +1,11 @@
 // With two checkpoints of one name open, nothing may reach the wrong one or happen unasked.
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
+import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { before } from "node:test";
 import { eventually } from "./support/editor.mjs";
 import { editor, gone, graftd, shows, test, torch, workspace } from "./support/window.mjs";
-import { GRAFTD } from "./support/workspace.mjs";
+import { GRAFTD, Workspace } from "./support/workspace.mjs";
 
 const [A, B] = ["a/last.pt", "b/last.pt"];
 
@@ -43,6 +43,7 @@ test("edits that wait for recovery are listed, and a click opens them", async ()
   await shows(editor.row(A), "1 edit to recover");
   await shows(editor.row(B), "2 edits to recover");
   await editor.row(A).click();
+  await editor.notification(`${A}: recovered`).locator(".codicon-info").waitFor();
   await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "set /epoch 2");
   await shows(editor.row(A), "1 unsaved edit");
   await editor.screenshot("waiting light");
@@ -146,6 +147,7 @@ test("so does a page that compares two open checkpoints", async () => {
   await editor.pick("Which checkpoint?", B);
   await said(`Saved ${B}`);
   assert.equal(await stored(B, "epoch"), "6");
+  await shows(editor.view.getByRole("region", { name: "Differences" }), "6 → 2");
 });
 
 test("Set Value asks before it changes a type", async () => {
@@ -176,4 +178,42 @@ test("the file dialog's consent to overwrite does not force a save", async () =>
   await editor.page.locator(".quick-input-widget").getByRole("button", { name: "OK" }).click();
   await editor.confirm("already exists", "Cancel");
   assert.deepEqual(readFileSync(file), before);
+});
+
+test("a file that another daemon saved is overwritten only by consent", async () => {
+  const other = new Workspace();
+  try {
+    await other.graftd(join(workspace.folder, A), "set", "epoch", "77");
+    await other.graftd(join(workspace.folder, A), "save");
+  } finally {
+    await other.remove();
+  }
+  await editor.menu(A, "Save");
+  await editor.confirm(`${A}: The file has changed on disk`, "Cancel");
+  assert.equal(await stored(A, "epoch"), "77");
+  await editor.menu(A, "Save");
+  await editor.confirm("changed on disk", "Overwrite");
+  await said(`Saved ${A}`);
+  assert.deepEqual([await stored(A, "epoch"), await stored(A, "lr_a")], ["2", "'auto'"]);
+  await editor.dismissNotifications();
+});
+
+test("a refusal gives every reason, and the forced save warns of them", async () => {
+  const snapshot = join(workspace.folder, "models--org--net/snapshots/abc");
+  const shard = join(snapshot, "shard-1.safetensors");
+  mkdirSync(snapshot, { recursive: true });
+  await graftd(B, "export", "/", shard, "--lossy", "--force");
+  const index = { metadata: {}, weight_map: { gain_b: "shard-1.safetensors" } };
+  writeFileSync(join(snapshot, "model.safetensors.index.json"), JSON.stringify(index));
+  const before = readFileSync(shard);
+  await graftd(shard, "mv", "gain_b", "scale");
+  await editor.menu("shard-1.safetensors", "Save");
+  await shows(editor.page.locator(".monaco-dialog-box"), /Hugging Face cache.*part of the model/);
+  await editor.screenshot("refusal light");
+  await editor.confirm("shard-1.safetensors: Overwrite?", "Cancel");
+  assert.deepEqual(readFileSync(shard), before);
+  await editor.menu("shard-1.safetensors", "Save");
+  await editor.confirm("Hugging Face cache", "Overwrite");
+  await editor.notification("Hugging Face cache").locator(".codicon-warning").waitFor();
+  assert.notDeepEqual(readFileSync(shard), before);
 });

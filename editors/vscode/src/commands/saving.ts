@@ -110,6 +110,7 @@ export function savingCommands(bench: Workbench): Commands {
         checkpoint,
         (flags) => daemon.work("export", { ...params, ...flags }),
         OVERWRITE,
+        outdated(row.session),
         LOSSY,
       ),
     );

@@ -54,7 +54,10 @@ export class Page implements Tab {
         this.receive(message).catch(showError),
       ),
       bench.daemon.onDidChangeState(() => bench.daemon.state === "ready" && this.redraw()),
-      bench.sessions.onDidEdit((change) => change.session === this.session && this.follow(change)),
+      bench.sessions.onDidEdit((change) => {
+        if (change.session === this.session) this.follow(change);
+        else if (this.sessions.includes(change.session)) this.redraw();
+      }),
       bench.sessions.onDidChangeFile(({ session }) => session === this.session && this.redraw()),
       bench.sessions.onDidChangeList(() => {
         if (!this.session) return;
