@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task
+from graftd_daemon.core import ggml, task
 from graftd_daemon.core.changes import tensor_at
 from graftd_daemon.core.data import Checksum, Data
 from graftd_daemon.core.editing import Remark
@@ -85,13 +85,21 @@ class Loan:
             checkpoint = opening.read(self.file)
             if _versions(checkpoint) != self.versions:
                 raise self.loss()
-            self.storages = [
-                tensor_at(checkpoint.root, path).parts[number].storage.data
-                for path, number, _ in self.places
-            ]
+            self.storages = [self._storage_at(checkpoint, place) for place in self.places]
         except Error:
             self.state = "lost"
             task.warn(str(self.loss()))
+
+    def _storage_at(self, checkpoint: Checkpoint, place: Place) -> Data:
+        """A slice of a GGUF tensor borrows its decoded values, which only the size tells."""
+        path, number, nbytes = place
+        stored = tensor_at(checkpoint.root, path)
+        data = stored.parts[number].storage.data
+        if data.nbytes != nbytes and isinstance(dense := ggml.decoded(stored), Tensor):
+            data = dense.storage.data
+        if data.nbytes != nbytes:
+            raise self.loss()
+        return data
 
     def loss(self) -> SourceChangedError:
         return SourceChangedError(
