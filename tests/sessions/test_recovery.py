@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -148,15 +149,17 @@ class Neighbours:
     def __init__(self, daemon, layout):
         self._client, self._layout = daemon.connect(), layout
         self._client.open(os.path.abspath(layout.path))
-        self.files, self.saves, self._stop = [], 0, threading.Event()
+        self.files, self.saves, self._stop = [], 1, threading.Event()
+        self._client.do("set", path="/count", value=1)
+        self._client.do("save")
 
     def _train(self):
-        while not self._stop.wait(0.01):
+        while not self._stop.wait(0.02):
             self.files.append(Path(self._layout.folder, f"step-{len(self.files)}.log"))
             self.files[-1].touch()
 
-    def _save(self):
-        while not self._stop.wait(0.02):
+    def _save(self, pace):
+        while not self._stop.wait(random.uniform(0, pace)):
             try:
                 self._client.do("set", path="/count", value=self.saves + 1)
                 self._client.do("save")
@@ -167,18 +170,26 @@ class Neighbours:
                     self._client.do("revert")
 
     @contextlib.contextmanager
-    def at_work(self, saving):
+    def at_work(self, saving, pace):
         self._stop.clear()
         with ThreadPoolExecutor() as threads:
             jobs = [threads.submit(self._train)]
             if saving:
-                jobs.append(threads.submit(self._save))
+                jobs.append(threads.submit(self._save, pace))
             try:
                 yield
             finally:
                 self._stop.set()
         for job in jobs:
             job.result()
+
+
+def advance(checkpoint, number):
+    with checkpoint.batch():
+        checkpoint.mv(f"g{number}", f"g{number + 1}")
+        checkpoint.set("*/{a,b}", number + 1)
+        checkpoint[f"g{number + 1}/c"] = torch.full((80_000,), number + 1.0)
+    return number + 1
 
 
 def recover(layout, acknowledged, had_rival):
@@ -201,7 +212,13 @@ def test_kills_at_random_moments(new_daemon, layout):
     neighbours = Neighbours(new_daemon(), layout)
     new_daemon()  # the one that `graftd.open` reaches
     rng = random.Random(0)
-    acknowledged, on_disk, has_rival = 0, 0, False
+    checkpoint, acknowledged, has_rival = graftd.open(layout.path), 0, False
+    for _ in range(2):  # kills are spread over the time that a step takes, once imports are done
+        began = time.monotonic()
+        on_disk = acknowledged = advance(checkpoint, acknowledged)
+        checkpoint.save()
+        pace = time.monotonic() - began
+    checkpoint.exit()
     for number in range(KILLS + 1):
         checkpoint = recover(layout, acknowledged, has_rival)
         recovered, loaded = generation(checkpoint.state_dict()), layout.load()
@@ -210,21 +227,17 @@ def test_kills_at_random_moments(new_daemon, layout):
         acknowledged, has_rival = recovered, number % 2 == 0
         if number == KILLS:
             break
-        checkpoint.set("*/a", acknowledged)  # the first one imports NumPy, which takes a while
+        on_disk = acknowledged = advance(checkpoint, acknowledged)
+        checkpoint.save()
         connection = checkpoint._attachment.connection
         pid = connection.call("graftd/daemonStatus", {})["pid"]
-        killer = threading.Timer(rng.uniform(0.02, 0.3), os.kill, (pid, signal.SIGKILL))
-        with neighbours.at_work(saving=has_rival), pytest.raises(graftd.DaemonError):
+        killer = threading.Timer(rng.uniform(0, 4 * pace), os.kill, (pid, signal.SIGKILL))
+        with neighbours.at_work(has_rival, pace), pytest.raises(graftd.DaemonError):
             killer.start()
             while connection.is_open:
                 try:
-                    with checkpoint.batch():
-                        checkpoint.mv(f"g{acknowledged}", f"g{acknowledged + 1}")
-                        checkpoint.set("*/{a,b}", acknowledged + 1)
-                        value = torch.full((80_000,), acknowledged + 1.0)
-                        checkpoint[f"g{acknowledged + 1}/c"] = value
-                    acknowledged += 1
-                    if connection.is_open and rng.random() < 0.5:
+                    acknowledged = advance(checkpoint, acknowledged)
+                    if connection.is_open and rng.random() < 0.7:
                         checkpoint.save()
                         on_disk = acknowledged
                 except graftd.SourceChangedError:
@@ -235,9 +248,9 @@ def test_kills_at_random_moments(new_daemon, layout):
         checkpoint.exit()
         with contextlib.suppress(json.JSONDecodeError):  # the index is a placeholder
             assert generation(layout.load()) <= acknowledged + 1
-    checkpoint.set("*/a", acknowledged)
+    acknowledged = advance(checkpoint, acknowledged)
     checkpoint.save(), checkpoint.exit()
-    assert generation(layout.load()) == acknowledged and neighbours.saves
+    assert generation(layout.load()) == acknowledged
     assert neighbours.files and all(path.exists() for path in neighbours.files)
     assert not list(Path().rglob(".graftd*"))
 
