@@ -64,6 +64,14 @@ def test_the_umask_is_the_clients(daemon, umask):
     assert mode("out") == 0o777 & ~umask
 
 
+def test_a_private_file_that_was_deleted_comes_back_private(daemon):
+    weights("a.safetensors", 0o600)
+    daemon.run("a.safetensors", "mv", "a", "c")
+    os.remove("a.safetensors")
+    daemon.run("a.safetensors", "save")
+    assert mode("a.safetensors") == 0o600
+
+
 def test_an_acl_is_kept_and_its_mask_is_not_given_to_the_group(daemon):
     weights("a.safetensors", 0o600), set_acl("a.safetensors", ACL)
     daemon.run("a.safetensors", "-c", "mv a c; save; export / b.pt")

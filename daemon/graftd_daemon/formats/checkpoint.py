@@ -22,10 +22,8 @@ class Candidate:
     A reader that reaches files only through these methods also works on a server.
     """
 
-    def __init__(self, path: str, file: SourceFile | None = None) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
-        if file is not None:
-            self.file, self.is_folder = file, False
 
     @cached_property
     def is_folder(self) -> bool:

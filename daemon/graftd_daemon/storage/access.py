@@ -47,6 +47,8 @@ class Access(NamedTuple):
             if model.st_gid != own.st_gid or _attribute(self.like, _ACL) != _attribute(path, _ACL):
                 limit = _for_any_group(limit)
             mode &= limit | stat.S_IRWXU | stat.S_ISGID
+        elif self.like and os.path.isabs(self.like):
+            mode &= stat.S_IRWXU  # it was deleted, so who could read it is not known
         return mode
 
 
