@@ -96,7 +96,7 @@ class RemoteCandidate(Candidate):
             inner = self._remote.names(posixpath.join(self.path, module), _MODULE_FILES)
             names += [f"{module}/{name}" for name in inner if not name.endswith("/")]
         if left := [name for name in found if name.endswith("/") and name[:-1] not in modules]:
-            task.notice(f"these folders are not copied from the server: {listed(left)}")
+            task.warn(f"these folders are not copied from the server: {listed(left)}")
         files = self.map(lambda name: self.beside(posixpath.join(self.path, name)).file, names)
         return dict(zip(names, files, strict=True))
 

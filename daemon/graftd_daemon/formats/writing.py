@@ -52,7 +52,7 @@ def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
         if not lossy:
             advice = "Add --lossy to leave them out, or `export` a directory that has only tensors"
             raise LossyError("\n".join([heading + ":", *lines, advice]))
-        task.notice("\n".join([heading + ", so these were left out:", *lines]))
+        task.warn("\n".join([heading + ", so these were left out:", *lines]))
     return _like_its_source(plan, job.source)
 
 

@@ -180,7 +180,7 @@ class Commit:
         except (OSError, ConflictError) as error:
             if self._roll_back():
                 raise
-            task.notice(
+            task.warn(
                 f"the save is committed, but its files are not all in place ({error}), so it does "
                 "not load yet; once that is fixed, opening it with graftd finishes the save"
             )
@@ -215,7 +215,7 @@ class Commit:
 
 
 def _notice_given_up(staging: str, theirs: list[str]) -> None:
-    task.notice(
+    task.warn(
         f"a save was cut short, and another program has written {listed(theirs)} since, so it is "
         f"not finished; the files that it had not moved are in {staging}, which you can delete"
     )

@@ -235,4 +235,4 @@ def _sync_after_commit(folder: str) -> None:
     try:
         system.sync_folder(folder)
     except OSError as error:
-        task.notice(f"the save is committed, but a power cut could still undo it ({error})")
+        task.warn(f"the save is committed, but a power cut could still undo it ({error})")

@@ -96,7 +96,7 @@ def _state(job: Job, folder: str, stem: str) -> Data | None:
     """A new checkpoint becomes the folder's latest. An export or a save in place does not."""
     old, latest = state.read(folder), state.latest(folder)
     if stem == state.NAME or (latest is None and os.path.lexists(os.path.join(folder, state.NAME))):
-        task.notice(f"no state file is written, since the name `{state.NAME}` is taken there")
+        task.warn(f"no state file is written, since the name `{state.NAME}` is taken there")
         return None
     as_latest = latest is None or not (job.exporting or job.destination == job.source.path)
     if as_latest and latest is not None and os.path.basename(latest) != stem:
@@ -109,7 +109,7 @@ def _notice_gaps(variables: Variables) -> None:
     """Keras finds each layer's weights by a count, and loads a wrong one without a word."""
     for parent, numbers in naming.keras_layers(variables).items():
         for number in sorted(n for n in numbers if n and n - 1 not in numbers):
-            task.notice(
+            task.warn(
                 f"nothing comes before {parent}{number}, so Keras will give weights to the wrong "
                 "layers; remove layers with `rm --renumber`"
             )

@@ -125,7 +125,7 @@ class _Follower:
                 task.notice(f"{self.label} follows: {', '.join(report)}")
             is_stale = self._is_stale(self.owners)
         if is_stale:
-            task.notice(
+            task.warn(
                 f"{self.label} no longer lines up with the weights. Its state goes by position, so "
                 "it may be restored onto the wrong ones, or not at all"
             )

@@ -22,7 +22,7 @@ def updated(
     try:
         proto = messages.parse(MetaGraphDef, meta.read(), file)
     except FormatError:
-        task.notice(f"{file} is stale: it cannot be read, so it still has the old names")
+        task.warn(f"{file} is stale: it cannot be read, so it still has the old names")
         return meta
     nodes = proto.graph_def.node
     lists = {n.input[1] for n in nodes if n.op in ("SaveV2", "RestoreV2") and len(n.input) > 1}
@@ -34,9 +34,9 @@ def updated(
             values[:] = [renames.get(n, n).encode("utf-8", "surrogateescape") for n in names]
             asked.update(names)
     if was_v1 and any(node.op in _V1_ONLY for node in nodes):
-        task.notice(f"{file} is stale: its saver reads only V1 files; restore with a new Saver")
+        task.warn(f"{file} is stale: its saver reads only V1 files; restore with a new Saver")
     elif stale := [name for name in (*changed, *renames) if (name in asked) == (name in changed)]:
-        task.notice(
+        task.warn(
             f"{file} is stale: its graph still has {listed(stale)} as before; "
             "restore into a graph that your code builds"
         )
