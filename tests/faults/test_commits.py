@@ -69,8 +69,9 @@ def test_death_at_every_step(shimmed, layout, request):
     old = layout.load(request)
     for step in itertools.count():
         os.chdir(shutil.copytree("../first", f"../{step}"))
+        daemon.run(layout.path, "-c", layout.edit)
         shims.arm(daemon, step, "die", "rename")
-        done = daemon.run(layout.path, "-c", f"{layout.edit}; {' '.join(layout.save)}", status=None)
+        done = daemon.run(layout.path, *layout.save, status=None)
         if not shims.disarm(daemon):
             break
         seen.append(layout.load(request))
