@@ -133,6 +133,8 @@ def recover(
     whose daemon is not known to have ended.
     """
     session = call.session
+    if session.private:
+        raise UsageError("a private session has no edits to recover; open the shared one")
     if call.history is not session.history:
         raise UsageError("recover has to come before the edits of a batch")
     if not session.unsaved_count:
