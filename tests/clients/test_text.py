@@ -12,7 +12,7 @@ from graftd.shell.candidates import Candidates
 from graftd.shell.suggestions import suggest
 from graftd_daemon import commands
 from graftd_daemon.commands.spelling import command_line
-from graftd_daemon.core import literals
+from graftd_daemon.core.edits import literals
 from graftd_protocol import wire
 from graftd_protocol.table import Table
 from support.samples import saved

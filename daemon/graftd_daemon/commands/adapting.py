@@ -14,16 +14,17 @@ from graftd_daemon.commands.fitting import state_dict_at
 from graftd_daemon.commands.merging import Keyed, Scope, is_real, keyed
 from graftd_daemon.compute.casting import cast
 from graftd_daemon.compute.merging import Delta, LowRankUpdate
-from graftd_daemon.core import dtypes, selection, task, tree
-from graftd_daemon.core.changes import Copy, Put, tensor_at
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.deriving import derived, require_dense
-from graftd_daemon.core.follow import anatomy
-from graftd_daemon.core.ordering import is_number
-from graftd_daemon.core.tensors import Tensor
-from graftd_daemon.core.tree import Node
-from graftd_daemon.core.uploads import Substitute
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.edits.assign import Substitute
+from graftd_daemon.core.edits.change import Copy, Put, tensor_at
+from graftd_daemon.core.edits.reorder import is_number
+from graftd_daemon.core.tensor.derived import derived, require_dense
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions, lora
+from graftd_daemon.models import anatomy
 from graftd_daemon.sessions.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -126,7 +127,7 @@ def _replace_whole(
         at, old = own.get(key) or (top + tuple(key.split(".")), None)
         is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
-            task.warn(f"{paths.spell(at)} is new to this checkpoint")
+            progress.warn(f"{paths.spell(at)} is new to this checkpoint")
         if old is not None and is_real(old) and is_real(tensor):
             tensor = cast(tensor, old.dtype, paths.spell(at))
         if old is None or ((is_head or key in trained_apart) and names[old.tie] > 1):
@@ -153,7 +154,7 @@ def merge_lora(
     """
     checkpoint = others.resolve(call, paths.escape(adapter) + "::/").checkpoint
     found, loan = lora.read(checkpoint), Loan.of(checkpoint)
-    top, node = state_dict_at(*selection.select_one(call.root, path), "the base's")
+    top, node = state_dict_at(*select.select_one(call.root, path), "the base's")
     own = keyed(top, node)
     drop, add = _rebased(list(found.factors), own, checkpoint.path)
 
@@ -190,7 +191,7 @@ def merge_lora(
         call.edit.apply(LowRankUpdate(tuple(deltas)))
     call.edit.remark(Borrowing(loan))
     if drop or add:
-        task.notice(
+        progress.notice(
             f"the adapter's {counted(len(layers), 'layer')} matched as {add or '-' + drop}*"
         )
     spelled_replaced = list(map(paths.spell, replaced))

@@ -6,12 +6,14 @@ from typing import Annotated
 from graftd_daemon.commands import grafting, others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Force, edit
-from graftd_daemon.core import renaming, selection, tree
-from graftd_daemon.core.changes import Copy, Move, Pairs, Remove
-from graftd_daemon.core.graph import addressing
-from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits import rename
+from graftd_daemon.core.edits.change import Copy, Move, Pairs, Remove
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.graph import address
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -26,19 +28,17 @@ Recursive = Annotated[bool, Flag("-r -R", "accepted from habit: directories are 
 def select_all(root: Node, patterns: list[str]) -> list[Located]:
     if not patterns:
         raise UsageError("name at least one node")
-    return selection.outermost(
-        [match for text in patterns for match in selection.select(root, text)]
-    )
+    return select.outermost([match for text in patterns for match in select.select(root, text)])
 
 
 def _is_directory(root: Node, destination: str) -> bool:
-    existing = tree.find(root, selection.destination(root, destination))
+    existing = tree.find(root, select.destination(root, destination))
     return not paths.split(destination)[-1] or bool(existing and not existing.is_leaf)
 
 
 def route(root: Node, sources: list[Path], destination: str) -> Pairs:
     """Where each source goes: into a directory under its own name, or to a new name."""
-    target = selection.destination(root, destination)
+    target = select.destination(root, destination)
     existing = tree.find(root, target)
     if _is_directory(root, destination):
         holder = existing and existing.value
@@ -85,11 +85,11 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
     try:
         selected = [path for path, _ in select_all(root, sources)]
     except NotFoundError:
-        if sources[1:] or not (change := addressing.value_renaming(root, sources[0], destination)):
+        if sources[1:] or not (change := address.value_renaming(root, sources[0], destination)):
             raise
         call.edit.apply(change)
         return
-    into = selection.destination(root, destination)
+    into = select.destination(root, destination)
     if len(selected) > 1:  # `mv * backbone/` may match the destination too
         selected = [path for path in selected if path != into]
     if () in selected:
@@ -108,12 +108,12 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
 def _graft(call: Call, sources: list[str], destination: str, force: bool) -> None:
     known: dict[str, Checkpoint] = {}
     found = [others.resolve(call, text, known) for text in sources]
-    target = selection.destination(call.root, destination)
+    target = select.destination(call.root, destination)
     is_directory = _is_directory(call.root, destination)
     chosen = []
     for checkpoint in known.values():
         matches = [m for other in found if other.checkpoint is checkpoint for m in other.matches]
-        nodes = dict(selection.outermost(matches))
+        nodes = dict(select.outermost(matches))
         if () in nodes and is_directory:  # a root has no name to go under
             root = nodes[()]
             if not root.is_directory:
@@ -178,6 +178,6 @@ def remove(
 ) -> None:
     """Remove nodes, with all that is below them."""
     targets = [path for path, _ in select_all(call.root, paths)]
-    shifts = renaming.closing_gaps(call.root, targets) if renumber and () not in targets else []
+    shifts = rename.closing_gaps(call.root, targets) if renumber and () not in targets else []
     for change in (Remove(tuple(targets)), *shifts):
         call.edit.apply(change)

@@ -8,8 +8,9 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, edit
 from graftd_daemon.commands.merging import Keyed, Scope, is_real, keyed
 from graftd_daemon.compute.merging import Average
-from graftd_daemon.core import selection, task, tree
-from graftd_daemon.core.deriving import require_dense
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tree import select
 from graftd_daemon.sessions.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -33,9 +34,11 @@ def _counterparts(groups: list[list[str]], own: Keyed, theirs: Keyed, file: str)
             )
     for names in groups:
         if len({theirs[key][1].tie for key in names if key in theirs}) > 1:
-            task.warn(f"{listed(names)} are tied here and not in {file}, so only the first counts")
+            progress.warn(
+                f"{listed(names)} are tied here and not in {file}, so only the first counts"
+            )
     if extra := [key for key, (_, tensor) in theirs.items() if key not in own and is_real(tensor)]:
-        task.warn(f"only {file} has {listed(extra)}, which is left out")
+        progress.warn(f"only {file} has {listed(extra)}, which is left out")
     return present
 
 
@@ -68,7 +71,7 @@ def average(
         raise UsageError(f"--weights needs {len(files) + 1} numbers: this checkpoint's comes first")
     if not isfinite(sum(shares)) or not sum(shares):
         raise UsageError("the weights must be finite, and must not add up to zero")
-    top, node = selection.select_one(call.root, path)
+    top, node = select.select_one(call.root, path)
     own, ties = keyed(top, node), dict[object, list[str]]()
     for key, (at, tensor) in own.items():
         if is_real(tensor):
@@ -78,7 +81,7 @@ def average(
         raise UsageError(f"there is no floating-point tensor at or below {path}")
     for text in files:
         other = others.resolve(call, text)
-        there, found = selection.only(other.matches, text)
+        there, found = select.only(other.matches, text)
         if not there and (mirror := tree.find(found, top)):
             there, found = top, mirror
         theirs, loan = keyed(there, found), Loan.of(other.checkpoint)
@@ -89,6 +92,6 @@ def average(
     operands = tuple((own[key][0], tensors) for names, tensors in rows for key in names)
     call.edit.apply(Average(operands, tuple(shares)))
     if len(own) < len(tree.tensors(node)):
-        task.warn("the state of optimizers, schedulers and callbacks is not averaged")
+        progress.warn("the state of optimizers, schedulers and callbacks is not averaged")
     normalised = [share / sum(shares) for share in shares]
     return Mean(averaged=len(groups), kept=len(own) - len(operands), weights=normalised)

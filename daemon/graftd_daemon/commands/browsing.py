@@ -8,12 +8,13 @@ from graftd_daemon.commands import entries, graph_nodes
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Here, Param, Record, Result, query
 from graftd_daemon.commands.entries import Entry
-from graftd_daemon.compute.decoding import decoded
-from graftd_daemon.core import keys, selection, tree
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import tree
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys, select
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Python2String, Scalar
+from graftd_daemon.encodings.decode import decoded
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 
@@ -31,7 +32,7 @@ def working_directory(
     call: Call, path: Annotated[str, Param("the client's directory")] = "/"
 ) -> Directory:
     """Print the current directory."""
-    return Directory(path=paths.spell(selection.select_one(call.root, path)[0]))
+    return Directory(path=paths.spell(select.select_one(call.root, path)[0]))
 
 
 @query("cd", "Browse", "cd model/layers/0", "cd -")
@@ -45,7 +46,7 @@ def change_directory(
 
     Each client has its own, which follows the directory if anyone moves it.
     """
-    found, node = selection.select_one(call.root, path)
+    found, node = select.select_one(call.root, path)
     if found and not node.is_directory:
         raise UsageError(f"{paths.spell(found)} is not a directory; `cat` shows it")
     return Directory(path=paths.spell(found))
@@ -74,10 +75,10 @@ def list_directory(
     limit: Annotated[Count | None, Param("the most entries to return")] = None,
 ) -> Listing:
     """List a directory, or what a pattern matches, in natural order."""
-    found = selection.select_parts(call.root, path)
+    found = select.select_parts(call.root, path)
     (parent, node), page = found[0], slice(offset, None if limit is None else offset + limit)
     has_entries = node.is_directory or (all and node.children)
-    if itself or not has_entries or selection.is_pattern(path):
+    if itself or not has_entries or select.is_pattern(path):
         total, found, directory = len(found), found[page], None
     else:
         names = tree.listing(node, all)
@@ -89,7 +90,7 @@ def list_directory(
 
 
 def _tensor_text(tensor: AnyTensor) -> str:
-    from graftd_daemon.core.tensor_text import tensor_text
+    from graftd_daemon.core.tensor.text import tensor_text
 
     values = decoded(tensor)
     if values is None or isinstance(tensor, Tensor):
@@ -129,7 +130,7 @@ def print_node(call: Call, path: Here = "/") -> Printed:
     Only the elements that are shown are read.
     """
     nodes = []
-    for found, node in selection.select_parts(call.root, path):
+    for found, node in select.select_parts(call.root, path):
         text = graph_nodes.text(call.root, found) or _text(node)
         shown = Shown(path=paths.spell(found), text=text)
         try:
@@ -156,7 +157,7 @@ def shape_of(
     call: Call, path: Annotated[str, Arg("PATH", "path", "a tensor or a pattern")]
 ) -> Shapes:
     """Print a tensor's shape."""
-    found = selection.select_parts(call.root, path)
+    found = select.select_parts(call.root, path)
     shapes = [
         Shaped(path=paths.spell(at), shape=list(node.value.shape))
         for at, node in found

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.declaring import Command, Edited, Result
 from graftd_daemon.commands.spelling import command_line
-from graftd_daemon.core import task
-from graftd_daemon.core.editing import Edit
-from graftd_daemon.core.follow import linking
-from graftd_daemon.core.history import History
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits.edit import Edit
+from graftd_daemon.core.edits.history import History
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions
+from graftd_daemon.models.torch import optimizer_links
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session, moves_between
@@ -83,7 +83,7 @@ class Call:
 
     @cached_property
     def slot_notes(self) -> dict[Path, str]:
-        return linking.slot_notes(self.root)
+        return optimizer_links.slot_notes(self.root)
 
     def prepare(self) -> Callable[[], Result]:
         """Quick, and done in arrival order: a query sees no edit that was sent after it."""
@@ -93,7 +93,7 @@ class Call:
         return self._run
 
     def _run(self) -> Result:
-        job = task.current()
+        job = progress.current()
         if self._session_id is None:
             result = self._handle()
         elif self.kind == "query":
@@ -121,7 +121,7 @@ class Call:
 
     def _catch_up(self) -> None:
         session = self.session
-        task.current().resident = session.residency
+        progress.current().resident = session.residency
         if not session.is_stale or session.turn.holder not in (None, self.client):
             return
         problem = session.refresh(self.client)
@@ -135,7 +135,7 @@ class Call:
             changed = (
                 f"this is the version that was opened; the file has changed {where}, and {advice}"
             )
-            task.warn(session.conflict or changed)
+            progress.warn(session.conflict or changed)
 
     def _edit(self) -> Result:
         if self.session.conflict:
@@ -152,7 +152,7 @@ class Call:
             result.effects = effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0)
             result.dry_run = True
         elif edit.changes:
-            task.current().advance()
+            progress.current().advance()
             record = history.record("edit", self.client.author, self.text, *edit.changes)
             history = history.edited(replace(record, script=self.script), edit.root)
             self.session.commit(self.client, history)

@@ -7,9 +7,10 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.commands.saving import Format, Lossy, Overwrite
 from graftd_daemon.compute.residency import Residency
-from graftd_daemon.core import selection, task, tree
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import saving
@@ -40,7 +41,7 @@ def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, 
         if history.state.unsaved:
             edits = counted(history.state.unsaved_count, "unsaved edit")
             stale = ", of a file that has changed since" * session.is_stale
-            task.notice(f"this is the checkpoint with its {edits}{stale}")
+            progress.notice(f"this is the checkpoint with its {edits}{stale}")
         if history.state.unsaved or not session.is_stale:
             return session.checkpoint, history.root
     checkpoint = opening.read(path)
@@ -101,10 +102,10 @@ def check(
         checkpoint, root = _opened(call, session, file)
     except FormatError as error:
         findings = [Finding("damage", "file", str(error).removeprefix(f"{file}: "))]
-        names = set(task.current().imports)
+        names = set(progress.current().imports)
         salvageable = _can_be_rescued(file)
     else:
-        starts = selection.outermost(selection.select_parts(root, path or "/"))
+        starts = select.outermost(select.select_parts(root, path or "/"))
         nodes = [found for at, node in starts for found in tree.walk(node, at, hidden=True)]
         findings, checksums = values.examine(root, nodes)
         salvageable = any(
@@ -178,7 +179,7 @@ def salvage(
         checkpoint = rescuing.read(file)
         root = checkpoint.root
     for problem in checkpoint.problems:
-        task.warn(problem)
+        progress.warn(problem)
     lost, kept, unverified = salvaging.triage(root)
     if lost and not kept:
         raise FormatError(f"{file}: none of its {counted(len(lost), 'tensor')} is whole")

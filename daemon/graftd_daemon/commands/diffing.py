@@ -8,11 +8,12 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Here, Record, Result, query
-from graftd_daemon.core import selection, task, tree
-from graftd_daemon.core.display import brief, tensor_summary
-from graftd_daemon.core.equality import is_identical, is_same_value
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.display import brief, tensor_summary
+from graftd_daemon.core.tree.equality import is_identical, is_same_value
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
@@ -77,7 +78,7 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
     session = call.registry.at(path)
     if session is not None and session is not call.session and session.unsaved_count:
         edits = counted(session.unsaved_count, "unsaved edit")
-        task.notice(f"{path} is compared as it is on disk, without its {edits}")
+        progress.notice(f"{path} is compared as it is on disk, without its {edits}")
     if session is not None:
         session.checkpoint.recheck()
         if session.checkpoint.is_current:
@@ -91,7 +92,7 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
 
 
 def _one(root: Node, text: str) -> tree.Located:
-    return selection.only(selection.select_parts(root, text), text)
+    return select.only(select.select_parts(root, text), text)
 
 
 def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
@@ -233,7 +234,9 @@ def diff(
     """
     from graftd_daemon.compute.scans import matching
 
-    task.current().verify_checksums = False  # to see what damage did, one compares with a backup
+    progress.current().verify_checksums = (
+        False  # to see what damage did, one compares with a backup
+    )
     at, node = _one(call.root, path)
     base = _base(call, other, path, at)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
@@ -280,7 +283,9 @@ def diff(
             Difference(path=spelled, kind="added", tensor=is_tensor, after=_describe(leaf))
         )
     if other is None and not found and not at and call.history.state.unsaved:
-        task.notice("the unsaved edits leave names and values as they were; `status` lists them")
+        progress.notice(
+            "the unsaved edits leave names and values as they were; `status` lists them"
+        )
     found.sort(key=lambda difference: tree.natural(difference.path))
     return Differences(
         ok=not found,

@@ -5,11 +5,11 @@ from typing import Literal
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Record
 from graftd_daemon.core import tree
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.graph.model import operation_of
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
+from graftd_daemon.graph.model import operation_of
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 

@@ -7,19 +7,20 @@ from msgspec import Meta
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, query
 from graftd_daemon.compute.blocks import Block, HostBlock, Resident, WorkerBlock, lay_out, populate
-from graftd_daemon.compute.decoding import decoded
 from graftd_daemon.compute.residency import host_memory
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.core import keys, selection, task, tree
-from graftd_daemon.core.compaction import by_storage, compact
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.data import Data, verify
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.follow import module_metadata
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.compaction import by_storage, compact
+from graftd_daemon.core.tensor.data import Data, verify
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys, select
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
+from graftd_daemon.encodings.decode import decoded
+from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.clients import Read
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import DeviceError, UsageError
@@ -217,7 +218,7 @@ def fetch(
     cuda: Annotated[bool, Param("hand over tensors that are on a GPU by CUDA IPC")] = False,
 ) -> Fetched:
     """Give a node's value to a program on this machine, with its tensors in shared memory."""
-    at, node = selection.only(selection.select_parts(call.root, path), path)
+    at, node = select.only(select.select_parts(call.root, path), path)
     if state_dict and not node.is_directory:
         raise UsageError(f"{paths.spell(at)} is not a directory, so it has no state dict")
     home, holder = tree.owner(call.root, (*at, ""))
@@ -259,7 +260,7 @@ def read(
     length: Annotated[Annotated[int, Meta(ge=0)], Param("the most bytes to return")] = _USUAL_READ,
 ) -> Chunk:
     """Read a tensor's elements over the connection: row-major and little-endian."""
-    at, node = selection.only(selection.select_parts(call.root, path), path)
+    at, node = select.only(select.select_parts(call.root, path), path)
     tensor = decoded(node.value) if isinstance(node.value, Tensor | Encoded) else None
     if tensor is None:
         raise UsageError(f"{paths.spell(at)} is not a tensor with values")
@@ -267,7 +268,7 @@ def read(
         raise UsageError(f"a read returns at most {_MOST_READ:,} bytes; use `offset` for the rest")
     if offset == 0 and 2 * tensor.nbytes > tensor.storage.data.nbytes <= 2 * length:
         verify(tensor.storage.data, keys.label(call.root, at))
-    task.current().advance()
+    progress.current().advance()
     return Chunk(
         dtype=tensor.dtype,
         shape=list(tensor.shape),

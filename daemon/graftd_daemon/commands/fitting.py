@@ -5,13 +5,15 @@ from typing import Annotated
 from graftd_daemon.commands import others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, Here, Record, edit
-from graftd_daemon.core import keys, renaming, selection, task, tree
-from graftd_daemon.core.changes import Move
-from graftd_daemon.core.fitting import Key, pair_up
-from graftd_daemon.core.follow import anatomy
-from graftd_daemon.core.tensors import AnyTensor
-from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import rename
+from graftd_daemon.core.edits.change import Move
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree import keys, select
+from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.formats import simplifying
+from graftd_daemon.models import anatomy
+from graftd_daemon.models.key_match import Key, pair_up
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
@@ -51,7 +53,7 @@ def state_dict_at(path: Path, node: Node, whose: str) -> Located:
     homes = [home for home in homes if home] if len(homes) == 2 and () in homes else homes
     if len(homes) != 1 or not homes[0] or len(anatomy.weights_of((), node)) > 3:
         return path, node
-    task.notice(f"{whose} weights are taken from {paths.spell(path + homes[0])}")
+    progress.notice(f"{whose} weights are taken from {paths.spell(path + homes[0])}")
     return path + homes[0], tree.get(node, homes[0])
 
 
@@ -84,7 +86,7 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
     pairs = [
         pair
         for home, names in wanted.items()
-        for pair in renaming.routes_in(home, tree.get(call.root, home), names)
+        for pair in rename.routes_in(home, tree.get(call.root, home), names)
     ]
     if pairs:
         call.edit.apply(Move(tuple(pairs), values_only=True))
@@ -95,7 +97,7 @@ def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
     """Keys are compared as if joined by dots, which a load of nested dicts does not do."""
     nested = simplifying.nested_dicts(node)
     if nested and not simplifying.is_flax_weights(call.session.checkpoint, node):
-        task.warn(
+        progress.warn(
             f"{paths.spell(top + nested[0])} is nested and the reference is flat, so torch will "
             f"not find these keys; `export {paths.spell(top)} DEST --flat` joins them"
         )
@@ -123,9 +125,9 @@ def fit(
     checkpoint fits.
     """
     other = others.resolve(call, reference)
-    top, node = state_dict_at(*selection.select_one(call.root, path), "this checkpoint's")
+    top, node = state_dict_at(*select.select_one(call.root, path), "this checkpoint's")
     own = _table(top, node)
-    model = state_dict_at(*selection.only(other.matches, reference), "the reference's")
+    model = state_dict_at(*select.only(other.matches, reference), "the reference's")
     wanted = _table(*model)
     if not simplifying.nested_dicts(model[1]):
         _warn_of_nesting(call, top, node)

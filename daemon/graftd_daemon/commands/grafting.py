@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from graftd_daemon.commands.calling import Call
-from graftd_daemon.core import keys, tree
-from graftd_daemon.core.building import build, leaf
-from graftd_daemon.core.changes import Pairs
-from graftd_daemon.core.follow import module_metadata
-from graftd_daemon.core.grafts import Graft
-from graftd_daemon.core.rewriting import Renewer, map_tensors
-from graftd_daemon.core.tensors import PLAIN, AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import ITEM, Node
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits.change import Pairs
+from graftd_daemon.core.edits.graft import Graft
+from graftd_daemon.core.tensor.tensor import PLAIN, AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import build, leaf
+from graftd_daemon.core.tree.node import ITEM, Node
+from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.pickles.recipes import Construction
+from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Record, Result, query
 from graftd_daemon.core import tree
-from graftd_daemon.core.graph import addressing
-from graftd_daemon.core.graph.model import Operation
-from graftd_daemon.core.graph.signals import UNKNOWN, Signal
-from graftd_daemon.core.graph.view import Graph, Port, Vertex, dialect_of, graph_of
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.graph import address
+from graftd_daemon.graph.model import Operation
+from graftd_daemon.graph.signals import UNKNOWN, Signal
+from graftd_daemon.graph.view import Graph, Port, Vertex, dialect_of, graph_of
 from graftd_protocol import wire
 from graftd_protocol.paths import Path, printable
 
@@ -171,4 +171,4 @@ def describe_node(
 ) -> GraphNode:
     """Show a node's operation, inputs, consumers, attributes, dtype and shape."""
     graph = graph_of(call.root)
-    return _described(graph, addressing.node(graph, path))
+    return _described(graph, address.node(graph, path))

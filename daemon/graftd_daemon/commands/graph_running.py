@@ -11,13 +11,14 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, query
 from graftd_daemon.compute import runtimes
 from graftd_daemon.compute.runtimes.messages import ComparedOutput, Fed, Feed, Side, Trial
-from graftd_daemon.core import literals, task
-from graftd_daemon.core.graph import addressing
-from graftd_daemon.core.graph.model import INPUT
-from graftd_daemon.core.graph.view import Graph, Port, dialect_of, graph_of
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits import literals
 from graftd_daemon.formats import table, writing
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.planning import Job
+from graftd_daemon.graph import address
+from graftd_daemon.graph.model import INPUT
+from graftd_daemon.graph.view import Graph, Port, dialect_of, graph_of
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
@@ -39,13 +40,13 @@ def _paired(ours: list[str], theirs: list[str]) -> list[Pair]:
     left, right = [n for n in ours if n not in theirs], [n for n in theirs if n not in ours]
     partners = dict(zip(left, right, strict=True)) if len(left) == len(right) else {}
     for name, partner in partners.items():
-        task.notice(f"{name} is taken to be the other graph's {partner}")
+        progress.notice(f"{name} is taken to be the other graph's {partner}")
     pairs: list[Pair] = [(n, n if n in theirs else partners.get(n)) for n in ours]
     return pairs + [(None, name) for name in right if not partners]
 
 
 def _outputs(edited: Graph, other: Graph, asked: tuple[str, ...]) -> list[Pair]:
-    ports = [port for text in asked for port in addressing.outputs(edited, text)]
+    ports = [port for text in asked for port in address.outputs(edited, text)]
     names = [port.name for port in ports or edited.results()]
     if not names:
         raise UsageError("the graph has no outputs; name some with --output")
@@ -175,6 +176,8 @@ def compare(
         reply = runtimes.run(trial, folder)
     tops = [c for each in reply.outputs for s in (each.edited, each.other) if s for c in s.top]
     if labels and top and not any(ranked.label is not None for ranked in tops):
-        task.notice(f"no output has as many classes as {labels} has labels, so they are not used")
+        progress.notice(
+            f"no output has as many classes as {labels} has labels, so they are not used"
+        )
     equal = all(each.equal for each in reply.outputs)
     return Outcomes(inputs=reply.inputs, outputs=reply.outputs, equal=equal)

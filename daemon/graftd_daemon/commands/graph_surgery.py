@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, edit
-from graftd_daemon.core import dtypes, literals
-from graftd_daemon.core.graph import addressing, bypassing, making, surgery
-from graftd_daemon.core.graph.signals import Signal
-from graftd_daemon.core.graph.view import graph_of
+from graftd_daemon.core import dtypes
+from graftd_daemon.core.edits import literals
+from graftd_daemon.graph import address, replacement, surgery
+from graftd_daemon.graph import bypass as graph_bypass
+from graftd_daemon.graph.signals import Signal
+from graftd_daemon.graph.view import graph_of
 from graftd_protocol import wire
 from graftd_protocol.errors import UsageError
 
@@ -20,7 +22,7 @@ Shape = Annotated[
 
 def _given(dtype: str | None, shape: str | None) -> Signal:
     parsed = dtype and (dtype if dtype == "string" else dtypes.parse(dtype))
-    return Signal(parsed, None if shape is None else making.parse_shape(shape))
+    return Signal(parsed, None if shape is None else replacement.parse_shape(shape))
 
 
 @edit("rewire", "Graphs", "rewire fc8/MatMul 0 fc6/Relu", "rewire add 1 split:1")
@@ -36,7 +38,7 @@ def rewire(
     A cycle, another dtype or a shape that is known to differ is refused.
     """
     graph = graph_of(call.root)
-    consumer, port = addressing.node(graph, node), addressing.output(graph, source)
+    consumer, port = address.node(graph, node), address.output(graph, source)
     call.edit.apply(surgery.rewire(graph, consumer, index, port, force))
 
 
@@ -57,9 +59,9 @@ def bypass(
     if not paths:
         raise UsageError("name at least one node or scope")
     graph = graph_of(call.root)
-    scopes = [path for text in paths for path in addressing.locate(graph, text)]
-    given = [port for text in from_ for port in addressing.outputs(graph, text)]
-    call.edit.apply(bypassing.bypass(graph, addressing.below(graph, scopes), given, force))
+    scopes = [path for text in paths for path in address.locate(graph, text)]
+    given = [port for text in from_ for port in address.outputs(graph, text)]
+    call.edit.apply(graph_bypass.bypass(graph, address.below(graph, scopes), given, force))
 
 
 @edit("replace", "Graphs", "replace is_training --const false", "replace pool5 --placeholder")
@@ -82,15 +84,17 @@ def replace(
     if (const is None) != placeholder:
         raise UsageError("give either --const VALUE or --placeholder")
     graph = graph_of(call.root)
-    port = addressing.output(graph, node)
+    port = address.output(graph, node)
     old, given = graph.signal(port), _given(dtype, shape)
     if placeholder:
-        splice = surgery.replace_node(graph, port, making.placeholder(port, old, given), force)
+        splice = surgery.replace_node(graph, port, replacement.placeholder(port, old, given), force)
     else:
         value = wire.decode(const)
         is_text = (given.dtype or old.dtype) == "string" and not str(value).startswith("[")
         value = literals.parse(value) if isinstance(value, str) and not is_text else value
-        splice = surgery.replace_node(graph, port, making.constant(port, value, old, given), force)
+        splice = surgery.replace_node(
+            graph, port, replacement.constant(port, value, old, given), force
+        )
     call.edit.apply(splice)
 
 
@@ -108,5 +112,5 @@ def prune(
     if not outputs:
         raise UsageError("name at least one output")
     graph = graph_of(call.root)
-    ports = [port for text in outputs for port in addressing.outputs(graph, text)]
+    ports = [port for text in outputs for port in address.outputs(graph, text)]
     call.edit.apply(surgery.prune(graph, ports, _given(dtype, shape)))

@@ -6,10 +6,11 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Record, Result, query
-from graftd_daemon.core import selection, task
-from graftd_daemon.core.graph import addressing
-from graftd_daemon.core.graph.view import Graph, Port, Vertex, dialect_of, graph_of
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.tensor import Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.graph import address
+from graftd_daemon.graph.view import Graph, Port, Vertex, dialect_of, graph_of
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import printable
 
@@ -81,8 +82,8 @@ def draw_graph(
     if connections and dot:
         raise UsageError("give either --connections or --dot")
     graph = graph_of(call.root)
-    found = addressing.locate(graph, path)
-    members = addressing.below(graph, found)
+    found = address.locate(graph, path)
+    members = address.below(graph, found)
     centre = members[0] if len(members) == 1 and members[0].path in found else None
     inside = set(members)
     if centre:
@@ -146,13 +147,13 @@ def tensorboard(
     records = [events.of_graph(graph, step)] if graph else []
     tensors: dict[str, Tensor] = {}
     if histograms or not graph:
-        for at, tensor in selection.select_tensors(call.root, path):
+        for at, tensor in select.select_tensors(call.root, path):
             if (values := numeric(tensor)) is not None:
                 tensors["/".join(at) or "tensor"] = values
     measured = statistics.moments_of(list(tensors.values()))
     for (tag, values), moments in zip(tensors.items(), measured, strict=True):
         if moments.nan or moments.inf:
-            task.notice(
+            progress.notice(
                 f"{tag} has {moments.nan:,} NaN and {moments.inf:,} Inf, which are left out"
             )
         if moments.finite:

@@ -7,9 +7,9 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, Record, Result, control, query
 from graftd_daemon.commands.spelling import UNREPEATABLE
 from graftd_daemon.compute.scans import lineage
-from graftd_daemon.core import history as histories
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.history import History
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import history as histories
+from graftd_daemon.core.edits.history import History
 from graftd_daemon.sessions import journal_folders
 from graftd_daemon.sessions.loans import Borrowing, LoanState
 from graftd_daemon.storage.sources import SourceFile
@@ -143,7 +143,7 @@ def recover(
         edits = counted(session.unsaved_count, "unsaved edit")
         raise UnsavedError(f"this session has {edits} of its own; `save` or `revert` first")
     if not session.unsaved_count:
-        raise ConflictError("; ".join(["no edits were recovered", *task.current().notices]))
+        raise ConflictError("; ".join(["no edits were recovered", *progress.current().notices]))
     effects = [record.command for record in session.history.unsaved]
     return Edited(effects=effects, revision=session.history.revision, unsaved=len(effects))
 
@@ -214,5 +214,7 @@ def log(
     edits = call.history.in_effect if script else []
     lines = [line for record in edits for line in record.script or (record.command,)]
     if skipped := sum(line.startswith(UNREPEATABLE) for line in lines):
-        task.warn(f"the script leaves out {counted(skipped, 'edit')} with values from a program")
+        progress.warn(
+            f"the script leaves out {counted(skipped, 'edit')} with values from a program"
+        )
     return Log(entries=[_logged(record) for record in records], script=lines)

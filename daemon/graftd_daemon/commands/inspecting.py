@@ -7,8 +7,10 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Here, Param, Record, Result, query
-from graftd_daemon.core import contents, geometry, selection, task
-from graftd_daemon.core.tensors import Encoded, Tensor
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor import elements, geometry
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
@@ -69,7 +71,7 @@ def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tenso
     from graftd_daemon.compute.scans.widening import numeric
 
     found, skipped = [], []
-    for at, tensor in selection.select_tensors(call.root, path):
+    for at, tensor in select.select_tensors(call.root, path):
         if (values := numeric(tensor)) is None:
             skipped.append(f"{paths.spell(at)} ({getattr(tensor, 'encoding', '')})")
         else:
@@ -78,14 +80,14 @@ def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tenso
         reason = f"{listed(skipped)} holds no numbers" if skipped else f"{path} holds no tensors"
         raise UsageError(f"{reason}; `cat` shows what is there")
     if skipped:
-        task.notice(f"left out, as they hold no numbers: {listed(skipped)}")
+        progress.notice(f"left out, as they hold no numbers: {listed(skipped)}")
     return found
 
 
 def one_tensor(call: Call, path: str) -> tuple[str, Tensor]:
     from graftd_daemon.compute.scans.widening import numeric
 
-    at, node = selection.only(selection.select_parts(call.root, path), path)
+    at, node = select.only(select.select_parts(call.root, path), path)
     if not isinstance(node.value, Tensor | Encoded):
         raise UsageError(f"{paths.spell(at)} is not a tensor; `find --type tensor` lists them")
     if (values := numeric(node.value)) is None:
@@ -155,7 +157,7 @@ def grid(
     flat: list[Any] = []
     if ys and xs:
         window = (slice(ys.start, ys.stop), slice(xs.start, xs.stop))[2 - len(shape[-2:]) :]
-        page = contents.to_array(geometry.indexed(tensor, (*leading, *window))).ravel()
+        page = elements.to_array(geometry.indexed(tensor, (*leading, *window))).ravel()
         if tensor.dtype == "complex32":
             page = page.view(np.float16).astype(np.float32).view(np.complex64)
         is_native = page.dtype.type.__module__ == "numpy"

@@ -5,8 +5,8 @@ from typing import Annotated
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Result, query
 from graftd_daemon.commands.managing import Held
-from graftd_daemon.core import keys, selection
-from graftd_daemon.core.data import Data
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tree import keys, select
 from graftd_protocol.errors import UsageError
 
 
@@ -19,7 +19,7 @@ class Residence(Result, kw_only=True):
 
 
 def _storages(call: Call, path: str) -> tuple[int, dict[Data, str]]:
-    found = selection.select_tensors(call.root, path)
+    found = select.select_tensors(call.root, path)
     labels = {p.storage.data: keys.label(call.root, at) for at, t in found for p in t.parts}
     return len(found), labels
 
@@ -56,6 +56,6 @@ def load(
 def unload(call: Call, path: Here = "/") -> Residence:
     """Free resident tensors. At the root, also those that edits have since removed."""
     count, storages = _storages(call, path)
-    is_root = [at for at, _ in selection.select_parts(call.root, path)] == [()]
+    is_root = [at for at, _ in select.select_parts(call.root, path)] == [()]
     call.session.residency.unload(None if is_root else set(storages))
     return _residence(call, count, storages)

@@ -5,16 +5,17 @@ from typing import Annotated, Any
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Record, Result, query
-from graftd_daemon.compute.decoding import decoded
 from graftd_daemon.compute.parallel import in_parallel
-from graftd_daemon.core import keys, patterns, selection, task, tree
-from graftd_daemon.core.compaction import by_storage, compact
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.fingerprints import sha256
-from graftd_daemon.core.follow import conventions
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import patterns, progress, tree
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor.compaction import by_storage, compact
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys, select
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.fingerprint import sha256
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol
+from graftd_daemon.encodings.decode import decoded
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -46,7 +47,7 @@ def count_parameters(
     unique: Annotated[bool, Flag("--unique", "count tied tensors once")] = False,
 ) -> Parameters:
     """Count the elements of every tensor below, buffers included."""
-    found = selection.select_tensors(call.root, path)
+    found = select.select_tensors(call.root, path)
     if exclude:
         excluded = _matching(exclude, [at for at, _ in found])
         found = [match for match, skip in zip(found, excluded, strict=True) if not skip]
@@ -91,7 +92,7 @@ def disk_usage(call: Call, path: Here = "/") -> DiskUsage:
     Unreachable bytes are the rest of a storage of which only a slice was saved. A save leaves
     them out.
     """
-    matches, storages = selection.outermost(selection.select(call.root, path)), _Storages(call.root)
+    matches, storages = select.outermost(select.select(call.root, path)), _Storages(call.root)
     parts, label = matches, path
     if len(matches) == 1:
         (at, node), label = matches[0], paths.spell(matches[0][0])
@@ -159,7 +160,7 @@ def _classes(node: Node) -> list[str]:
 @query("info", "Measure", "info")
 def summarise(call: Call, path: Here = "/") -> Summary:
     """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
-    at, node = selection.select_one(call.root, path)
+    at, node = select.select_one(call.root, path)
     found, checkpoint = tree.tensors(node, at), call.session.checkpoint
     tensors = [tensor for _, tensor in found]
     usage = _Storages(call.root).usage(path, tensors)
@@ -217,14 +218,14 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
 
     It is taken over the elements in row-major order, little-endian.
     """
-    found = selection.select_tensors(call.root, path)
+    found = select.select_tensors(call.root, path)
     if path == "/":  # a format's own tensors, such as TensorFlow's object graph
         extras = (item for item in call.root.children.items() if item[1].slot.role == "annotation")
         found += [((name,), n.value) for name, n in extras if isinstance(n.value, Encoded)]
     stored_keys = conventions.of(call.root).stored_keys
     distinct = {tensor.tie: (keys.label(call.root, at), decoded(tensor)) for at, tensor in found}
     work = {tie: (tensor, label) for tie, (label, tensor) in distinct.items() if tensor}
-    task.current().begin("hashing", sum(tensor.nbytes for tensor, _ in work.values()))
+    progress.current().begin("hashing", sum(tensor.nbytes for tensor, _ in work.values()))
     digests = dict(
         zip(work, in_parallel(lambda item: sha256(*item), list(work.values())), strict=True)
     )

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from graftd_daemon.commands.declaring import Flag
 from graftd_daemon.core import dtypes, tree
-from graftd_daemon.core.follow import anatomy
-from graftd_daemon.core.tensors import AnyTensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import anatomy
 from graftd_protocol.paths import Path
 
 Scope = Annotated[str, Flag("--path", "merge into this part of the checkpoint", "PATH", "path")]

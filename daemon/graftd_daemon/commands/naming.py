@@ -5,12 +5,14 @@ from typing import Annotated
 from graftd_daemon.commands.arranging import select_all
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Here, edit
-from graftd_daemon.core import patterns, renaming, task, tree
-from graftd_daemon.core.changes import Move, Put
-from graftd_daemon.core.follow import anatomy, linking, masks
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import patterns, progress, tree
+from graftd_daemon.core.edits.change import Move, Put
+from graftd_daemon.core.edits.rename import Renamer, renames
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats.pickles.reclassing import Reclass
+from graftd_daemon.models import anatomy
+from graftd_daemon.models.torch import masks, optimizer_links
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -25,7 +27,9 @@ class Renamed(Edited, kw_only=True):
 def _followers(root: Node, scopes: list[Path]) -> set[Path]:
     """Tables keyed by a model's names. They follow it, so they must not be renamed twice."""
     tables = [(at, list(owners.values())) for at, owners in masks.tables(root)]
-    tables += [((*link.optimizer, "state"), list(link.weights)) for link in linking.links(root)]
+    tables += [
+        ((*link.optimizer, "state"), list(link.weights)) for link in optimizer_links.links(root)
+    ]
     return {
         at
         for at, weights in tables
@@ -33,11 +37,11 @@ def _followers(root: Node, scopes: list[Path]) -> set[Path]:
     }
 
 
-def _rename(call: Call, path: str, renamer: renaming.Renamer) -> int:
+def _rename(call: Call, path: str, renamer: Renamer) -> int:
     root = call.edit.root
     matches = select_all(root, [path])
     spared = _followers(root, [at for at, _ in matches]) if call.follows else set()
-    moves: list[Move] = renaming.renames(root, matches, renamer, spared)
+    moves: list[Move] = renames(root, matches, renamer, spared)
     for move in moves:
         call.edit.apply(move)
     return sum(len(move.pairs) for move in moves)
@@ -101,7 +105,7 @@ def unwrap(call: Call, path: Here = "/") -> Renamed:
             call.edit.apply(Put(((at, inner),), "the module that it wraps", (at,)))
             count += 1
     if not count:
-        task.notice(f"no key at or below {path} has a wrapper's prefix")
+        progress.notice(f"no key at or below {path} has a wrapper's prefix")
     return Renamed(renamed=count)
 
 

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from graftd_daemon.commands.calling import Call
-from graftd_daemon.core import selection, task
-from graftd_daemon.core.tree import Located
+from graftd_daemon.core import progress
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Located
 from graftd_daemon.formats import opening, versions
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_protocol import paths
@@ -32,10 +33,10 @@ def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -
     if file not in known:
         known[file] = opening.read(file)
         if (mix := versions.mix_in(known[file])) and (warning := mix.warning()):
-            task.warn(f"in {file}, {warning}")
+            progress.warn(f"in {file}, {warning}")
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
-        task.warn(f"{file} is read as it is on disk, without its unsaved edits")
+        progress.warn(f"{file} is read as it is on disk, without its unsaved edits")
     try:
-        return Other(known[file], selection.select_parts(known[file].root, path))
+        return Other(known[file], select.select_parts(known[file].root, path))
     except NotFoundError as error:
         raise NotFoundError(f"in {file}, {error}") from None

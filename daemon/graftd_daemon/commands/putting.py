@@ -8,13 +8,15 @@ from msgspec import Meta
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Result, edit, service
 from graftd_daemon.commands.spelling import UNREPEATABLE
-from graftd_daemon.core import dtypes, selection, tree, uploads
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.fingerprints import fingerprint
+from graftd_daemon.core import dtypes, tree
+from graftd_daemon.core.edits import assign
+from graftd_daemon.core.edits.assign import Premises, RequireGrad
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import dense
-from graftd_daemon.core.tree import Node
-from graftd_daemon.core.uploads import Premises, RequireGrad
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.tensor import dense
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.fingerprint import fingerprint
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive, plain_pickle, torch_zip
 from graftd_daemon.sessions.clients import Read
 from graftd_daemon.sessions.transfers import Upload
@@ -138,15 +140,15 @@ def put(
     if len(nodes) != len(paths):
         raise UsageError(f"there are {len(paths)} paths and {len(nodes)} values")
     for text in paths:
-        if selection.split_index(text)[1] is not None:
+        if select.split_index(text)[1] is not None:
             raise UsageError(
                 f"{text} is part of a tensor; fetch the whole, change it, and put it back"
             )
-    targets = [selection.destination(root, text) for text in paths]
-    removed = [selection.select_one(root, text)[0] for text in remove]
-    assignments = uploads.assignments(root, list(zip(targets, nodes, strict=True)), removed)
+    targets = [select.destination(root, text) for text in paths]
+    removed = [select.select_one(root, text)[0] for text in remove]
+    assignments = assign.assignments(root, list(zip(targets, nodes, strict=True)), removed)
     for flag, texts in ((False, freeze), (True, unfreeze)):
-        if tensors := tuple(selection.select_one(root, text)[0] for text in texts):
+        if tensors := tuple(select.select_one(root, text)[0] for text in texts):
             assignments.append(RequireGrad(tensors, flag))
             targets += tensors
     changes = [_premises(call, computed_from, unchanged), *assignments]

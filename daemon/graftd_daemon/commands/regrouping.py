@@ -8,13 +8,15 @@ from typing import Annotated
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, edit
 from graftd_daemon.commands.shaping import tensors_named
-from graftd_daemon.core import selection, task, tree
-from graftd_daemon.core.changes import Copy, tensor_at
-from graftd_daemon.core.follow import anatomy, heads, vocabulary
-from graftd_daemon.core.follow.config import config_in
-from graftd_daemon.core.regrouping import Batch, Concat, Split
-from graftd_daemon.core.tree import Node
-from graftd_daemon.core.tying import Tie, Untie
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Copy, tensor_at
+from graftd_daemon.core.edits.split_concat import Batch, Concat, Split
+from graftd_daemon.core.edits.tie import Tie, Untie
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import anatomy
+from graftd_daemon.models.hf import tied_heads, vocabulary
+from graftd_daemon.models.hf.config import config_in
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -33,29 +35,27 @@ def _places(root: Node, sources: list[str], targets: list[str]) -> Iterator[Batc
     levels = zip(*(word[:-1] for word in words), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     prefix = "/".join(words[0][:shared])
-    is_repeated, missed = selection.is_pattern(prefix), list[NotFoundError]()
-    bases = (
-        [paths.spell(at) for at, _ in selection.select(root, prefix)] if is_repeated else [prefix]
-    )
+    is_repeated, missed = select.is_pattern(prefix), list[NotFoundError]()
+    bases = [paths.spell(at) for at, _ in select.select(root, prefix)] if is_repeated else [prefix]
     bases += [prefix.removesuffix("**")] * (prefix == "/**")
     for base in bases:
         texts = ["/".join([base, *word[shared:]]) for word in words]
         try:
-            found = [at for text in texts[: len(sources)] for at, _ in selection.select(root, text)]
+            found = [at for text in texts[: len(sources)] for at, _ in select.select(root, text)]
         except NotFoundError as error:
             if is_repeated and not any(_exists(root, text) for text in texts[: len(sources)]):
                 missed.append(error)
                 continue
             raise
-        names = [name for text in texts[len(sources) :] for name in selection.expand_braces(text)]
-        yield tuple(found), tuple(selection.destination(root, name) for name in names)
+        names = [name for text in texts[len(sources) :] for name in select.expand_braces(text)]
+        yield tuple(found), tuple(select.destination(root, name) for name in names)
     if len(missed) == len(bases):
         raise NotFoundError(f"nothing matches {sources[0]}")
 
 
 def _exists(root: Node, text: str) -> bool:
     try:
-        return any(selection.select(root, name) for name in selection.expand_braces(text)[:1])
+        return any(select.select(root, name) for name in select.expand_braces(text)[:1])
     except NotFoundError:
         return False
 
@@ -137,37 +137,37 @@ def tie(
     destinations: Annotated[list[str], Arg("DEST", "path", "names to share it; made if missing")],
 ) -> None:
     """Make several names one tensor, stored once and edited together."""
-    at, _ = selection.select_one(call.root, source)
+    at, _ = select.select_one(call.root, source)
     tensor, targets = tensor_at(call.root, at), dict[Path, None]()
     for text in destinations:
-        if selection.has_wildcard(text):
+        if select.has_wildcard(text):
             targets |= {path: None for path, _ in tensors_named(call.root, text)}
         else:
-            names = selection.expand_braces(text)
-            targets |= {selection.destination(call.root, name): None for name in names}
+            names = select.expand_braces(text)
+            targets |= {select.destination(call.root, name): None for name in names}
     existing = [path for path in targets if tree.find(call.root, path)]
     replaced = [path for path in existing if tensor_at(call.root, path).tie != tensor.tie]
     if changing := tuple(path for path in targets if path in replaced or path not in existing):
         call.edit.apply(Tie(at, changing))
     if replaced:
         names_replaced = listed(list(map(paths.spell, replaced)))
-        task.notice(f"{names_replaced} now has the values of {paths.spell(at)}")
+        progress.notice(f"{names_replaced} now has the values of {paths.spell(at)}")
 
 
 def _omitted_head(root: Node, text: str) -> Copy | None:
     """The file of a tied Hugging Face model stores its token table, and no head."""
-    target = selection.destination(root, text)
+    target = select.destination(root, text)
     target += ("weight",) * (target[-1:] != ("weight",))
     tables = [path for path, _ in tree.tensors(root) if anatomy.is_token_table(path)]
     config = config_in(root)
     if config is None or not tables or not vocabulary.looks_like_head(target):
         return None
-    if not heads.ties_only_the_head(config, root):
+    if not tied_heads.ties_only_the_head(config, root):
         raise UsageError(
             "in this model the config may tie more than the head, and only its code says what; "
             "untie it in transformers"
         )
-    if target[-2:-1] != (name := heads.head_name(config),):
+    if target[-2:-1] != (name := tied_heads.head_name(config),):
         raise UsageError(f"in this kind of model the head is called {name}, so `untie` that")
     return Copy(((tables[0], target),))
 
@@ -181,9 +181,9 @@ def untie(
     In a Hugging Face folder it also takes the name of a tied head that the file leaves out.
     """
     try:
-        found = selection.select_tensors(call.root, path)
+        found = select.select_tensors(call.root, path)
     except NotFoundError:
-        if selection.is_pattern(path) or (head := _omitted_head(call.root, path)) is None:
+        if select.is_pattern(path) or (head := _omitted_head(call.root, path)) is None:
             raise
         call.edit.apply(head)
         return

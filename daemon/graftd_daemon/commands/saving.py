@@ -8,15 +8,17 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, control, query
 from graftd_daemon.commands.shaping import spared_from_cast
 from graftd_daemon.compute.casting import cast
-from graftd_daemon.core import dtypes, ggml, selection, task, tree
-from graftd_daemon.core.changes import rewrite_tied
-from graftd_daemon.core.follow import module_metadata, wrappers
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.edits.change import rewrite_tied
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
+from graftd_daemon.encodings import ggml
 from graftd_daemon.formats import simplifying
 from graftd_daemon.formats.planning import Job
+from graftd_daemon.models.torch import module_metadata, wrappers
 from graftd_daemon.sessions import saving
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -88,7 +90,7 @@ def save(
     With DEST you move to that file's session. If all the unsaved edits were yours, the session
     that you leave goes back to its own file, as a step that can be undone.
     """
-    task.current().verify_checksums = not ignore_checksums
+    progress.current().verify_checksums = not ignore_checksums
     limit = None if shard is None else parse_size(shard)
     request = saving.Request(destination, format, limit, force, lossy, dry_run)
     written, session = saving.save(call.registry, call.client, call.session, request, call.text)
@@ -130,7 +132,7 @@ def _cast_floats(job: Job, dtype: str) -> None:
     floats = [(at, tensor) for at, tensor in floats if at not in spared]
     for at, tensor in floats:
         if not isinstance(tensor, Tensor):
-            task.notice(f"{job.spell(at)} is {tensor.encoding}, and keeps its dtype")
+            progress.notice(f"{job.spell(at)} is {tensor.encoding}, and keeps its dtype")
     targets = tuple(at for at, tensor in floats if isinstance(tensor, Tensor))
     job.root = wrappers.restated(job.root, rewrite_tied(job.root, targets, convert))
     job.dtype = dtype
@@ -172,8 +174,8 @@ def export(
 
     A pickled module is written as its state dict.
     """
-    task.current().verify_checksums = not ignore_checksums
-    origin, node = selection.only(selection.select_parts(call.root, path), path)
+    progress.current().verify_checksums = not ignore_checksums
+    origin, node = select.only(select.select_parts(call.root, path), path)
 
     def prepare(job: Job) -> None:
         if isinstance(node.value, Container) and node.value.kind == "module":

@@ -6,9 +6,10 @@ from graftd_daemon.commands import entries
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Param, Record, Result, query
 from graftd_daemon.commands.entries import Entry
-from graftd_daemon.core import dtypes, selection, task, tree
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import parse_size
@@ -45,10 +46,10 @@ def find(
     limit: Annotated[int | None, Param("the most entries to return")] = None,
 ) -> Matches:
     """Search at any depth by name, dtype or size."""
-    job, patterns = task.current(), []
-    for choice in selection.expand_braces(name or "*"):
+    job, patterns = progress.current(), []
+    for choice in select.expand_braces(name or "*"):
         job.advance()
-        patterns.append(selection.glob(choice).match)
+        patterns.append(select.glob(choice).match)
     wanted = dtype and dtypes.canonical(dtype)
     low = 0 if min_size is None else parse_size(min_size)
     high = float("inf") if max_size is None else parse_size(max_size)
@@ -67,11 +68,11 @@ def find(
             return kind in (None, "tensor") and wanted in (None, value.dtype) and is_sized
         return not only_tensors and kind in (None, "value" if node.is_leaf else "directory")
 
-    is_pattern = selection.is_pattern(path)
+    is_pattern = select.is_pattern(path)
     found = [
         (at, node)
-        for start in selection.outermost(selection.select(call.root, path))
-        for at, node in selection.descendants(*start)
+        for start in select.outermost(select.select(call.root, path))
+        for at, node in select.descendants(*start)
         if (at != start[0] or node.is_leaf or is_pattern) and is_wanted(node) and is_named(at)
     ]
     listed = [entries.describe(call, *match, sizes=long) for match in found[:limit]]
@@ -168,6 +169,6 @@ def outline(
             )
             add((*at, run[0]), node.children[run[0]], level + 1, text, len(run), run is runs[-1])
 
-    for start, node in selection.outermost(selection.select(call.root, path)):
+    for start, node in select.outermost(select.select(call.root, path)):
         add(start, node, 0, paths.spell(start), 1, True)
     return Outline(rows=rows)

@@ -8,12 +8,14 @@ from msgspec import UNSET
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, Record, edit
 from graftd_daemon.commands.spelling import command_line
-from graftd_daemon.core import literals, selection, task, tree
-from graftd_daemon.core.building import from_python
-from graftd_daemon.core.changes import Put, Retag
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import literals
+from graftd_daemon.core.edits.change import Put, Retag
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.build import from_python
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, wire
@@ -28,15 +30,15 @@ _DEVICE = re.compile(r"(cpu|(cuda|mps|xpu|xla|hpu|npu|mtia)(:(0|[1-9][0-9]{0,2})
 def _targets(root: Node, text: str) -> list[tuple[Path, Node | None]]:
     """What matches; or one new entry, if its directory exists."""
     try:
-        return list(selection.outermost(selection.select(root, text)))
+        return list(select.outermost(select.select(root, text)))
     except NotFoundError:
-        if selection.is_pattern(text):
+        if select.is_pattern(text):
             raise
-        path = selection.destination(root, text)
+        path = select.destination(root, text)
         parent = tree.find(root, path[:-1])
         if parent is None or not parent.is_directory:
             raise
-        task.notice(f"{paths.spell(path)} is a new entry")
+        progress.notice(f"{paths.spell(path)} is a new entry")
         return [(path, None)]
 
 
@@ -58,7 +60,7 @@ def _read_text(file: str) -> str:
             f"{file} is not UTF-8 ({error.reason} at byte {error.start:,}); save it as UTF-8"
         ) from None
     if text.startswith("\ufeff"):
-        task.warn(f"{file} starts with a byte order mark, which is now part of the string")
+        progress.warn(f"{file} starts with a byte order mark, which is now part of the string")
     return text
 
 
@@ -116,7 +118,7 @@ def set_value(
         if old and old.value and node.value:
             was, now = old.value.type_label(), node.value.type_label()
             if was not in (now, "None"):
-                task.warn(f"{paths.spell(at)} was {_a(was)}, and is now {_a(now)}")
+                progress.warn(f"{paths.spell(at)} was {_a(was)}, and is now {_a(now)}")
         replaced += [at] if old else []
     if tensors:
         call.edit.apply(literals.Fill(tuple(tensors), from_python(parsed), summary))
@@ -143,7 +145,7 @@ def tag_device(
 
     It needs no GPU and allocates nothing. To put tensors on a GPU, see `load`.
     """
-    found = selection.select_tensors(call.root, path)
+    found = select.select_tensors(call.root, path)
     if device is not None:
         if not _DEVICE.match(device):
             raise UsageError(f"{device!r} is not a device; try cpu, cuda or cuda:1")

@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, edit
 from graftd_daemon.compute import casting
-from graftd_daemon.core import dtypes, selection, task
-from graftd_daemon.core.deriving import axis_of, require_dense
-from graftd_daemon.core.follow import anatomy, vocabulary
-from graftd_daemon.core.shaping import Reshape, Resize, Slice, Transpose
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.edits.reshape import Reshape, Resize, Slice, Transpose
+from graftd_daemon.core.tensor.derived import axis_of, require_dense
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import anatomy
+from graftd_daemon.models.hf import vocabulary
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -25,7 +27,7 @@ _CASTABLE = dtypes.FLOATS | dtypes.INTEGERS | {"bool", "complex64", "complex128"
 
 def tensors_named(root: Node, text: str) -> list[tuple[Path, AnyTensor]]:
     """The tensors that a pattern itself matches, not those in directories that it does."""
-    found = selection.select(root, text)
+    found = select.select(root, text)
     tensors = [(at, node.value) for at, node in found if isinstance(node.value, Tensor | Encoded)]
     if not tensors:
         raise UsageError(f"{paths.spell(found[0][0])} is not a tensor")
@@ -71,7 +73,9 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
     risky = [(path, tensor) for path, tensor in tensors if tensor.dtype in narrowed]
     if sum(tensor.nbytes for _, tensor in risky) > _SCAN_AT_ONCE_BYTES:
         if dtype != "bfloat16":  # its range is all but float32's
-            task.notice(f"values too large for {dtype} will be reported as they are read or saved")
+            progress.notice(
+                f"values too large for {dtype} will be reported as they are read or saved"
+            )
         return
     found = statistics.moments_of([tensor for _, tensor in risky])
     for (path, _), moments in zip(risky, found, strict=True):
@@ -87,13 +91,13 @@ def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: 
         inside = [path for path in found if path[: len(at)] == at]
         is_named = all(match[: len(at)] == at for match in matches)
         if inside and not is_named and is_narrow:
-            task.notice(f"{paths.spell(at)} is left alone, since its moments would underflow")
+            progress.notice(f"{paths.spell(at)} is left alone, since its moments would underflow")
             spared.update(inside)
         spared.update(path for path in inside if path[-1] == "step")
     # TensorFlow restores a slot only in its variable's dtype, so those cannot be spared.
     others = (anatomy.optimizer_at(path) for path in found if is_narrow and path not in spared)
     if at_risk := next(filter(None, others), None):
-        task.warn(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
+        progress.warn(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
     return spared
 
 
@@ -112,9 +116,9 @@ def cast(
     dtype = dtypes.parse(dtype)
     if dtype not in _CASTABLE:
         raise UsageError(f"torch cannot convert values to {dtype}")
-    found = selection.select_tensors(call.root, path)
-    matches = selection.select(call.root, path)
-    if selection.is_pattern(path) or [at for at, _ in found] != [matches[0][0]]:
+    found = select.select_tensors(call.root, path)
+    matches = select.select(call.root, path)
+    if select.is_pattern(path) or [at for at, _ in found] != [matches[0][0]]:
         kinds = (dtypes.FLOATS, dtypes.INTEGERS, dtypes.COMPLEX_PARTS, _CASTABLE & {"bool"})
         kind = next(kind for kind in kinds if dtype in kind)
         spared = spared_from_cast(
@@ -124,7 +128,7 @@ def cast(
         if not alike:
             raise UsageError(f"there is no tensor like {dtype} at or below {path}")
         if odd := [paths.spell(at) for at, tensor in alike if isinstance(tensor, Encoded)]:
-            task.notice(f"only dense tensors are converted, which leaves {listed(odd)}")
+            progress.notice(f"only dense tensors are converted, which leaves {listed(odd)}")
         found = [(at, tensor) for at, tensor in alike if isinstance(tensor, Tensor)]
     changing = [(at, require_dense(tensor, at)) for at, tensor in found if tensor.dtype != dtype]
     if changing:
@@ -142,7 +146,7 @@ def slice_tensors(
 ) -> None:
     """Keep part of a tensor. The rest is left out of the saved file."""
     if index is None:
-        plain, parsed = selection.split_index(path)
+        plain, parsed = select.split_index(path)
         if parsed is None:
             raise UsageError(f"say which part to keep, as in `slice {path}[0:10]`")
         path, index = plain, path[len(plain) :]
@@ -189,7 +193,7 @@ def resize(
     """
     if rows < 1:
         raise UsageError("ROWS must be 1 or more")
-    at, node = selection.select_one(call.root, path)
+    at, node = select.select_one(call.root, path)
     if not node.is_leaf and "weight" in node.children:
         at = (*at, "weight")
     [(at, tensor)] = tensors_named(call.root, paths.spell(at))

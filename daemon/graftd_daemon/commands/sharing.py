@@ -14,7 +14,7 @@ from graftd_daemon.commands.declaring import (
     query,
     service,
 )
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.sessions.session import Session
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -41,9 +41,9 @@ def open_session(
     session = call.registry.open(call.client, file, private)
     name = os.path.basename(session.path)
     for problem in session.checkpoint.problems:
-        task.warn(f"{name}: {problem}")
+        progress.warn(f"{name}: {problem}")
     if session.part_of:
-        task.notice(f"{name} is part of a model; open {session.part_of} for all of it")
+        progress.notice(f"{name} is part of a model; open {session.part_of} for all of it")
     session.mention_mix()
     history = session.view(call.client)
     return Opened(

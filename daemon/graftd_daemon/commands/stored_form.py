@@ -7,13 +7,15 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, query, service
-from graftd_daemon.core import keys, strings, tree
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.data import verify
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.follow import conventions
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import verify
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol
 from graftd_daemon.formats import opening
 from graftd_protocol import paths, wire

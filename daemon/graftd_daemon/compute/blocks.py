@@ -10,9 +10,9 @@ from typing import Any
 from graftd_daemon.compute import messages
 from graftd_daemon.compute.parallel import in_parallel
 from graftd_daemon.compute.worker import WORKER, Channel
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data, Part, stream
+from graftd_daemon.core import progress
 from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.data import Data, Part, stream
 from graftd_daemon.storage import system
 from graftd_protocol.errors import DeviceError, Error
 
@@ -83,7 +83,7 @@ class WorkerBlock(Block):
     def release(self) -> None:
         if self.is_alive:
             self._pid = None
-            with contextlib.suppress(Error), task.Task().running(), WORKER.channel() as channel:
+            with contextlib.suppress(Error), progress.Task().running(), WORKER.channel() as channel:
                 channel.call("devices.release", number=self.number)
 
     def fill(self, placed: list[tuple[int, Data, str]]) -> None:
@@ -117,7 +117,7 @@ def _located(data: Data, offset: int) -> tuple[Data, int]:
     while isinstance(data, Part):
         offset += data.start
         data = data.whole
-    return task.current().resident.get(data, data), offset
+    return progress.current().resident.get(data, data), offset
 
 
 def place_on_device(data: Data, offset: int, nbytes: int) -> list[Any] | None:
@@ -152,7 +152,7 @@ def lay_out(wanted: dict[Data, str]) -> tuple[list[tuple[int, Data, str]], int]:
 
 
 def populate(block: Block, placed: list[tuple[int, Data, str]]) -> dict[Data, Resident]:
-    task.current().begin(f"loading to {block.device}", block.nbytes)
+    progress.current().begin(f"loading to {block.device}", block.nbytes)
     count = _LOADERS if block.nbytes > len(placed) << 16 else 1
     in_parallel(block.fill, [placed[first::count] for first in range(min(count, len(placed)))])
     if isinstance(block, HostBlock):

@@ -2,13 +2,13 @@
 
 from graftd_daemon.compute.blocks import stage
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.core import task
-from graftd_daemon.core.changes import Rewrite
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Data, Elementwise
-from graftd_daemon.core.deriving import derived, require_dense
+from graftd_daemon.core import progress
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core.edits.change import Rewrite
+from graftd_daemon.core.tensor.data import Data, Elementwise
+from graftd_daemon.core.tensor.derived import derived, require_dense
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
@@ -17,7 +17,7 @@ _RESULT_AT = 8 << 20
 
 
 def notice_overflow(label: str, dtype: str) -> None:
-    task.notice(f"{label} has values that overflow {dtype}")
+    progress.notice(f"{label} has values that overflow {dtype}")
 
 
 class Converted(Elementwise, frozen=True):

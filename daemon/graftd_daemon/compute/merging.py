@@ -5,15 +5,15 @@ from math import prod
 from graftd_daemon.compute import messages
 from graftd_daemon.compute.blocks import stage
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.core.changes import Change, rewrite_tied
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Elementwise
-from graftd_daemon.core.deriving import derived, require_dense
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.geometry import Box, indexed
+from graftd_daemon.core.edits.change import Change, rewrite_tied
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensors import AnyTensor, Tensor, dense
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Elementwise
+from graftd_daemon.core.tensor.derived import derived, require_dense
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.geometry import Box, indexed
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor, dense
+from graftd_daemon.core.tree.node import Node
 from graftd_protocol import paths
 from graftd_protocol.errors import ConflictError
 from graftd_protocol.paths import Path

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 
 Piece = TypeVar("Piece")
 Outcome = TypeVar("Outcome")
@@ -23,7 +23,7 @@ def thread_count() -> int:
 
 def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> list[Outcome]:
     """Like `map`. The first error stops the rest, and is raised once they have stopped."""
-    job, numbers = task.current(), iter(range(len(pieces)))
+    job, numbers = progress.current(), iter(range(len(pieces)))
     outcomes: dict[int, Outcome] = {}
     errors: list[BaseException] = []
 
@@ -60,7 +60,7 @@ def by_size(
     The largest go first, so that no core is left with one at the end. Tiny ones are all
     interpreter time, and stay on this thread, since more would only fight over the GIL.
     """
-    sizes, job = list(map(size, pieces)), task.current()
+    sizes, job = list(map(size, pieces)), progress.current()
     large = [number for number, nbytes in enumerate(sizes) if nbytes >= _TINY_BYTES]
     large.sort(key=lambda number: -sizes[number])
     done = dict(zip(large, in_parallel(work, [pieces[number] for number in large]), strict=True))

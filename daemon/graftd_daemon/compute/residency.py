@@ -18,7 +18,7 @@ from graftd_daemon.compute.blocks import (
     populate,
 )
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.core.data import Data
+from graftd_daemon.core.tensor.data import Data
 from graftd_protocol.errors import DeviceError
 from graftd_protocol.units import format_size, parse_size
 

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from graftd_daemon.compute import messages
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.storage import system
 from graftd_protocol.errors import DeviceError, from_code
 
@@ -49,7 +49,7 @@ class Channel:
         try:
             messages.send(self._socket, [kernel, params])
             while not self._replies.poll(100):
-                task.current().advance()
+                progress.current().advance()
             reply = messages.receive(self._socket)
         except (OSError, EOFError):
             self.process.kill()

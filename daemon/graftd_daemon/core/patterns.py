@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from graftd_daemon.core import pattern_process, task
+from graftd_daemon.core import pattern_process, progress
 from graftd_daemon.core.limits import MAX_PATTERN_SECONDS, MAX_TEXT_GROWTH, NAMES_PER_PATTERN_RUN
 from graftd_protocol.errors import Error
 
@@ -38,7 +38,7 @@ class _Matcher:
         try:
             pattern_process.send(requests, request)
             while not ready.poll(50):
-                task.current().advance()
+                progress.current().advance()
             return pattern_process.receive(replies)
         except (EOFError, BrokenPipeError):
             if self.process.wait() != -signal.SIGPROF:
@@ -67,7 +67,7 @@ def _take() -> _Matcher:
 
 def _run(operation: str, pattern: str, names: list[str], replacement: str = "") -> Iterator[Any]:
     for start in range(0, len(names) or 1, NAMES_PER_PATTERN_RUN):  # a typo is refused even so
-        task.current().advance()
+        progress.current().advance()
         matcher, some = _take(), names[start : start + NAMES_PER_PATTERN_RUN]
         try:
             problem, results = matcher.ask(operation, pattern, replacement, some)

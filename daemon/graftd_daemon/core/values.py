@@ -1,7 +1,7 @@
 """What a node can hold, apart from tensors."""
 
-from graftd_daemon.core.data import Data
 from graftd_daemon.core.stored import Stored, fresh
+from graftd_daemon.core.tensor.data import Data
 
 
 class Value(Stored, frozen=True):

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from zlib_ng import zlib_ng
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import CHUNK_BYTES, Checksum, Data, stream
+from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensor.data import CHUNK_BYTES, Checksum, Data, stream
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import Crc32
 from graftd_protocol.errors import FormatError, TruncatedError
@@ -80,7 +80,7 @@ class Deflated(Data, frozen=True):
         if cursor is None or cursor.produced > offset:
             cursor = _Cursor()
         while cursor.produced < offset:
-            task.current().advance()
+            progress.current().advance()
             cursor.take(self.packed, min(offset - cursor.produced, CHUNK_BYTES))
         while len(out):
             chunk = cursor.take(self.packed, len(out))
@@ -174,7 +174,7 @@ class Writer:
 
     def add(self, name: str, data: Data, label: str) -> None:
         """A stored CRC is verified as the bytes go by, so it need not be computed twice."""
-        verified = task.current().verify_checksums
+        verified = progress.current().verify_checksums
         crc = data.crc if verified and isinstance(data, Member | Deflated) else 0
         self.add_chunks(name, data.nbytes, stream(data, label, self._output.buffer), crc)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.errors import FormatError

@@ -1,8 +1,8 @@
 """Read a header from front to back, and step over what should stay in the file."""
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data
+from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import FormatError
 
@@ -26,7 +26,7 @@ class Cursor:
             self.need(count)
             if count > MAX_HEADER_BYTES:
                 raise FormatError(f"it has a value of {count:,} bytes in its header")
-            task.current().advance()
+            progress.current().advance()
             self._window = self.data.read(self.position, max(count, _WINDOW))
             self._start, at = self.position, 0
         self.position += count

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Reference
 from graftd_daemon.formats.planning import Job
 from graftd_protocol.errors import Error
@@ -80,7 +81,7 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
         if tensor.tie not in stored:
             job.lose(path, "tensor in a hidden attribute")
     if dropped:
-        task.notice(f"this format does not keep {', '.join(dropped)}")
+        progress.notice(f"this format does not keep {', '.join(dropped)}")
     return list(table.values())
 
 
@@ -109,7 +110,7 @@ def tie_groups(table: list[Named]) -> list[list[Named]]:
 def notice_copied_ties(table: list[Named]) -> None:
     groups = [" = ".join(entry.key for entry in group) for group in tie_groups(table)]
     if groups:
-        task.notice(f"ties are not kept, so each name has its own copy: {listed(groups, 3)}")
+        progress.notice(f"ties are not kept, so each name has its own copy: {listed(groups, 3)}")
 
 
 def notice_dropped_annotations(root: Node, kept: tuple[str, ...] = ()) -> None:
@@ -119,4 +120,4 @@ def notice_dropped_annotations(root: Node, kept: tuple[str, ...] = ()) -> None:
         if child.slot.role == "annotation" and name not in kept and set(child.children) - {"format"}
     ]
     if names:
-        task.warn(f"this format does not keep {', '.join(names)}")
+        progress.warn(f"this format does not keep {', '.join(names)}")

@@ -10,14 +10,15 @@ from typing import Any
 
 import msgpack
 
-from graftd_daemon.core import dtypes, keys, task, tree
-from graftd_daemon.core.building import build, nested, sequence
-from graftd_daemon.core.contents import readable, stream_tensor
-from graftd_daemon.core.data import Data, join, verify
+from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_NODES, MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, Tensor, dense
-from graftd_daemon.core.tree import Located, Node, Slot
+from graftd_daemon.core.tensor.data import Data, join, verify
+from graftd_daemon.core.tensor.elements import readable, stream_tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, Tensor, dense
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import build, nested, sequence
+from graftd_daemon.core.tree.node import Located, Node, Slot
 from graftd_daemon.core.values import (
     Blob,
     Container,
@@ -154,7 +155,7 @@ def _refuse_too_many_values(data: Data) -> None:
         kind, found = _head(cursor)
         seen += 1
         if kind in ("list", "dict"):
-            task.current().advance()
+            progress.current().advance()
             total += found if kind == "list" else 2 * found
         elif kind != "plain":
             cursor.skip(found + 1 if kind == "extension" else found)
@@ -168,7 +169,7 @@ class _Tally:
     repeated: list[str] = field(default_factory=list)
 
     def add(self, count: int, data: Data) -> None:
-        task.current().advance()
+        progress.current().advance()
         if self.values <= _UNCOUNTED_VALUES < self.values + count:
             _refuse_too_many_values(data)
         self.values += count
@@ -263,9 +264,9 @@ class _Packer:
         return None
 
     def container(self, path: Path, node: Node, container: Container) -> list[Piece]:
-        task.current().advance()
+        progress.current().advance()
         if container.type_name not in ("", "collections.OrderedDict") or container.kind == "tuple":
-            task.notice("this format does not keep container classes")
+            progress.notice("this format does not keep container classes")
         if not container.is_sequence:
             return self.map(path, node, container.separator or ".")
         pieces: list[Piece] = []

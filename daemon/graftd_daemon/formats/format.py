@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from graftd_daemon.core import ggml
+from graftd_daemon.encodings import ggml
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import Job, Plan
 from graftd_protocol.errors import UsageError

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats import side_files, table, versions, writing
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.planning import FolderPlan, Job, Plan
@@ -61,4 +61,4 @@ def mention_left_behind(files: Inventory) -> None:
     if files.left_behind:
         folder = os.path.commonpath([os.path.dirname(p.rstrip("/")) for p in files.left_behind])
         names = [path.removeprefix(folder).lstrip("/") for path in files.left_behind]
-        task.notice(f"left behind in {folder}: {listed(names, 20)}")
+        progress.notice(f"left behind in {folder}: {listed(names, 20)}")

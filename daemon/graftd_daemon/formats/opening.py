@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats import remote, signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
@@ -103,7 +103,7 @@ def read(path: str) -> Checkpoint:
 def read_candidate(candidate: Candidate) -> Checkpoint:
     path = candidate.path
     try:
-        job = task.current()
+        job = progress.current()
         job.imports = set()
         with job.running(), _collector_paused():
             checkpoint = detect(candidate).read(candidate)

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import NamedTuple
 
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.tensors import Shape
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats import flattening, opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.planning import Job
@@ -45,7 +45,7 @@ def whole_of(checkpoint: Checkpoint) -> Whole | None:
 
 
 def _shapes(job: Job) -> dict[str, Shape]:
-    with task.Task().running():  # the save's own plan gives the notices
+    with progress.Task().running():  # the save's own plan gives the notices
         table = flattening.flatten(dataclasses.replace(job, lost=[]), lambda _: True)
     return {entry.key: entry.tensor.shape for entry in table}
 

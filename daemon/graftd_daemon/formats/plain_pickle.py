@@ -2,10 +2,10 @@
 
 import pickle as op
 
-from graftd_daemon.core.data import Data, verify
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import Storage
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Data, verify
+from graftd_daemon.core.tensor.tensor import Storage
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats import torch_legacy
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint

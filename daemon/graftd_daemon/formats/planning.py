@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.storage.output import Output
 from graftd_protocol import paths

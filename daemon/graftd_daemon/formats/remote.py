@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.checkpoint import Candidate, Outcome
 from graftd_daemon.storage.sources import SourceFile
@@ -68,7 +68,7 @@ class RemoteCandidate(Candidate):
         return RemoteCandidate(path, self._remote)
 
     def map(self, work: Callable[[str], Outcome], names: Iterable[str]) -> list[Outcome]:
-        job = task.current()
+        job = progress.current()
 
         def run(name: str) -> Outcome:
             with job.running():
@@ -96,7 +96,7 @@ class RemoteCandidate(Candidate):
             inner = self._remote.names(posixpath.join(self.path, module), _MODULE_FILES)
             names += [f"{module}/{name}" for name in inner if not name.endswith("/")]
         if left := [name for name in found if name.endswith("/") and name[:-1] not in modules]:
-            task.warn(f"these folders are not copied from the server: {listed(left)}")
+            progress.warn(f"these folders are not copied from the server: {listed(left)}")
         files = self.map(lambda name: self.beside(posixpath.join(self.path, name)).file, names)
         return dict(zip(names, files, strict=True))
 

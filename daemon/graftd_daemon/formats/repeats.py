@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats.planning import Job
 from graftd_protocol.units import listed
 
@@ -24,4 +24,4 @@ def warn_of_loss(job: Job) -> None:
     """For a save in the source's own format, which may replace the only copy."""
     for problem in job.source.problems:
         if problem.endswith(_ENDING):
-            task.warn(problem)
+            progress.warn(problem)

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from graftd_daemon.core import task
-from graftd_daemon.core.building import build, leaf
-from graftd_daemon.core.data import Data, inline, verify
-from graftd_daemon.core.tensors import AnyTensor, dense
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data, inline, verify
+from graftd_daemon.core.tensor.tensor import AnyTensor, dense
+from graftd_daemon.core.tree.build import build, leaf
 from graftd_daemon.core.values import new_dict
 from graftd_daemon.formats import archive, opening, repeats, safetensors, signatures, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
@@ -53,7 +53,7 @@ def _occurrences(file: Data, signature: bytes, start: int) -> Iterator[int]:
         window, at = file.read(start, size + len(signature) - 1), -1
         while (at := window.find(signature, at + 1)) >= 0:
             yield start + at
-        task.current().advance(len(window))
+        progress.current().advance(len(window))
         start, size = start + size, min(4 * size, _WINDOW)
 
 
@@ -111,7 +111,7 @@ def _torch(candidate: Candidate) -> Checkpoint:
     try:
         members = archive.read_members(file)
     except FormatError:
-        task.current().begin("looking for records", file.nbytes)
+        progress.current().begin("looking for records", file.nbytes)
         members = _walk(file)
     records = _Records(torch_zip.records_of(members)[1])
     pickle = records["data.pkl"]

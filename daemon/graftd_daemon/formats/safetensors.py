@@ -6,14 +6,15 @@ from typing import Any
 
 import msgspec
 
-from graftd_daemon.core import keys, tree
-from graftd_daemon.core.building import Entry, build, leaf, nested
-from graftd_daemon.core.contents import stream_tensor
+from graftd_daemon.core import tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.limits import MAX_HEADER_BYTES, MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, Tensor, dense
-from graftd_daemon.core.tree import ANNOTATION, ITEM, NO_CHILDREN, Node
+from graftd_daemon.core.tensor.elements import stream_tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, Tensor, dense
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import Entry, build, leaf, nested
+from graftd_daemon.core.tree.node import ANNOTATION, ITEM, NO_CHILDREN, Node
 from graftd_daemon.core.values import Container, Scalar, new_dict
 from graftd_daemon.formats import flattening, repeats
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint

@@ -5,12 +5,13 @@ from dataclasses import replace as replace_job
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.building import build, leaf, nested, sequence
-from graftd_daemon.core.rewriting import map_tensors
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node, Slot
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import build, leaf, nested, sequence
+from graftd_daemon.core.tree.node import Node, Slot
+from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.core.values import (
     Blob,
     Container,
@@ -66,7 +67,7 @@ def flat(job: Job) -> Node:
     if not nested_dicts(job.root):
         return job.root
     table = flattening.flatten(job, lambda _: True, keeps_torch=True)
-    task.notice("nested keys are joined with dots, as load_state_dict needs them")
+    progress.notice("nested keys are joined with dots, as load_state_dict needs them")
     return build(new_dict(), (leaf(entry.key, _torch(entry.tensor)) for entry in table))
 
 
@@ -84,13 +85,15 @@ def for_torch(job: Job) -> Node:
     if is_flax_weights(job.source, job.root):
         return flat(job)
     if job.source.format == "flax" and nested_dicts(job.root):
-        task.notice("the keys stay nested; for load_state_dict, `export` the weights on their own")
+        progress.notice(
+            "the keys stay nested; for load_state_dict, `export` the weights on their own"
+        )
     return job.root
 
 
 def weights_only(job: Job) -> Node:
     """The same values in the plain types that torch's safe loader takes."""
-    task.notice("objects became dicts, and NumPy values became tensors and numbers")
+    progress.notice("objects became dicts, and NumPy values became tensors and numbers")
     root = _plain(job, (), job.root) or build(new_dict(), ())
     job.loader = "torch's safe loader" if job.lost else None
     return root

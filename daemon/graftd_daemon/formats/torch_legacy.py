@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from graftd_daemon.core.data import Data, inline, join
+from graftd_daemon.core.tensor.data import Data, inline, join
 from graftd_daemon.formats import simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles import lifting, opcodes, storage_views, storages

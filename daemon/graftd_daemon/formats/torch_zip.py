@@ -4,9 +4,9 @@ import os
 from typing import NamedTuple
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.data import Data, inline, swapped, verify
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Data, inline, swapped, verify
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive, repeats, simplifying
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.pickles import lifting, opcodes, storages

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.building import Entry, build, leaf, nested, sequence
-from graftd_daemon.core.changes import Change
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.follow.conventions import Conventions
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Change
+from graftd_daemon.core.edits.conventions import Conventions
 from graftd_daemon.core.stored import Stored, fresh
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import Entry, build, leaf, nested, sequence
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Blob, Container, Scalar, new_dict
 from graftd_daemon.formats import archive, simplifying, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
@@ -77,7 +78,7 @@ def _code(records: dict[str, Data]) -> Node:
 def _state_dict(job: Job) -> Node:
     if not isinstance(job.root.value, Container):
         return job.root
-    task.warn("only the tensors are written, as a state dict without the model's code")
+    progress.warn("only the tensors are written, as a state dict without the model's code")
     return simplifying.state_dict(job)
 
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from graftd_daemon.core import task
-from graftd_daemon.core.follow import conventions
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits import conventions
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.format import Format
@@ -52,7 +52,7 @@ def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
         if not lossy:
             advice = "Add --lossy to leave them out, or `export` a directory that has only tensors"
             raise LossyError("\n".join([heading + ":", *lines, advice]))
-        task.warn("\n".join([heading + ", so these were left out:", *lines]))
+        progress.warn("\n".join([heading + ", so these were left out:", *lines]))
     return _like_its_source(plan, job.source)
 
 
@@ -115,7 +115,7 @@ def execute(
     """
     folder, files, _ = _files(plan, destination)
     amended = plan.amended if isinstance(plan, FolderPlan) else ()
-    job = task.current()
+    job = progress.current()
     job.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
     try:
         with closing(_destination(plan, destination)) as place:

@@ -15,7 +15,7 @@ import cattrs
 from pygls.protocol import JsonRPCProtocol, JsonRPCRequestMessage
 from pygls.server import JsonRPCServer
 
-from graftd_daemon.core.task import Task
+from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc import bodies
 from graftd_daemon.rpc.requests import HANDLERS, Request
 from graftd_daemon.rpc.threads import Threads

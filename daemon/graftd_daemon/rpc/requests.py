@@ -16,7 +16,7 @@ import graftd_protocol
 from graftd_daemon import commands
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Command, Result
-from graftd_daemon.core.task import Task
+from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc import bodies, peers
 from graftd_daemon.rpc.threads import no_thread
 from graftd_daemon.sessions.turns import Turn

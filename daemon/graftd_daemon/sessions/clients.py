@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graftd_daemon.core.tree import Node
+    from graftd_daemon.core.tree.node import Node
     from graftd_daemon.sessions.session import Session
     from graftd_daemon.sessions.transfers import Upload
     from graftd_protocol.paths import Path

@@ -10,10 +10,10 @@ import os
 import shutil
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import task
-from graftd_daemon.core.changes import Restore
-from graftd_daemon.core.history import Record
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits.change import Restore
+from graftd_daemon.core.edits.history import Record
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import journal_folders
 from graftd_daemon.sessions.journal_folders import NO_SPACE, Base, Summary, folder_for
@@ -68,7 +68,7 @@ def _cut_torn_tail(folder: str) -> None:
     _, end, torn = journal.read(path)
     if not torn:
         return
-    task.warn("the journal's last entry was incomplete, and was left out")
+    progress.warn("the journal's last entry was incomplete, and was left out")
     kept = f"{folder}.{os.urandom(3).hex()}.torn"
     try:
         shutil.copyfile(path, kept)
@@ -282,7 +282,7 @@ class Journal:
                 system.sync_folder(self._folder)
                 journal_folders.remove(self._folder)
         except OSError as error:
-            task.notice(f"the journal could not be removed: {from_os_error(error, self._path)}")
+            progress.notice(f"the journal could not be removed: {from_os_error(error, self._path)}")
             self._appendable = False
             return False
         self._unlock()
@@ -318,7 +318,7 @@ class Journal:
                 lock.release()
                 raise _in_use(locks.Holder())
             elif not summary.holder:
-                task.warn(
+                progress.warn(
                     f"{summary.host} left {counted(summary.unsaved, 'unsaved edit')} at this path, "
                     f"of another file or version; `recover {summary.host}` makes them on this one"
                 )

@@ -16,11 +16,12 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import ggml, task
-from graftd_daemon.core.changes import tensor_at
-from graftd_daemon.core.data import Checksum, Data
-from graftd_daemon.core.editing import Remark
-from graftd_daemon.core.tensors import AnyTensor, Tensor
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits.change import tensor_at
+from graftd_daemon.core.edits.edit import Remark
+from graftd_daemon.core.tensor.data import Checksum, Data
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.encodings import ggml
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.storage.output import Output
@@ -88,7 +89,7 @@ class Loan:
             self.storages = [self._storage_at(checkpoint, place) for place in self.places]
         except Error:
             self.state = "lost"
-            task.warn(str(self.loss()))
+            progress.warn(str(self.loss()))
 
     def _storage_at(self, checkpoint: Checkpoint, place: Place) -> Data:
         """A slice of a GGUF tensor borrows its decoded values, which only the size tells."""
@@ -147,7 +148,7 @@ class Copies:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._recovered: dict[str, Loan] = {}
-        self._jobs: dict[Loan, task.Task] = {}
+        self._jobs: dict[Loan, progress.Task] = {}
 
     def recovered(self, name: str, file: str, versions: Versions, places: Any) -> Loan:
         if name not in self._recovered:
@@ -164,14 +165,14 @@ class Copies:
         path = os.path.join(self._folder, loan.name)
         if loan in self._jobs or loan.state == "lost" or os.path.exists(path):
             return
-        job = self._jobs[loan] = task.Task()
+        job = self._jobs[loan] = progress.Task()
         with _accounts:
             loan.reason = self._obstacle(loan.nbytes)
             loan.state = "held" if loan.reason else "copying"
             if not loan.reason:
                 _promised[path] = loan.nbytes
         if loan.reason:
-            task.warn(f"keep {loan.file} as it is until you save: {loan.reason}")
+            progress.warn(f"keep {loan.file} as it is until you save: {loan.reason}")
         else:
             threading.Thread(target=self._run, args=(loan, path, job), daemon=True).start()
 
@@ -193,7 +194,7 @@ class Copies:
             return f"a copy of {format_size(nbytes)} would take over half of the free disk space"
         return ""
 
-    def _run(self, loan: Loan, path: str, job: task.Task) -> None:
+    def _run(self, loan: Loan, path: str, job: progress.Task) -> None:
         try:
             with _one_at_a_time, job.running():
                 job.advance()
@@ -206,7 +207,7 @@ class Copies:
             with _accounts:
                 _promised.pop(path, None)
 
-    def _copy(self, loan: Loan, path: str, job: task.Task) -> None:
+    def _copy(self, loan: Loan, path: str, job: progress.Task) -> None:
         with contextlib.closing(Output(self._folder, 0o600)) as output:
             for (at, _, _), storage in zip(loan.places, loan.storages, strict=True):
                 output.copy(storage, ".".join(at))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from graftd_daemon.compute.residency import Budget, Residency
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats import opening
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import journal_folders, journaling
@@ -121,7 +121,7 @@ class Registry:
     def _only_opener(self, identifier: str) -> Iterator[None]:
         with self._changed:
             while identifier in self._opening:
-                task.current().advance()
+                progress.current().advance()
                 self._changed.wait(0.1)
             self._opening.add(identifier)
         try:
@@ -144,7 +144,7 @@ class Registry:
         with self._only_opener(identifier):
             session = self._sessions.get(identifier)
             if session is None:
-                task.current().begin(f"opening {os.path.basename(path)}")
+                progress.current().begin(f"opening {os.path.basename(path)}")
                 checkpoint = known or _read(path, identifier)
                 session = Session(
                     identifier, checkpoint, Residency(self.budget), self._announce, private

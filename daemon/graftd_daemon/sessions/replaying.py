@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task
-from graftd_daemon.core.history import History, Record
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits.history import History, Record
+from graftd_daemon.core.tree.node import Node
 from graftd_protocol.errors import CancelledError, ConflictError, Error
 
 
@@ -46,7 +46,7 @@ def replayed(history: History, records: list[Record], skip_conflicts: bool) -> H
                     f"{conflict}. `reload -f` drops the edits that conflict, "
                     "and `revert` all of them"
                 ) from None
-            task.warn(f"dropped {conflict}")
+            progress.warn(f"dropped {conflict}")
         else:
             history = history.edited(replace(record, revision=history.revision + 1), root)
     return history

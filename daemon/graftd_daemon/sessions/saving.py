@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from graftd_daemon.core import task
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import inventory, opening, table, versions, writing
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.format import Format
@@ -61,7 +61,7 @@ def _target(session: Session, request: Request, root: Node, origin: Path) -> tup
     elif is_folder and not (request.format and target.writes_folders):
         own = table.named(source.format) if source.format in ("saved-model", "dcp") else None
         if own and not (request.format or origin):
-            task.notice(
+            progress.notice(
                 "a DEST that ends in / is a Hugging Face folder, which gets only the weights; "
                 f"`--format {own.name}` writes {own.title}"
             )
@@ -108,7 +108,7 @@ def _write(
 
     guard()
     for harm in harms:
-        task.warn(harm.text)
+        progress.warn(harm.text)
     session.mention_mix()
     files = inventory.of(job, plan)
     if request.dry_run:
@@ -143,7 +143,7 @@ def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool)
         if other.unsaved_count and not other.private and os.path.dirname(other.path) == folder
     ]
     if waiting and not had_edits:
-        task.notice(f"there were no edits to save here; there are some in {listed(waiting)}")
+        progress.notice(f"there were no edits to save here; there are some in {listed(waiting)}")
 
 
 @contextmanager
@@ -154,13 +154,13 @@ def _after_commit(consequence: str) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, Error | OSError):
             logging.getLogger(__name__).exception("a bug after a save's commit")
-        task.warn(f"the save is complete, but {consequence}: {error}")
+        progress.warn(f"the save is complete, but {consequence}: {error}")
 
 
 def _mention_repair(old: Checkpoint, new: Checkpoint) -> None:
     """The note that the open gave is still on the screen."""
     if old.problems and not new.problems:
-        task.notice(f"what was noted on opening does not apply to the saved {new.path}")
+        progress.notice(f"what was noted on opening does not apply to the saved {new.path}")
 
 
 def _leave_saved(client: Client, session: Session, file: str) -> None:
@@ -189,7 +189,7 @@ def save(
             stack.enter_context(neighbour.changing(client, _PATIENCE_SECONDS))
         written = _write(registry, session, request, target, job)
         if others:
-            task.notice(f"this save includes edits by {listed(others)}")
+            progress.notice(f"this save includes edits by {listed(others)}")
         if request.dry_run:
             return written, session
         saved, lossy = written.checkpoint, bool(job.lost)

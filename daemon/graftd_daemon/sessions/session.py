@@ -8,9 +8,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from graftd_daemon.compute.residency import Residency
-from graftd_daemon.core import history as histories
-from graftd_daemon.core import task
-from graftd_daemon.core.history import History, Record
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits import history as histories
+from graftd_daemon.core.edits.history import History, Record
 from graftd_daemon.formats import opening, parts, versions
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.sessions import replaying
@@ -120,7 +120,7 @@ class Session:
 
     def mention_mix(self) -> None:
         if warning := self.mix_warning:
-            task.warn(warning)
+            progress.warn(warning)
 
     def batch_of(self, client: Client) -> Batch | None:
         batch = self._batch
@@ -285,7 +285,7 @@ class Session:
             self._journal.restart(checkpoint, start.revision)
         if self.residency.blocks():
             self.residency.unload()
-            task.warn("tensors that were loaded came from the old file; `load` them again")
+            progress.warn("tensors that were loaded came from the old file; `load` them again")
         self.checkpoint, self.conflict = checkpoint, None
         self._become(history, start.since(old), client, [])
 
@@ -302,12 +302,12 @@ class Session:
         try:
             found = journal.recover()
         except ConflictError as error:
-            task.warn(str(error))
+            progress.warn(str(error))
             return
         if found is None:
             return
         if found.warning:
-            task.warn(found.warning)
+            progress.warn(found.warning)
         try:
             root = self.checkpoint.root
             self.history = replaying.recovered(
@@ -316,17 +316,19 @@ class Session:
         except CancelledError:
             raise
         except (Error, KeyError) as error:
-            task.warn(journal.set_aside(f"its edits no longer fit the file ({error})"))
+            progress.warn(journal.set_aside(f"its edits no longer fit the file ({error})"))
             return
         if not self.unsaved_count:
             self.history = History.starting_at(root, self.history.revision)
             journal.restart(self.checkpoint, self.history.revision)
             return
-        task.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
+        progress.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
         if not found.same_files:
             try:
                 self._rebase(None, self.checkpoint, _FILE, skip=False)
-                task.warn("the file has changed since they were made; they are now on the new one")
+                progress.warn(
+                    "the file has changed since they were made; they are now on the new one"
+                )
             except ConflictError as error:
                 self.conflict = str(error)
 

@@ -7,14 +7,14 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.changes import tensor_at
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.follow import conventions
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.edits.change import tensor_at
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensors import Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import Tensor
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.sessions.loans import Copies, Loan
 from graftd_daemon.storage import system
 from graftd_daemon.storage.output import Output
@@ -98,10 +98,10 @@ class Spool:
             raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}, as {reason}")
         if folder not in self._outputs:
             self._outputs[folder] = f"spool-{os.urandom(8).hex()}", Output(folder, 0o600)
-            task.current().begin("copying values to the journal")
+            progress.current().begin("copying values to the journal")
         name, output = self._outputs[folder]
         self._pending[value] = ["spool", name, output.position, value.nbytes]
-        task.current().total += value.nbytes
+        progress.current().total += value.nbytes
         output.copy(value, "an unsaved value")
         return self._pending[value]
 

@@ -8,7 +8,7 @@ import threading
 from typing import IO
 
 from graftd_daemon.compute.blocks import HostBlock
-from graftd_daemon.core.data import Data, inline
+from graftd_daemon.core.tensor.data import Data, inline
 from graftd_daemon.sessions import journal_folders
 from graftd_daemon.sessions.clients import Client
 from graftd_daemon.storage.sources import SourceFile

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.sessions.clients import Client
 from graftd_protocol.errors import ConflictError
 
@@ -62,7 +62,7 @@ class Turn:
         """Block until the client has the turn."""
         if self.try_take(client):
             return
-        job, woken, deadline = task.current(), threading.Event(), time.monotonic() + patience
+        job, woken, deadline = progress.current(), threading.Event(), time.monotonic() + patience
         ticket = self.queue(client, woken.set)
         try:
             while not ticket.granted:

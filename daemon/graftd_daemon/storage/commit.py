@@ -19,7 +19,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.storage import lock, output, system
 from graftd_daemon.storage.lock import Claim
 from graftd_daemon.storage.sources import stamp_at
@@ -180,7 +180,7 @@ class Commit:
         except (OSError, ConflictError) as error:
             if self._roll_back():
                 raise
-            task.warn(
+            progress.warn(
                 f"the save is committed, but its files are not all in place ({error}), so it does "
                 "not load yet; once that is fixed, opening it with graftd finishes the save"
             )
@@ -188,7 +188,7 @@ class Commit:
         try:
             self._conclude([])
         except (OSError, ConflictError) as error:
-            task.notice(f"the save is committed; the next open will tidy up after it ({error})")
+            progress.notice(f"the save is committed; the next open will tidy up after it ({error})")
 
     def resume(self) -> None:
         """Finish the commit of a daemon that died, around what other programs wrote since."""
@@ -209,13 +209,13 @@ class Commit:
                 return
             self._switch(theirs)
             kept = f", except for {listed(theirs)}, which changed since" if theirs else ""
-            task.notice(f"a save in {self._folder} was cut short, and is now finished{kept}")
+            progress.notice(f"a save in {self._folder} was cut short, and is now finished{kept}")
         self._conclude(theirs)
         output.remove(self._staging)
 
 
 def _notice_given_up(staging: str, theirs: list[str]) -> None:
-    task.warn(
+    progress.warn(
         f"a save was cut short, and another program has written {listed(theirs)} since, so it is "
         f"not finished; the files that it had not moved are in {staging}, which you can delete"
     )

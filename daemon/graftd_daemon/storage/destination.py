@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.storage import commit, lock, output, space, system
 from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.commit import Commit, Record
@@ -82,7 +82,7 @@ class LocalFolder(Destination):
         self._folder, self._contents = folder, contents
         self._is_new = not os.path.lexists(folder)
         self._home = os.path.dirname(folder) if self._is_new else folder
-        self._umask = task.current().umask
+        self._umask = progress.current().umask
         self._is_needed = False  # whether the next open must find the staging folder
         names = (*contents.files, *contents.superseded)
         self._before = {name: stamp_at(os.path.join(folder, name)) for name in names}
@@ -135,7 +135,7 @@ class LocalFolder(Destination):
             guard()
             self._require_unchanged()
             claim.renew()
-            task.current().uninterruptible()
+            progress.current().uninterruptible()
             if self._is_new:
                 if self._rename_folder():
                     return
@@ -235,4 +235,4 @@ def _sync_after_commit(folder: str) -> None:
     try:
         system.sync_folder(folder)
     except OSError as error:
-        task.warn(f"the save is committed, but a power cut could still undo it ({error})")
+        progress.warn(f"the save is committed, but a power cut could still undo it ({error})")

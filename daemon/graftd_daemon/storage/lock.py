@@ -11,7 +11,7 @@ import random
 import time
 from collections.abc import Iterator
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.storage import output
 from graftd_protocol.errors import ConflictError
 
@@ -84,5 +84,5 @@ def held(folder: str, staging: str | None = None) -> Iterator[Claim]:
                 f"another graftd is saving in {folder}, so nothing was changed; try again. If it "
                 f"died, its lock {os.path.basename(rival)} lapses in {_LEASE_SECONDS} seconds"
             )
-        task.current().advance()
+        progress.current().advance()
         time.sleep(random.uniform(0.002, 0.05))  # at random, since both may have backed off

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Iterable
 
-from graftd_daemon.core.data import CHUNK_BYTES, Data, stream
+from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, stream
 from graftd_daemon.storage import system
 
 _WRITEBACK_BYTES = 16 << 20

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from graftd_daemon.core.data import Checksum, Data
+from graftd_daemon.core.tensor.data import Checksum, Data
 from graftd_protocol.errors import FormatError, SourceChangedError, TruncatedError, from_os_error
 
 

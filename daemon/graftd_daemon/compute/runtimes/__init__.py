@@ -12,7 +12,7 @@ import tempfile
 import msgspec
 
 from graftd_daemon.compute.runtimes.messages import Reply, Trial
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_protocol.errors import Error, UsageError
 
 _NEEDS = {"graphdef": ("tensorflow", "tensorflow"), "onnx": ("onnxruntime", "onnx")}
@@ -31,7 +31,7 @@ def run(trial: Trial, folder: str) -> Reply:
         file.write(msgspec.msgpack.encode(trial))
     command = [sys.executable, "-P", "-m", __name__, request, answer]
     settings = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", "CUDA_VISIBLE_DEVICES": "-1"}
-    job = task.current()
+    job = progress.current()
     job.begin("running both graphs")
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(

@@ -9,9 +9,9 @@ from graftd_daemon.compute.blocks import place_on_device
 from graftd_daemon.compute.parallel import by_size
 from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.scanning import scan
-from graftd_daemon.core import task
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 
 _CHUNK_BYTES = 512 << 10
 _SPAN_BYTES = 64 << 20
@@ -69,7 +69,7 @@ def is_untouched(old: AnyTensor, new: AnyTensor) -> bool:
 
 def unequal(pairs: Sequence[Pair]) -> set[int]:
     """The numbers of the pairs that need arithmetic: all but those with identical bytes."""
-    job, local = task.current(), threading.local()
+    job, local = progress.current(), threading.local()
     found: set[int] = set()
     spans: list[tuple[int, Tensor, Tensor, int]] = []
     for number, (old, new) in enumerate(pairs):

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from graftd_daemon.core.data import Data
 from graftd_daemon.core.stored import Stored
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.storage.sources import SourceFile
 
 _LONGEST_LITERAL = 1024

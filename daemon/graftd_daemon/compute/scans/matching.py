@@ -5,13 +5,13 @@ from typing import NamedTuple, cast
 
 from graftd_daemon.compute.parallel import by_size
 from graftd_daemon.compute.scans.comparing import is_untouched, layout, unequal
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.fingerprints import sha256
-from graftd_daemon.core.follow import module_metadata
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree.fingerprint import sha256
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
+from graftd_daemon.models.torch import module_metadata
 from graftd_protocol.paths import Path
 
 Leaves = dict[Path, Node]
@@ -29,7 +29,7 @@ class Side(NamedTuple):
 
 
 def side_of(top: Node, with_hidden: bool) -> Side:
-    side, job = Side({}, {}), task.current()
+    side, job = Side({}, {}), progress.current()
 
     def visit(path: Path, node: Node, into: Leaves) -> None:
         is_directory = node.value is None or (
@@ -98,7 +98,7 @@ def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
     before, after = _tensors(old), _tensors(new)
     shared = set(map(layout, before.values())) & set(map(layout, after.values()))
     work = [(node, t) for node, t in (before | after).items() if t.parts and layout(t) in shared]
-    task.current().begin("looking for renames", sum(tensor.nbytes for _, tensor in work))
+    progress.current().begin("looking for renames", sum(tensor.nbytes for _, tensor in work))
 
     def digest(item: tuple[Node, AnyTensor]) -> tuple[Node, Hashable]:
         node, tensor = item

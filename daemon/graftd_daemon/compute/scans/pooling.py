@@ -10,9 +10,9 @@ import numpy as np
 from graftd_daemon.compute.parallel import in_parallel
 from graftd_daemon.compute.scans.arithmetic import real
 from graftd_daemon.compute.scans.widening import CHUNK_ELEMENTS, Scratch
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.tensors import Shape, Tensor
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import Shape, Tensor
 
 # How each way of pooling joins two values, and what it starts from.
 _JOINS: dict[str, tuple[np.ufunc, float]] = {
@@ -67,7 +67,7 @@ def pool(tensor: Tensor, rows: list[int], columns: list[int], how: str, peak: fl
     cells = Cells(np.full(shape, start), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
     down, across = np.array(rows), np.array(columns)
     scale = peak if peak and not 1e-100 < peak < 1e100 else 1.0  # keeps squares in range
-    data, job = readable(tensor), task.current()
+    data, job = readable(tensor), progress.current()
     lock, local = threading.Lock(), threading.local()
 
     def add(top: int, left: int, height: int, width: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from graftd_daemon.compute.scans.lineage import UntraceableError, recipe
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.storage.sources import SourceFile
 
 _WORTH_KEEPING_BYTES = 1024  # below this, computing again is as quick as looking up

@@ -21,10 +21,10 @@ from graftd_daemon.compute.scans.widening import (
     Scratch,
 )
 from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import Tensor
 
 _SPAN_ELEMENTS = 64 * CHUNK_ELEMENTS
 _DEVICE_ELEMENTS = 1 << 20  # its float64 temporaries share the device with the model
@@ -83,7 +83,7 @@ class _Scan:
         else:
             step, compute = CHUNK_ELEMENTS, self._on_host
         width = len(piece.jobs) * sum(dtypes.ITEM_SIZES[dtype] for dtype in types)
-        job, end, results = task.current(), piece.first + piece.size, []
+        job, end, results = progress.current(), piece.first + piece.size, []
         with np.errstate(all="ignore"):
             for first in range(piece.first, end, step):
                 count = min(step, end - first)
@@ -154,7 +154,7 @@ def scan_pieces(
     name: str, jobs: Sequence[Operands], merge: Merge, title: str, **params: Any
 ) -> list[tuple[Piece, list[Row]]]:
     """What one of `arithmetic.REDUCTIONS` gives for each piece. `merge` joins rows of one job."""
-    task.current().begin(title, sum(tensor.nbytes for operands in jobs for tensor in operands))
+    progress.current().begin(title, sum(tensor.nbytes for operands in jobs for tensor in operands))
     run, (spans, stacks) = _Scan(name, jobs, merge, params).run, _pieces(jobs)
     # Reading tiny tensors is all interpreter time, and threads would only fight over the GIL.
     results = in_parallel(run, spans) + [run(stack) for stack in stacks]

@@ -10,7 +10,7 @@ from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.remembering import Memory
 from graftd_daemon.compute.scans.scanning import scan, scan_pieces
 from graftd_daemon.compute.scans.widening import in_storage_order
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core.tensor.tensor import Tensor
 
 
 class Moments(NamedTuple):

@@ -10,10 +10,10 @@ from graftd_daemon.compute.parallel import by_size
 from graftd_daemon.compute.scans import lineage
 from graftd_daemon.compute.scans.arithmetic import real
 from graftd_daemon.compute.scans.widening import CHUNK_ELEMENTS, Scratch
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.data import Data, stream
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.data import Data, stream
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_protocol.errors import ChecksumError, FormatError
 
 _CHUNK_BYTES = 1 << 20
@@ -47,7 +47,7 @@ def _condition(data: Data, dtype: str | None, buffer: memoryview) -> Condition:
     try:
         for cover in covers:
             if cover is not data:
-                task.current().total += cover.nbytes
+                progress.current().total += cover.nbytes
                 for _ in stream(cover, "it", buffer):
                     pass
         for chunk in stream(data, "it", buffer):
@@ -75,13 +75,13 @@ def survey(stored: dict[Data, str | None]) -> dict[Data, Condition]:
             local.buffer = memoryview(bytearray(_CHUNK_BYTES))
         return _condition(data, stored[data], local.buffer)
 
-    task.current().begin("checking", sum(data.nbytes for data in stored))
+    progress.current().begin("checking", sum(data.nbytes for data in stored))
     return dict(zip(stored, by_size(inspect, list(stored), lambda data: data.nbytes), strict=True))
 
 
 def first_indices(tensors: Sequence[tuple[Tensor, str]]) -> list[list[int]]:
     """In each tensor, the index of the first "nan" or "inf", in row-major order."""
-    scratch, job = Scratch(), task.current()
+    scratch, job = Scratch(), progress.current()
 
     def first(tensor: Tensor, what: str) -> list[int]:
         data, test = readable(tensor), np.isnan if what == "nan" else np.isinf

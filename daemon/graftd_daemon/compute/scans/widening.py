@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from graftd_daemon.compute.decoding import decoded, dequantized
 from graftd_daemon.compute.scans.arithmetic import Operand
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Data, Elementwise
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
+from graftd_daemon.core.tensor.data import Data, Elementwise
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, dense
+from graftd_daemon.encodings.decode import decoded, dequantized
 
 # With its float32 and float64 copies, a chunk of this many elements stays in a core's cache.
 CHUNK_ELEMENTS = 1 << 17

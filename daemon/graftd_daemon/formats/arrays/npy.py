@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import dtypes, task, tree
-from graftd_daemon.core.contents import readable
-from graftd_daemon.core.data import Checksum, Data, inline, stream, swapped, verify
-from graftd_daemon.core.geometry import box_of
+from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.limits import MAX_HEADER_BYTES, MAX_RANK
-from graftd_daemon.core.rewriting import map_tensors
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import (
+from graftd_daemon.core.tensor.data import Checksum, Data, inline, stream, swapped, verify
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.geometry import box_of
+from graftd_daemon.core.tensor.tensor import (
     PLAIN,
     AnyTensor,
     Encoded,
@@ -25,7 +24,8 @@ from graftd_daemon.core.tensors import (
     contiguous_strides,
     dense,
 )
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.core.values import Container, Symbol
 from graftd_daemon.formats import archive, plain_pickle
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
@@ -246,7 +246,7 @@ def plan(job: Job) -> PlannedFile:
     elif isinstance(details, Pickled) and not job.origin:
         made = object_stream(job, details)
     else:
-        task.warn("this is not one array, so np.load needs allow_pickle=True; .npz does not")
+        progress.warn("this is not one array, so np.load needs allow_pickle=True; .npz does not")
         made = object_stream(job, Pickled())
     return PlannedFile(made.nbytes, lambda output: output.write_chunks(made.chunks))
 

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import NamedTuple
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.building import Entry, build, leaf, nested
-from graftd_daemon.core.data import stream
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.data import stream
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import Entry, build, leaf, nested
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Value, new_dict
 from graftd_daemon.formats import archive, flattening, repeats
 from graftd_daemon.formats.arrays import npy
@@ -32,7 +33,7 @@ def read(candidate: Candidate) -> Checkpoint:
     entries: list[Entry] = []
     others: dict[object, npy.Pickled | None] = {}
     for name, data in members.items():
-        task.current().advance()
+        progress.current().advance()
         if name.endswith(".npy"):
             try:
                 node, pickled = npy.read_array(data)
@@ -85,7 +86,7 @@ def plan(job: Job) -> PlannedFile:
     flattening.notice_dropped_annotations(job.root)
     repeats.warn_of_loss(job)
     if source.was_compressed:
-        task.notice("the arrays are written uncompressed, as np.savez does")
+        progress.notice("the arrays are written uncompressed, as np.savez does")
 
     def write(output: Output) -> None:
         writer = archive.Writer(output)

@@ -6,12 +6,12 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Checksum, Data, Elementwise, verify
-from graftd_daemon.core.geometry import Box
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensors import Shape, Tensor, contiguous_strides
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Checksum, Data, Elementwise, verify
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.geometry import Box
+from graftd_daemon.core.tensor.tensor import Shape, Tensor, contiguous_strides
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive, torch_zip
 from graftd_daemon.formats.dcp.index import Item
 from graftd_protocol.errors import ChecksumError, FormatError

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.data import Data
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_RANK
-from graftd_daemon.core.tensors import Shape
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats import signatures
 from graftd_daemon.formats.pickles import opcodes

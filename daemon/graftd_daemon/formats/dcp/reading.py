@@ -4,12 +4,12 @@ import os
 from math import prod
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.building import build, nested, sequence
+from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.limits import MAX_NODES
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import PLAIN, Traits, dense
-from graftd_daemon.core.tree import Node, Slot
+from graftd_daemon.core.tensor.tensor import PLAIN, Traits, dense
+from graftd_daemon.core.tree.build import build, nested, sequence
+from graftd_daemon.core.tree.node import Node, Slot
 from graftd_daemon.core.values import Container, Scalar, Value, new_dict
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint, inside
 from graftd_daemon.formats.dcp import index
@@ -59,7 +59,7 @@ def _open_files(near: Candidate, folder: str, items: list[Item]) -> dict[str, So
 
 
 def _node(item: Item, layout: Layout) -> Node:
-    task.current().advance()
+    progress.current().advance()
     chunks = tuple(
         DcpChunk(offsets, sizes, layout.files[place.file].extent(place.start, place.nbytes), [])
         for offsets, sizes, place in item.pieces
@@ -108,7 +108,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
     def portable(job: Job) -> Node:
         if extras.foreign and not job.origin:
-            task.notice(f"this format does not keep {listed(extras.foreign)} of {index.NAME}")
+            progress.notice(f"this format does not keep {listed(extras.foreign)} of {index.NAME}")
         return job.root
 
     sources = entry, *layout.files.values()

@@ -12,11 +12,12 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import verify
-from graftd_daemon.core.tensors import Encoded, Shape, Tensor, dense
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.data import verify
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import Encoded, Shape, Tensor, dense
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flattening, side_files, simplifying, torch_zip
 from graftd_daemon.formats.dcp import index
@@ -71,7 +72,7 @@ def _flatten(
         here = (*above, key if container.is_sequence and above and type(key) is int else str(key))
         if _has_items(child) and mark(child.value) not in old.values:
             if not child.children:
-                task.notice("this format does not keep empty dicts")
+                progress.notice("this format does not keep empty dicts")
             yield from _flatten(job, old, child, at, here)
         elif isinstance(child.value, Encoded) and child.value not in old.values:
             job.lose(at, f"{child.value.encoding} tensor")
@@ -186,10 +187,12 @@ def _with_extras(old: Layout, items: list[Item]) -> list[Item]:
     }
     for field in old.extras.foreign:
         if stale := [name for name in old.extras.keys_of(field) if name in changed]:
-            task.warn(f"{field} in {index.NAME} is kept, and describes {listed(stale)} as it was")
+            progress.warn(
+                f"{field} in {index.NAME} is kept, and describes {listed(stale)} as it was"
+            )
     unkept = {field for name in changed for field, _ in before[name].extras} | old.extras.unkept
     if unkept:
-        task.warn(f"fields of {index.NAME} that cannot be kept: {listed(sorted(unkept))}")
+        progress.warn(f"fields of {index.NAME} that cannot be kept: {listed(sorted(unkept))}")
     return [
         item._replace(extras=before[item.name].extras)
         if item.name in before and item.name not in changed
@@ -201,7 +204,7 @@ def _with_extras(old: Layout, items: list[Item]) -> list[Item]:
 def _companions(job: Job, old: Layout) -> dict[str, PlannedFile]:
     """The folder's other files, such as the `common.pt` that Megatron cannot load without."""
     if urls.is_url(old.folder):
-        task.warn("only the index and its chunks are copied from a server, and no other files")
+        progress.warn("only the index and its chunks are copied from a server, and no other files")
         return {}
     return side_files.copies(
         old.folder,

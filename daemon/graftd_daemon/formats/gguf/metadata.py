@@ -5,14 +5,16 @@ import struct
 from msgspec.structs import replace
 from zlib_ng import zlib_ng
 
-from graftd_daemon.core import keys, literals, task, tree
-from graftd_daemon.core.building import build, nested, sequence
-from graftd_daemon.core.children import updated
-from graftd_daemon.core.data import Data, inline, join, stream
-from graftd_daemon.core.display import brief
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
+from graftd_daemon.core.edits import literals
 from graftd_daemon.core.stored import Stored, fresh
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor.data import Data, inline, join, stream
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import build, nested, sequence
+from graftd_daemon.core.tree.children import updated
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container, NumpyScalar, Scalar, Value, new_dict
 from graftd_daemon.formats import safetensors
 from graftd_daemon.formats.cursor import Cursor
@@ -213,7 +215,7 @@ def packed(entries: dict[str, Node], types: Types) -> Data:
         pieces.append(inline(packed_text(key) + struct.pack("<I", _TYPES.index(kind))))
         pieces += _packed(key, node, kind, item_kind)
     if guessed:
-        task.notice(f"new keys take their values' types, so this stores {listed(guessed, 20)}")
+        progress.notice(f"new keys take their values' types, so this stores {listed(guessed, 20)}")
     return join(pieces)
 
 
@@ -233,7 +235,7 @@ def as_strings(job: Job) -> Node:
         elif isinstance(node.value, NumpyScalar):
             texts[key] = node.value.describe()
     if arrays := [key for key in entries if key not in texts]:
-        task.warn(f"only GGUF keeps the arrays in its metadata: {listed(arrays)}")
+        progress.warn(f"only GGUF keeps the arrays in its metadata: {listed(arrays)}")
     if not entries:
         return job.root
     _, value, children, _ = safetensors.metadata_entry({"format": "pt"} | texts)

@@ -4,16 +4,17 @@ import struct
 from math import prod
 from typing import NamedTuple
 
-from graftd_daemon.core import ggml, task
-from graftd_daemon.core.building import build, leaf, nested
-from graftd_daemon.core.contents import stream_tensor
-from graftd_daemon.core.data import Data
+from graftd_daemon.core import progress
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.limits import MAX_NODES, MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, dense
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.elements import stream_tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, dense
+from graftd_daemon.core.tree.build import build, leaf, nested
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Scalar, new_dict
+from graftd_daemon.encodings import ggml
 from graftd_daemon.formats import flattening
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.cursor import Cursor
@@ -89,7 +90,7 @@ def read(candidate: Candidate) -> Checkpoint:
         for name, (shape, code, offset) in described.items()
     ]
     if (parts := metadata.integer(dict(table.children), "split.count") or 1) > 1:
-        task.notice(f"this model is split over {parts} files, and each opens on its own")
+        progress.notice(f"this model is split over {parts} files, and each opens on its own")
     root = build(new_dict(), [*entries, nested(metadata.NAME, table, ANNOTATION)])
     details = _Details(types, frozenset(described))
     sources = (candidate.file,)
@@ -110,12 +111,14 @@ def _notice_limits(table: list[Named], entries: dict[str, Node]) -> None:
         or len(entry.tensor.shape) > _MOST_AXES
     ]
     if refused:
-        task.warn(
+        progress.warn(
             f"llama.cpp takes names of at most {_LONGEST_NAME} bytes and at most {_MOST_AXES} "
             f"axes, so it will refuse {listed(refused)}"
         )
     if "general.architecture" not in entries and "split.no" not in entries:
-        task.warn("without general.architecture in its metadata, llama.cpp cannot run this file")
+        progress.warn(
+            "without general.architecture in its metadata, llama.cpp cannot run this file"
+        )
 
 
 def plan(job: Job) -> PlannedFile:
@@ -127,7 +130,7 @@ def plan(job: Job) -> PlannedFile:
     total = metadata.integer(entries, _SPLIT_COUNT)
     if source and total is not None and len(table) != len(source.names):
         entries[_SPLIT_COUNT] = Node(Scalar(total + len(table) - len(source.names)))
-        task.warn(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
+        progress.warn(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
     pairs, alignment = (
         metadata.packed(entries, source.types if source else {}),
         _alignment(entries, Error),

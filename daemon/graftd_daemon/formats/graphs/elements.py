@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from graftd_daemon.core import strings
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Data, Repeated, inline, join, verify
-from graftd_daemon.core.graph.model import Fields
 from graftd_daemon.core.limits import MAX_RANK
-from graftd_daemon.core.tensors import AnyTensor, Shape
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data, Repeated, inline, join, verify
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.graphs import wire
+from graftd_daemon.graph.model import Fields
 from graftd_protocol.errors import FormatError
 
 _RUN_BYTES = 64 << 10

@@ -6,15 +6,15 @@ import time
 
 import google_crc32c
 
-from graftd_daemon.core.graph.model import Fields
-from graftd_daemon.core.graph.view import Graph, Vertex
-from graftd_daemon.core.strings import masked
+from graftd_daemon.core.tensor.strings import masked
 from graftd_daemon.formats import writing
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.graphdef import attributes
 from graftd_daemon.formats.graphs.graphdef import writing as graphdef
 from graftd_daemon.formats.graphs.graphdef.reading import NODE
 from graftd_daemon.formats.planning import PlannedFile
+from graftd_daemon.graph.model import Fields
+from graftd_daemon.graph.view import Graph, Vertex
 from graftd_protocol.errors import from_os_error
 from graftd_protocol.paths import printable
 

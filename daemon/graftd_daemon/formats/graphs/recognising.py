@@ -2,7 +2,7 @@
 
 import re
 
-from graftd_daemon.core.strings import read_varint
+from graftd_daemon.core.tensor.strings import read_varint
 from graftd_daemon.formats.checkpoint import Candidate
 from graftd_protocol.errors import FormatError
 

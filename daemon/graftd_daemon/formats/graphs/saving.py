@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.building import build, leaf
-from graftd_daemon.core.graph import checking
-from graftd_daemon.core.graph.model import Operation, operation_of
-from graftd_daemon.core.graph.view import Graph, dialect_of, graph_of
-from graftd_daemon.core.tensors import PLAIN, AnyTensor
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import PLAIN, AnyTensor
+from graftd_daemon.core.tree.build import build, leaf
 from graftd_daemon.core.values import new_dict
 from graftd_daemon.formats.planning import Job
+from graftd_daemon.graph import validity
+from graftd_daemon.graph.model import Operation, operation_of
+from graftd_daemon.graph.view import Graph, dialect_of, graph_of
 from graftd_protocol.errors import ExistsError, UsageError
 from graftd_protocol.units import counted
 
@@ -38,8 +38,8 @@ def graph_to_write(job: Job, format: str) -> Graph:
             "the graph's operations need their constants' dtypes; `cast` stores constants in "
             "another dtype and converts them back"
         )
-    for problem in checking.problems(graph):
-        task.warn(problem)
+    for problem in validity.problems(graph):
+        progress.warn(problem)
     return graph
 
 
@@ -57,7 +57,9 @@ def keep_weights(job: Job) -> None:
         table[key] = replace(tensor, traits=PLAIN)
     dropped = [(at, n.value) for at, n in tree.walk(job.root) if isinstance(n.value, Operation)]
     if dropped and job.exporting and table:
-        task.notice(f"only constants are exported, without {counted(len(dropped), 'operation')}")
+        progress.notice(
+            f"only constants are exported, without {counted(len(dropped), 'operation')}"
+        )
     else:
         for path, operation in dropped:
             job.lose(path, f"{operation.op} operation")

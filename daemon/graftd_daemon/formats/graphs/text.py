@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import inline
+from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensor.data import inline
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.graphs import saving, wire
 from graftd_daemon.formats.graphs.graphdef import reading, writing
@@ -27,7 +27,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
     if candidate.file.size > MAX_HEADER_BYTES:
         raise FormatError(_too_long())
-    graph, job = _empty_graph(), task.current()
+    graph, job = _empty_graph(), progress.current()
     job.begin("reading text", candidate.file.size)
     lines = candidate.file.extent().read().removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n")
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data, Inline, inline
-from graftd_daemon.core.graph.model import Fields
+from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_NODES
-from graftd_daemon.core.strings import read_varint, varint
+from graftd_daemon.core.tensor.data import Data, Inline, inline
+from graftd_daemon.core.tensor.strings import read_varint, varint
 from graftd_daemon.formats.planning import PlannedFile
+from graftd_daemon.graph.model import Fields
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import FormatError
@@ -78,7 +78,7 @@ def _parse_data(data: Data, is_file: bool) -> Fields:
     fields: list[Field] = []
     start = at = 0
     while start + at < data.nbytes:
-        task.current().advance()
+        progress.current().advance()
         if len(fields) > MAX_NODES:
             raise FormatError(f"it has more than {MAX_NODES:,} records")
         start, at = start + at, 0

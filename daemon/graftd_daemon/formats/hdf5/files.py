@@ -1,6 +1,6 @@
 """An HDF5 file, which may hold a Keras 2 model or the weights of any Keras model."""
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hdf5 import keras2, keras3, outline, reading, writing
 from graftd_daemon.formats.planning import Job, PlannedFile
@@ -17,7 +17,7 @@ def plan(job: Job) -> PlannedFile:
     keras2.settle(root)
     keras3.settle(root, None)
     if job.source.format == "keras":
-        task.warn("this format keeps the weights, and not the model's config or assets")
+        progress.warn("this format keeps the weights, and not the model's config or assets")
     planner = writing.Planner(job, root)
 
     def write(output: Output) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.changes import Change, Move, Remove
-from graftd_daemon.core.children import updated
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.follow import conventions
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.edits.change import Change, Move, Remove
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tree.children import updated
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flattening
 from graftd_daemon.formats.hdf5 import records
@@ -40,7 +40,7 @@ class Hdf5File(conventions.Conventions, frozen=True):
         if isinstance(change, Move) and change.values_only:
             yield AnnotationsMoved(tuple(_homes(before, dict(change.pairs)).items()))
         elif isinstance(change, Remove) and (slots := _orphaned_slots(before, after)):
-            task.notice(f"this also removes {counted(len(slots), 'slot')} from /{_OPTIMIZER}")
+            progress.notice(f"this also removes {counted(len(slots), 'slot')} from /{_OPTIMIZER}")
             yield Remove(slots)
 
 
@@ -49,7 +49,7 @@ def _bare(node: Node) -> Node | None:
     for name, child in node.children.items():
         if child.slot.role == "annotation":
             if child.children:
-                task.warn("this format does not keep HDF5's attributes or Keras's config")
+                progress.warn("this format does not keep HDF5's attributes or Keras's config")
         elif kept := _bare(child):
             children[name] = kept
     return replace(node, children=children) if children or node.value is not None else None

@@ -3,8 +3,8 @@
 import json
 from itertools import count, takewhile
 
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.formats.hdf5 import keras_config, succession
 from graftd_daemon.formats.hdf5.keras_config import Json
 from graftd_daemon.formats.hdf5.outline import Member
@@ -43,7 +43,7 @@ def _settle_weights(group: Member) -> None:
     weights = {name: members[at] for name, at in paths.items()}
     for member in weights.values():
         if isinstance(member.value, AnyTensor) and member.value.dtype in _UNREADABLE:
-            task.warn(
+            progress.warn(
                 f"Keras cannot load {member.value.dtype} weights from an .h5 file; float16 works"
             )
     by_leaf = {name.rpartition("/")[2]: name for name in old}
@@ -69,7 +69,7 @@ def _settle_weights(group: Member) -> None:
         and (name in was_listed or succession.former_name(group, member) != name)
     ]
     if new:
-        task.warn(f"Keras takes a layer's weights in order, and these come last: {listed(new)}")
+        progress.warn(f"Keras takes a layer's weights in order, and these come last: {listed(new)}")
     _set_list(group, _WEIGHTS, [kept[name] for name in old if name in kept] + new)
 
 
@@ -99,7 +99,7 @@ def _refit(layer: Member, config: Json, count: int, scope: str = "") -> None:
     weights = [weight for name in names if (weight := layer.find(tuple(name.split("/"))))]
     if (shapes := succession.changed_shapes(layer, weights, count)) is not None:
         keras_config.refit(config, shapes)
-        task.warn("if Keras finds that the optimizer's state no longer fits, it starts afresh")
+        progress.warn("if Keras finds that the optimizer's state no longer fits, it starts afresh")
 
 
 def _parsed(root: Member, attribute: str) -> Json:
@@ -160,7 +160,7 @@ def _settle_layers(root: Member, holder: Member, old: list[str]) -> None:
     for attribute, config in configs.items():
         if config != _parsed(root, attribute):
             root.attributes[attribute] = json.dumps(config)
-            task.notice(f"{attribute} follows the edits")
+            progress.notice(f"{attribute} follows the edits")
 
 
 def settle(root: Member) -> None:

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from graftd_daemon.core import task, tree
+from graftd_daemon.core import progress, tree
 from graftd_daemon.formats.hdf5 import keras_config, succession
 from graftd_daemon.formats.hdf5.keras_config import Json
 from graftd_daemon.formats.hdf5.outline import Member
@@ -119,7 +119,7 @@ class _Settler:
             missing |= {f"{_VARIABLES}/{number}" for number in numbers}
         if missing:
             names = listed(["/".join((*path, name)) for name in sorted(missing)])
-            task.warn(f"Keras looks for {names} by that name, and may not load this without it")
+            progress.warn(f"Keras looks for {names} by that name, and may not load this without it")
         if variables and variables.known and path[:1] != ("optimizer",):
             weights = [variables.members[n] for n in sorted(variables.members, key=tree.natural)]
             shapes = succession.changed_shapes(variables, weights, len(variables.known.members))
@@ -135,11 +135,11 @@ class _Settler:
 
     def report(self) -> None:
         if self._stored_as:
-            task.notice(
+            progress.notice(
                 f"Keras finds a layer by its class, so this stores {listed(self._stored_as)}"
             )
         if self._has_optimizer and self._has_new_shapes:
-            task.warn(
+            progress.warn(
                 "the optimizer's state goes by position, and is as it was; "
                 "if the weights no longer match it, `rm /optimizer`"
             )

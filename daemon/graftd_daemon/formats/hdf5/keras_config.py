@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from graftd_daemon.core import task
-from graftd_daemon.core.tensors import Shape
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats.hdf5.succession import Layers
 from graftd_protocol.errors import Error, UsageError
 
@@ -148,7 +148,9 @@ def follow(model: Json, change: Layers, training: Json = None) -> None:
             _set_name(twin, f"/{name}")  # a name that no layer has, until the renames are made
             layers.insert(layers.index(by_name[source]) + 1, twin)
         else:
-            task.warn(f"the model's config has no layer {name}; load it into a model of your own")
+            progress.warn(
+                f"the model's config has no layer {name}; load it into a model of your own"
+            )
     if gone := [by_name[name] for name in change.removed if name in by_name]:
         (_drop if is_sequential(model) else _bypass)(model, gone, training)
     names = change.renamed | {f"/{name}": name for name in change.added}
@@ -170,6 +172,8 @@ def refit(layer: Json, shapes: list[Shape]) -> None:
     elif kind == "Embedding" and len(shapes) == 1 and len(shapes[0]) == 2:
         settings.update(input_dim=shapes[0][0], output_dim=shapes[0][1])
     elif kind not in ("BatchNormalization", "LayerNormalization") or not shapes:
-        task.warn(f"the config of {name_of(layer)} is as it was, and may not fit its new weights")
+        progress.warn(
+            f"the config of {name_of(layer)} is as it was, and may not fit its new weights"
+        )
         return
     layer.pop("build_config", None)  # the shape of its old input

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import keys
-from graftd_daemon.core.building import from_python
-from graftd_daemon.core.data import Checksum, Data, inline, stream
-from graftd_daemon.core.follow import conventions
+from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.stored import Stored, fresh
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor.data import Checksum, Data, inline, stream
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import from_python
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import archive, repeats
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint

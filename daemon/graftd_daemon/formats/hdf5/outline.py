@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from graftd_daemon.core import dtypes, keys, strings, task, tree
-from graftd_daemon.core.data import inline
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor, dense
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import inline
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, dense
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, NumpyScalar, Python2String, Scalar, Value
 from graftd_daemon.formats.hdf5 import records
 from graftd_daemon.formats.hdf5.records import (
@@ -129,11 +131,11 @@ def _member(job: Job, path: Path, node: Node) -> Member | None:
             if isinstance(value, Container) or not node.is_directory:
                 return None
         elif not isinstance(value, Tensor | Encoded):
-            task.notice("numbers and strings are stored as datasets of one element")
+            progress.notice("numbers and strings are stored as datasets of one element")
         elif member.value.device != "cpu" and member.value.parts:
-            task.notice("this format does not keep device tags")
+            progress.notice("this format does not keep device tags")
     elif isinstance(value, Container) and (value.is_sequence or value.type_name):
-        task.notice("this format does not keep container classes: each is a group")
+        progress.notice("this format does not keep container classes: each is a group")
     ranks, found = [], []
     for name, child in node.children.items():
         if records.is_attributes(child) and isinstance(child.value, Container):
@@ -157,14 +159,14 @@ def _member(job: Job, path: Path, node: Node) -> Member | None:
 def _note_hidden(job: Job, path: Path, node: Node, parent: Node) -> None:
     if node.slot.role == "annotation":
         if not path[-1].endswith(".json") and set(node.children) - {"format"}:
-            task.warn(f"this format does not keep {path[-1]}")
+            progress.warn(f"this format does not keep {path[-1]}")
         return
     stored = {tensor.tie for _, tensor in tree.tensors(parent)} if node.children else set()
     for at, tensor in tree.tensors(node, path, hidden=True):
         if tensor.tie not in stored:
             job.lose(at, "tensor in a hidden attribute")
     if path[-1] == "_metadata":
-        task.notice("this format does not keep _metadata")
+        progress.notice("this format does not keep _metadata")
 
 
 def _add(job: Job, group: Member, name: str, member: Member) -> None:
@@ -183,7 +185,9 @@ def _add(job: Job, group: Member, name: str, member: Member) -> None:
     group.members[name] = member
     if member.value is not None and member.members:
         slots, member.members = member.members, {}
-        task.notice("a dataset has no members, so a name such as kernel/Adam becomes kernel.Adam")
+        progress.notice(
+            "a dataset has no members, so a name such as kernel/Adam becomes kernel.Adam"
+        )
         for slot, below in slots.items():
             _add(job, group, f"{name}.{slot}", below)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.formats.hdf5 import descriptions
 from graftd_daemon.storage.sources import Extent
 from graftd_protocol.errors import Error, FormatError
@@ -45,7 +45,7 @@ class Library:
         try:
             descriptions.send(self._socket, [name, arguments], files)
             while not self._replies.poll(100):
-                task.current().advance()
+                progress.current().advance()
             body, _ = descriptions.receive(self._socket)
         except BaseException as error:
             self.stop()

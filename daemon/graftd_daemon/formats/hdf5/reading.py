@@ -10,13 +10,14 @@ from math import prod
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import dtypes, strings, task
-from graftd_daemon.core.building import build, from_python, nested
-from graftd_daemon.core.data import Data, inline, join, swapped
+from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_NODES
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Traits, dense
-from graftd_daemon.core.tree import ANNOTATION, NO_CHILDREN, Node
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data, inline, join, swapped
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Traits, dense
+from graftd_daemon.core.tree.build import build, from_python, nested
+from graftd_daemon.core.tree.node import ANNOTATION, NO_CHILDREN, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats.hdf5 import process, records
 from graftd_daemon.formats.hdf5.descriptions import Attribute, Hdf5Type, Link, Object, Survey
@@ -129,7 +130,7 @@ class _Lifter:
         children: dict[str, Node] = {}
         attributes = found.attributes
         if found.links is not None:
-            task.current().advance()
+            progress.current().advance()
             self._enclosing.add(address)
             for link in found.links:
                 name = text_of(link.name)

@@ -11,10 +11,10 @@ Each object remembers its origin, so a save can tell what became of it whatever 
 
 from collections.abc import Mapping
 
-from graftd_daemon.core.data import Elementwise
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensors import AnyTensor, Shape
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.data import Elementwise
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats.hdf5 import process
 from graftd_daemon.formats.hdf5.descriptions import Hdf5Storage, Hdf5Type

@@ -1,6 +1,6 @@
 """How these formats are recognised. Every open imports this, so it must stay light."""
 
-from graftd_daemon.core.data import Data
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.formats import archive, signatures
 from graftd_daemon.formats.checkpoint import Candidate
 from graftd_daemon.formats.format import Format

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import dtypes, strings, task
-from graftd_daemon.core.contents import contents, gathered, readable, stream_tensor
-from graftd_daemon.core.data import CHUNK_BYTES, stream, swapped, verify
-from graftd_daemon.core.geometry import Box, covered
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, contiguous_strides
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import CHUNK_BYTES, stream, swapped, verify
+from graftd_daemon.core.tensor.elements import contents, gathered, readable, stream_tensor
+from graftd_daemon.core.tensor.geometry import Box, covered
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, contiguous_strides
 from graftd_daemon.formats.hdf5 import records
 from graftd_daemon.formats.hdf5.descriptions import UNLIMITED, Hdf5Storage, Hdf5Type
 from graftd_daemon.formats.hdf5.process import Library
@@ -58,7 +59,7 @@ def _adapted(layout: Hdf5Layout, tensor: AnyTensor, label: str) -> Hdf5Storage:
     old, shape = layout.storage, tensor.shape
     filters = tuple(found for found in old.filters if found[0] in _LOSSLESS)
     if filters != old.filters:
-        task.notice(f"{label} is stored without its filter that could round the new values")
+        progress.notice(f"{label} is stored without its filter that could round the new values")
     if (layout.shape, layout.type.dtype) == (shape, tensor.dtype):
         return replace(old, filters=filters, external=(), virtual=None)
     if not old.chunks or not shape:
@@ -115,7 +116,7 @@ def _encode_strings(library: Library, path: bytes, tensor: Encoded, label: str) 
             if records.layout_of(tensor) is None and any(b"\0" in item for item in batch):
                 raise Error(f"HDF5 cannot hold the zero bytes in the strings of {label}; `rm` it")
             library.call("write", path, [a.start for a in axes], list(map(len, axes)), batch)
-    task.current().advance(tensor.nbytes)
+    progress.current().advance(tensor.nbytes)
 
 
 def _encode_tiles(library: Library, path: bytes, dataset: Dataset) -> None:
@@ -128,7 +129,7 @@ def _encode_tiles(library: Library, path: bytes, dataset: Dataset) -> None:
         offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
         values = gathered(data, size, Box(offset, sizes, strides)).read()
         library.call("write", path, starts, sizes, values)
-        task.current().advance(len(values))
+        progress.current().advance(len(values))
 
 
 def hand_over(library: Library, path: bytes, dataset: Dataset) -> None:
@@ -137,7 +138,7 @@ def hand_over(library: Library, path: bytes, dataset: Dataset) -> None:
     verify(data, dataset.label)
     if dataset.way == "copy" and isinstance(data, Hdf5Values):
         library.about(data.source, "copy", data.path, path)
-        task.current().advance(tensor.nbytes)
+        progress.current().advance(tensor.nbytes)
     elif isinstance(tensor, Encoded) and tensor.encoding == strings.STRING:
         _encode_strings(library, path, tensor, dataset.label)
     elif isinstance(tensor, Encoded) and tensor.encoding == records.ITEMS:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from graftd_daemon.core.tensors import AnyTensor, Shape
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.hdf5 import records
 from graftd_daemon.formats.hdf5.outline import Member
 

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 
-from graftd_daemon.core import dtypes, task
-from graftd_daemon.core.data import inline, stream
-from graftd_daemon.core.follow import conventions
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor.data import inline, stream
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.formats.hdf5 import process, records, storing
 from graftd_daemon.formats.hdf5.descriptions import Attribute, Creation
 from graftd_daemon.formats.hdf5.following import Hdf5File
@@ -100,7 +100,7 @@ class Planner:
             self._create(path, member)
 
     def _notice(self, member: Member, text: str) -> None:
-        task.notice(f"{self._job.spell(member.path)} {text}")
+        progress.notice(f"{self._job.spell(member.path)} {text}")
 
     def _create(self, path: Path, member: Member) -> None:
         value, origin = member.value, member.origin
@@ -166,7 +166,7 @@ class Planner:
                     if dataset.way in ("copy", "encode"):
                         storing.hand_over(library, self._creations[number].path, dataset)
                 if dangling := library.call("finish"):
-                    task.warn(
+                    progress.warn(
                         f"what {counted(dangling, 'reference')} led to is gone, so each is null"
                     )
             except FormatError as error:
@@ -195,5 +195,5 @@ class Planner:
                     position = offset + dataset.tensor.nbytes
                 yield from stream(skeleton.extent(position), "", buffer)
 
-            task.current().total += skeleton.size - sum(d.tensor.nbytes for d in holes.values())
+            progress.current().total += skeleton.size - sum(d.tensor.nbytes for d in holes.values())
             yield skeleton.size, chunks()

@@ -5,15 +5,16 @@ import os
 import re
 from typing import Any
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.editing import Edit
-from graftd_daemon.core.follow.anatomy import CONFIG
-from graftd_daemon.core.follow.config import updates
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.edit import Edit
+from graftd_daemon.core.tree import keys
 from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, read_index, read_json
 from graftd_daemon.formats.planning import Job, PlannedFile
 from graftd_daemon.formats.remote import RemoteCandidate
+from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.hf.config import updates
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
@@ -81,7 +82,7 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
         stale := updates(config, edit.trail, edit.root)
     ):
         names = listed([path[-1] for path in stale])
-        task.warn(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
+        progress.warn(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
 
 
 def notice_stale_optimizer(job: Job, folder: str) -> None:
@@ -93,7 +94,7 @@ def notice_stale_optimizer(job: Job, folder: str) -> None:
             for root in (job.source.root, job.root)
         )
         if old != new:
-            task.warn(f"{listed(names)} is as it was, and may not fit the edited weights")
+            progress.warn(f"{listed(names)} is as it was, and may not fit the edited weights")
 
 
 def config_of(job: Job) -> dict[str, Any] | None:

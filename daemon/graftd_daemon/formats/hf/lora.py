@@ -7,9 +7,9 @@ from math import sqrt
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import patterns, tree
-from graftd_daemon.core.deriving import require_dense
-from graftd_daemon.core.keys import dotted
-from graftd_daemon.core.tensors import Tensor
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tensor.tensor import Tensor
+from graftd_daemon.core.tree.keys import dotted
 from graftd_daemon.formats import remote
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.hf.reading import Folder, read_json

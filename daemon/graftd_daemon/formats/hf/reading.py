@@ -4,17 +4,18 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import keys, tree
-from graftd_daemon.core.building import Entry, build, from_python, leaf, nested
-from graftd_daemon.core.follow import module_metadata
-from graftd_daemon.core.follow.anatomy import CONFIG
+from graftd_daemon.core import tree
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import Entry, build, from_python, leaf, nested
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import safetensors, signatures, torch_legacy, torch_zip
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint, inside
 from graftd_daemon.formats.remote import RemoteCandidate
+from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 from graftd_protocol.units import counted, listed

@@ -5,13 +5,11 @@ import json
 import os
 import re
 
-from graftd_daemon.core import task
-from graftd_daemon.core.building import build, leaf, nested
-from graftd_daemon.core.display import brief
-from graftd_daemon.core.follow import module_metadata
-from graftd_daemon.core.follow.anatomy import CONFIG, HEADS
+from graftd_daemon.core import progress
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.build import build, leaf, nested
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import flattening, safetensors, signatures, torch_legacy, torch_zip
 from graftd_daemon.formats.flattening import Named
@@ -19,6 +17,8 @@ from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, Shard
 from graftd_daemon.formats.pickles.tensor_dumping import can_dump
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
+from graftd_daemon.models.anatomy import CONFIG, HEADS
+from graftd_daemon.models.torch import module_metadata
 from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
@@ -34,7 +34,7 @@ def _without_tied_heads(table: list[Named]) -> list[Named]:
         names = [entry.key for entry in group if _HEAD.search(entry.key)]
         heads += names if len(names) < len(group) else []
     if heads:
-        task.notice(f"the config ties {listed(heads)} to the embeddings, so one copy is stored")
+        progress.notice(f"the config ties {listed(heads)} to the embeddings, so one copy is stored")
     return [entry for entry in table if entry.key not in heads]
 
 
@@ -145,7 +145,7 @@ def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) 
     old += [name for name in entries if name.removesuffix(_INDEX) == entry.removesuffix(_INDEX)]
     names = {name for first in old for name in companions.weight_files(folder, first)}
     if others := [name for name in usual if name not in names | kept]:
-        task.warn(f"{listed(others)} is still in the folder, and has not been updated")
+        progress.warn(f"{listed(others)} is still in the folder, and has not been updated")
     return sorted(names - kept, key=lambda name: (not name.endswith(_INDEX), name))
 
 

@@ -3,11 +3,12 @@
 import pickle as op
 from collections.abc import Callable
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.data import inline
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.limits import MAX_DEPTH
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core.tensor.data import inline
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import (
     Blob,
     Container,
@@ -76,7 +77,7 @@ class _Survey:
             self.lost.add(value)
             return
         elif isinstance(value, Container):
-            task.current().advance()
+            progress.current().advance()
             self.containers.setdefault(value.identity, node)
         elif isinstance(value, Reference):
             self._references.append((path, value))
@@ -194,14 +195,14 @@ class Dumper:
             self._written.setdefault(value.identity, []).append((node, self.emitter.remember()))
             return
         if value.identity in self._written and value.identity not in self._enclosing:
-            task.warn(
+            progress.warn(
                 f"a {value.type_label()} that had several names was edited through only some of "
                 "them, so it is now saved as separate objects"
             )
         self._depth += 1
         if self._depth > 2 * MAX_DEPTH:
             raise Error("an object is made from itself, or is nested too deeply to be pickled")
-        task.current().advance()
+        progress.current().advance()
         outer = self._enclosing.pop(value.identity, None)
         self._container(node, value)
         self._enclosing.pop(value.identity)

@@ -3,7 +3,7 @@
 import pickle as op
 from typing import Any
 
-from graftd_daemon.core.data import inline
+from graftd_daemon.core.tensor.data import inline
 from graftd_daemon.core.values import Blob, Python2String, Symbol
 from graftd_daemon.formats.pickles.emitting import Emitter
 from graftd_daemon.formats.pickles.opcodes import NO_STATE, Call, Members, Pairs

@@ -6,7 +6,7 @@ from _compat_pickle import NAME_MAPPING
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graftd_daemon.core.data import Data, inline, stream
+from graftd_daemon.core.tensor.data import Data, inline, stream
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats.pickles import latin1
 

@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import CHUNK_BYTES, Data
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data
 from graftd_protocol.errors import FormatError
 
 _BLOCK = 64 << 10
@@ -21,7 +21,7 @@ def _blocks(text: Data) -> list[tuple[int, int]]:
     """Where each block starts, in decoded bytes and in the text; and where the last one ends."""
     marks = [(0, 0)]
     while marks[-1][1] < text.nbytes:
-        task.current().advance()
+        progress.current().advance()
         decoded, position = marks[-1]
         block = text.read(position, _BLOCK)
         if len(block) > 1 and block[-1] >= 0xC0:  # the first half of a character
@@ -55,5 +55,5 @@ def decoded(text: Data, nbytes: int | None = None) -> Data:
 
 def encoded(data: Data) -> Iterator[bytes]:
     for offset in range(0, data.nbytes, CHUNK_BYTES):
-        task.current().advance()
+        progress.current().advance()
         yield data.read(offset, CHUNK_BYTES).decode("latin-1").encode("utf-8")

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import keys, task, tree
-from graftd_daemon.core.building import Entry, build, nested, sequence
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_NODES
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import Encoded, Storage, Tensor
-from graftd_daemon.core.tree import ITEM, Node, Slot
+from graftd_daemon.core.tensor.tensor import Encoded, Storage, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import Entry, build, nested, sequence
+from graftd_daemon.core.tree.node import ITEM, Node, Slot
 from graftd_daemon.core.values import (
     Blob,
     Container,
@@ -47,7 +48,7 @@ class _Lifter:
         self.finished: dict[int, _Lifted] = {}
         self.enclosing: dict[int, int] = {}
         self.size = self.tensors = self.depth = self.deepest = 0
-        self.job = task.current()
+        self.job = progress.current()
         self.recogniser = Recogniser(self.lift, storages)
 
     def lift(self, raw: Any) -> Node:

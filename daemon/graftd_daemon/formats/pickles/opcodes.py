@@ -5,9 +5,9 @@ import pickle as op
 import struct
 from typing import Any, NamedTuple
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data, inline
+from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_NODES
+from graftd_daemon.core.tensor.data import Data, inline
 from graftd_daemon.core.values import Blob, Python2String, Symbol
 from graftd_protocol.errors import FormatError, TruncatedError
 
@@ -109,7 +109,7 @@ class _Machine:
     def run(self) -> Pickle:
         """The opcodes that make up a state dict are here, commonest first; the rest in `rare`."""
         stack, marks, memo = self.stack, self.marks, self.memo
-        push, pop, job = stack.append, stack.pop, task.current()
+        push, pop, job = stack.append, stack.pop, progress.current()
         fetched: set[int] = set()
         window, at, refill_at = b"", 0, 0
         while True:
@@ -228,7 +228,7 @@ class _Machine:
             raise TypeError("a class is not named by strings")
         if (module, name) not in self.symbols:
             self.symbols[module, name] = Symbol(module, name)
-            task.current().imports.add(f"{module}.{name}")
+            progress.current().imports.add(f"{module}.{name}")
         return self.symbols[module, name]
 
     def rare(self, code: bytes, window: bytes, at: int) -> int:

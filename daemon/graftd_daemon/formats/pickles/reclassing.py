@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from graftd_daemon.core.changes import Change
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.edits.change import Change
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol, Value
 from graftd_daemon.formats.pickles.recipes import Construction
 from graftd_protocol import paths

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeGuard
 from msgspec.structs import replace
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.data import Data, inline, swapped
-from graftd_daemon.core.geometry import fits_storage
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import (
+from graftd_daemon.core.tensor.data import Data, inline, swapped
+from graftd_daemon.core.tensor.geometry import fits_storage
+from graftd_daemon.core.tensor.tensor import (
     PLAIN,
     Encoded,
     Shape,
@@ -25,7 +25,7 @@ from graftd_daemon.core.tensors import (
     contiguous_strides,
     dense,
 )
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, NumpyScalar, Python2String, Scalar, Symbol, Value
 from graftd_daemon.formats.pickles import latin1
 from graftd_daemon.formats.pickles.opcodes import NO_STATE, Call, Pairs

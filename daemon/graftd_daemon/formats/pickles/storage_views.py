@@ -7,10 +7,10 @@ narrows those that were not edited back to their own elements.
 from msgspec.structs import replace
 
 from graftd_daemon.core import tree
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.rewriting import map_tensors
-from graftd_daemon.core.tensors import AnyTensor, Tensor, dense
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor, dense
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.formats.pickles.recognising import StorageId
 from graftd_daemon.formats.planning import Job
 from graftd_protocol import paths

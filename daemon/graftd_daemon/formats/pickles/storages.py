@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from graftd_daemon.core.data import Data, verify
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import Storage
+from graftd_daemon.core.tensor.data import Data, verify
+from graftd_daemon.core.tensor.tensor import Storage
 from graftd_daemon.formats.checkpoint import Checkpoint
 from graftd_daemon.formats.pickles.opcodes import Call
 from graftd_daemon.formats.pickles.recognising import StorageId, storage_id

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.compaction import Compacted, compact
-from graftd_daemon.core.contents import contents, gathered
-from graftd_daemon.core.data import Data, inline, swapped
-from graftd_daemon.core.geometry import Box, box_of
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core.tensor.compaction import Compacted, compact
+from graftd_daemon.core.tensor.data import Data, inline, swapped
+from graftd_daemon.core.tensor.elements import contents, gathered
+from graftd_daemon.core.tensor.geometry import Box, box_of
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import NumpyScalar, Symbol
 from graftd_daemon.formats.pickles.emitting import Emitter
 from graftd_daemon.formats.pickles.recipes import (

@@ -6,10 +6,10 @@ from math import prod
 from typing import Any
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.contents import contents, stream_tensor
-from graftd_daemon.core.data import Data, inline, stream, swapped
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
-from graftd_daemon.core.tensors import AnyTensor, Shape
+from graftd_daemon.core.tensor.data import Data, inline, stream, swapped
+from graftd_daemon.core.tensor.elements import contents, stream_tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.checkpoint import Candidate
 from graftd_daemon.formats.planning import PlannedFile
 from graftd_daemon.formats.tf import messages, slices, tables, types

@@ -2,9 +2,10 @@
 
 import os
 
-from graftd_daemon.core import strings, task, tree
-from graftd_daemon.core.data import Data, inline, verify
-from graftd_daemon.core.follow import conventions
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data, inline, verify
 from graftd_daemon.formats import flattening
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
@@ -96,11 +97,11 @@ def _state(job: Job, folder: str, stem: str) -> Data | None:
     """A new checkpoint becomes the folder's latest. An export or a save in place does not."""
     old, latest = state.read(folder), state.latest(folder)
     if stem == state.NAME or (latest is None and os.path.lexists(os.path.join(folder, state.NAME))):
-        task.warn(f"no state file is written, since the name `{state.NAME}` is taken there")
+        progress.warn(f"no state file is written, since the name `{state.NAME}` is taken there")
         return None
     as_latest = latest is None or not (job.exporting or job.destination == job.source.path)
     if as_latest and latest is not None and os.path.basename(latest) != stem:
-        task.notice(f"{stem} is now the latest checkpoint of its folder, in place of {latest}")
+        progress.notice(f"{stem} is now the latest checkpoint of its folder, in place of {latest}")
     new = state.naming(old, stem, as_latest)
     return None if new == old else inline(new)
 
@@ -109,7 +110,7 @@ def _notice_gaps(variables: Variables) -> None:
     """Keras finds each layer's weights by a count, and loads a wrong one without a word."""
     for parent, numbers in naming.keras_layers(variables).items():
         for number in sorted(n for n in numbers if n and n - 1 not in numbers):
-            task.warn(
+            progress.warn(
                 f"nothing comes before {parent}{number}, so Keras will give weights to the wrong "
                 "layers; remove layers with `rm --renumber`"
             )
@@ -132,5 +133,5 @@ def plan(job: Job) -> FolderPlan:
     names = dict.fromkeys(os.path.basename(path) for path in former if os.path.isfile(path))
     superseded = [name for name in names if name not in files and name != state.NAME]
     if stem in superseded and job.destination == job.source.path:
-        task.notice(f"{stem} is now in the V2 format: an index and a data file")
+        progress.notice(f"{stem} is now in the V2 format: an index and a data file")
     return FolderPlan(folder, files, superseded, whole_folder=False, amended=(state.NAME,))

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import google_crc32c
 
-from graftd_daemon.core.data import Checksum, Data, stream
-from graftd_daemon.core.strings import masked
+from graftd_daemon.core.tensor.data import Checksum, Data, stream
+from graftd_daemon.core.tensor.strings import masked
 from graftd_protocol.errors import ChecksumError
 
 _PIECE = 256 << 10  # the library takes only bytes, and a copy of this size stays in the cache

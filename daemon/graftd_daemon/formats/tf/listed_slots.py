@@ -8,14 +8,14 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import renaming, task, tree
-from graftd_daemon.core.changes import Change, Remove
-from graftd_daemon.core.follow import conventions
-from graftd_daemon.core.follow.trail import Trail
-from graftd_daemon.core.ordering import is_number
-from graftd_daemon.core.shaping import Resize, Shaping
-from graftd_daemon.core.tensors import Shape
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import conventions, rename
+from graftd_daemon.core.edits.change import Change, Remove
+from graftd_daemon.core.edits.reorder import is_number
+from graftd_daemon.core.edits.reshape import Resize, Shaping
+from graftd_daemon.core.edits.trail import Trail
+from graftd_daemon.core.tensor.tensor import Shape
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.tf import naming
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -95,7 +95,7 @@ class _Follower:
         gone = [slot for slot, weight in owners.items() if weight is None]
         if not gone or len(gone) == len(owners) or _has_gaps(self.new):
             return 0
-        shifts = renaming.closing_gaps(self.root, gone)
+        shifts = rename.closing_gaps(self.root, gone)
         self.root = self.apply(Remove(tuple(gone)))
         for shift in shifts:
             renamed = naming.renamed(self.root, shift)
@@ -122,10 +122,10 @@ class _Follower:
         else:
             counts = {"reshaped": self._reshape(self.owners), "removed": self._remove(self.owners)}
             if report := [f"{counted(n, 'slot')} {what}" for what, n in counts.items() if n]:
-                task.notice(f"{self.label} follows: {', '.join(report)}")
+                progress.notice(f"{self.label} follows: {', '.join(report)}")
             is_stale = self._is_stale(self.owners)
         if is_stale:
-            task.warn(
+            progress.warn(
                 f"{self.label} no longer lines up with the weights. Its state goes by position, so "
                 "it may be restored onto the wrong ones, or not at all"
             )

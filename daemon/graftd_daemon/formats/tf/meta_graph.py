@@ -2,8 +2,8 @@
 
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data, inline
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data, inline
 from graftd_daemon.formats.tf import messages
 from graftd_daemon.formats.tf.bundle import text_of
 from graftd_protocol.errors import FormatError
@@ -22,7 +22,7 @@ def updated(
     try:
         proto = messages.parse(MetaGraphDef, meta.read(), file)
     except FormatError:
-        task.warn(f"{file} is stale: it cannot be read, so it still has the old names")
+        progress.warn(f"{file} is stale: it cannot be read, so it still has the old names")
         return meta
     nodes = proto.graph_def.node
     lists = {n.input[1] for n in nodes if n.op in ("SaveV2", "RestoreV2") and len(n.input) > 1}
@@ -34,13 +34,13 @@ def updated(
             values[:] = [renames.get(n, n).encode("utf-8", "surrogateescape") for n in names]
             asked.update(names)
     if was_v1 and any(node.op in _V1_ONLY for node in nodes):
-        task.warn(f"{file} is stale: its saver reads only V1 files; restore with a new Saver")
+        progress.warn(f"{file} is stale: its saver reads only V1 files; restore with a new Saver")
     elif stale := [name for name in (*changed, *renames) if (name in asked) == (name in changed)]:
-        task.warn(
+        progress.warn(
             f"{file} is stale: its graph still has {listed(stale)} as before; "
             "restore into a graph that your code builds"
         )
     if asked.isdisjoint(renames):
         return meta
-    task.notice(f"the saver in {file} now asks for the new names; its graph keeps the old ones")
+    progress.notice(f"the saver in {file} now asks for the new names; its graph keeps the old ones")
     return inline(proto.SerializeToString())

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import keys, strings, task, tree
-from graftd_daemon.core.building import build, leaf
-from graftd_daemon.core.changes import Change, Move
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.follow import conventions, dependants
-from graftd_daemon.core.follow.trail import Trail
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits import conventions, dependants
+from graftd_daemon.core.edits.change import Change, Move
+from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape
-from graftd_daemon.core.tree import ANNOTATION, Node
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.build import build, leaf
+from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flattening
 from graftd_protocol.errors import UsageError
@@ -92,13 +94,13 @@ class TensorFlowNames(conventions.Conventions, frozen=True):
                 "values can change here; for other edits, first `save PREFIX --format tensorflow`"
             )
         if alike := dependants.reshaped_alike(before, change):
-            task.notice(f"slots follow: {listed(['/'.join(at) for at in alike.targets])}")
+            progress.notice(f"slots follow: {listed(['/'.join(at) for at in alike.targets])}")
             yield alike
         if not isinstance(change, Move) or self.is_saved_model:
             return
         yield renamed(before, change)
         if slots := dependants.left_behind(before, after, change):
-            task.notice(f"slots follow: {listed(['/'.join(new) for _, new in slots.pairs])}")
+            progress.notice(f"slots follow: {listed(['/'.join(new) for _, new in slots.pairs])}")
             yield from (slots, renamed(after, slots))
 
     def follow_command(self, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:

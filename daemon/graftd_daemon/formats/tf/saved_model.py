@@ -2,8 +2,8 @@
 
 import os
 
-from graftd_daemon.core import task
-from graftd_daemon.core.follow import conventions
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits import conventions
 from graftd_daemon.formats import side_files
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.planning import FolderPlan, Job, PlannedFile
@@ -51,7 +51,9 @@ def plan(job: Job) -> FolderPlan:
     files = {} if folder == job.source.path else _companions(job)
     files |= bundle.plan(_PREFIX, checkpoints.variables_of(job)[0])
     if os.path.exists(os.path.join(job.source.path, "fingerprint.pb")):
-        task.notice("fingerprint.pb is kept, so it still identifies the model as it was exported")
+        progress.notice(
+            "fingerprint.pb is kept, so it still identifies the model as it was exported"
+        )
     former = [
         os.path.relpath(p, folder) for p in locating.data_files(os.path.join(folder, _PREFIX))
     ]

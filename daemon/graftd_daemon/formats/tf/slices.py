@@ -4,12 +4,12 @@ from itertools import combinations
 from math import prod
 from typing import Any
 
-from graftd_daemon.core import strings
-from graftd_daemon.core.contents import gathered
-from graftd_daemon.core.data import Checksum, Data, Elementwise, verify
-from graftd_daemon.core.geometry import Box, covered
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensors import AnyTensor, Shape, contiguous_strides
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Checksum, Data, Elementwise, verify
+from graftd_daemon.core.tensor.elements import gathered
+from graftd_daemon.core.tensor.geometry import Box, covered
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape, contiguous_strides
 from graftd_daemon.formats.tf import types
 from graftd_daemon.formats.tf.checksums import SecondPass
 from graftd_protocol.errors import FormatError

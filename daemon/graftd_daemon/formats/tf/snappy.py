@@ -1,6 +1,6 @@
 """Snappy, with which early versions of TensorFlow compressed their tables."""
 
-from graftd_daemon.core.strings import read_varint
+from graftd_daemon.core.tensor.strings import read_varint
 from graftd_protocol.errors import FormatError
 
 

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 
 import google_crc32c
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data, inline
-from graftd_daemon.core.strings import masked, read_varint, varint
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data, inline
+from graftd_daemon.core.tensor.strings import masked, read_varint, varint
 from graftd_daemon.formats.tf import snappy
 from graftd_daemon.formats.tf.checksums import BundleBytes
 from graftd_daemon.formats.tf.locating import MAGIC
@@ -73,7 +73,7 @@ def read(table: Data, name: str, lazily: bool = False) -> Iterator[tuple[bytes, 
         raise TruncatedError(f"{name} is truncated: its {table.nbytes:,} bytes have no footer")
     position = read_varint(footer, read_varint(footer, 0)[1])[1]
     for _, handle in _entries(_block(table, footer[position:], name, False)[0], name):
-        task.current().advance()
+        progress.current().advance()
         block, unverified = _block(table, handle.read(), name, lazily)
         for key, value in _entries(block, name):
             yield key, value, unverified

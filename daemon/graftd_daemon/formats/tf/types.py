@@ -3,11 +3,12 @@
 from math import prod
 from typing import Any
 
-from graftd_daemon.core import dtypes, strings
-from graftd_daemon.core.data import Data, Repeated, inline, join
+from graftd_daemon.core import dtypes
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Shape, dense
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data, Repeated, inline, join
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, dense
 from graftd_protocol.errors import FormatError
 
 # The DataType enumeration, under the names that `tf.DType` gives.

@@ -7,10 +7,10 @@ from typing import Any
 
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.data import Checksum, Data, inline, verify
-from graftd_daemon.core.strings import read_varint
-from graftd_daemon.core.tensors import Shape
+from graftd_daemon.core.tensor.data import Checksum, Data, inline, verify
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.strings import read_varint
+from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats.tf import messages, slices, tables, types
 from graftd_daemon.formats.tf.bundle import Variables, text_of
 from graftd_daemon.formats.tf.checksums import SecondPass

@@ -6,8 +6,8 @@ No path reaches them, yet their bytes are in the file and can be damaged like an
 from collections.abc import Iterator
 
 from graftd_daemon.core import tree
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Located
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree.node import Located
 from graftd_protocol.paths import Path
 
 NAME = "__dict__"

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from graftd_daemon.compute.scans import lineage
-from graftd_daemon.core import task, tree
-from graftd_daemon.core.building import sequence
-from graftd_daemon.core.changes import Put
-from graftd_daemon.core.contents import stream_tensor
-from graftd_daemon.core.tensors import Encoded, Tensor
-from graftd_daemon.core.tree import Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Put
+from graftd_daemon.core.tensor.elements import stream_tensor
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree.build import sequence
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Scalar
 from graftd_daemon.sessions.health import attachments
 from graftd_daemon.sessions.health.values import conditions_of, damage_in, stored_data, undecodable
@@ -79,7 +79,7 @@ def without(root: Node, lost: list[Path]) -> Node:
 
     gone = {path for path in lost if is_in_dict(path) or tree.find(root, path) is None}
     if blanks := tuple((path, Node(Scalar(None))) for path in lost if path not in gone):
-        task.warn("in lists and objects, None stands in the place of what was lost")
+        progress.warn("in lists and objects, None stands in the place of what was lost")
         root = Put(blanks).apply(root)
     return (
         _pruned(root, (), gone, {path[:n] for path in gone for n in range(len(path) + 1)}) or root

@@ -5,8 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from graftd_daemon.core import tree
-from graftd_daemon.core.follow import gguf
-from graftd_daemon.core.follow.anatomy import (
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.hf import companions
+from graftd_daemon.formats.hf.reading import Folder
+from graftd_daemon.models import gguf
+from graftd_daemon.models.anatomy import (
     CONFIG,
     LAYER_COUNTS,
     SIDE_COUNTS,
@@ -14,12 +19,7 @@ from graftd_daemon.core.follow.anatomy import (
     TOKEN_TABLES,
     is_head,
 )
-from graftd_daemon.core.follow.config import config_in
-from graftd_daemon.core.tensors import AnyTensor
-from graftd_daemon.core.tree import Node
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.hf import companions
-from graftd_daemon.formats.hf.reading import Folder
+from graftd_daemon.models.hf.config import config_in
 from graftd_daemon.sessions.health.findings import Finding, Topic
 from graftd_protocol import paths
 from graftd_protocol.paths import Path

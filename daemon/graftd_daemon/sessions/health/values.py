@@ -7,13 +7,15 @@ from typing import NamedTuple
 from graftd_daemon.compute.scans import statistics, surveying
 from graftd_daemon.compute.scans.surveying import Condition
 from graftd_daemon.compute.scans.widening import kind_of, numeric
-from graftd_daemon.core import keys, strings, task, tree
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.geometry import fills_storage
-from graftd_daemon.core.graph.model import CONSTANT, Operation
-from graftd_daemon.core.tensors import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import Located, Node
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.geometry import fills_storage
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Blob, Container, NumpyScalar, Scalar
+from graftd_daemon.graph.model import CONSTANT, Operation
 from graftd_daemon.sessions.health import attachments
 from graftd_daemon.sessions.health.findings import Finding
 from graftd_protocol import paths
@@ -172,7 +174,9 @@ def _examine(root: Node, nodes: list[Located]) -> Survey:
             if isinstance(number, float) and isnan(number):
                 findings.append(Finding("warning", "nan", "it is NaN", paths.spell(path), 1))
     if unread := [paths.spell(path) for path, node in nodes if _is_unread(node)]:
-        task.notice(f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}")
+        progress.notice(
+            f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}"
+        )
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
     return Survey(findings + _counted_or_blamed(suspects), verified)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from fsspec.asyn import get_loop
 
-from graftd_daemon.core import task
+from graftd_daemon.core import progress
 from graftd_daemon.storage.remote import stores
 from graftd_daemon.storage.remote.stores import Answer, FailureError, Store
 from graftd_daemon.storage.sources import SourceFile, Stamp, truncated
@@ -33,7 +33,7 @@ class RefusedError(DiskError):
 
 def _wait(future: Future[Outcome]) -> Outcome:
     while not concurrent.futures.wait([future], 0.1).done:
-        task.current().advance()
+        progress.current().advance()
     return future.result()
 
 
@@ -128,7 +128,7 @@ class RemoteFile(SourceFile):
         self.path, self.store = path, store
         self.changed = self.superseded = False
         self._owner = object()
-        self._reader: task.Task | None = None
+        self._reader: progress.Task | None = None
         try:
             first = _wait(_request(store, path, 0, _SMALLEST))
         except FailureError as failure:
@@ -149,7 +149,7 @@ class RemoteFile(SourceFile):
     def _begin_reading(self) -> None:
         """Without a version, what an earlier command fetched may be of another file."""
         if not self._version:
-            job = task.current()
+            job = progress.current()
             if self._reader not in (None, job):
                 _cache.drop(self._owner)
             self._reader = job
@@ -242,7 +242,7 @@ def recheck(sources: Iterable[SourceFile]) -> None:
             for file, request in requests:
                 file.receive(request)
     except (DiskError, NotFoundError) as error:
-        task.warn(f"this is the version that was opened earlier, since {error}")
+        progress.warn(f"this is the version that was opened earlier, since {error}")
 
 
 class Remote:

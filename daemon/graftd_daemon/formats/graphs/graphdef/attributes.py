@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from graftd_daemon.core.graph.model import Fields
-from graftd_daemon.core.graph.signals import Dims, Signal
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.wire import Field, Message, block, number
 from graftd_daemon.formats.tf import types
+from graftd_daemon.graph.model import Fields
+from graftd_daemon.graph.signals import Dims, Signal
 from graftd_protocol.errors import FormatError, UsageError
 
 DEVICE, ATTRIBUTE = block(4), block(5)

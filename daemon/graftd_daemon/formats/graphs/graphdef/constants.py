@@ -3,13 +3,13 @@
 from functools import lru_cache
 from math import prod
 
-from graftd_daemon.core import strings
-from graftd_daemon.core.graph.model import Fields
-from graftd_daemon.core.tensors import AnyTensor, Shape
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.graphs import elements, wire
 from graftd_daemon.formats.graphs.elements import Listing
 from graftd_daemon.formats.graphs.graphdef import attributes
 from graftd_daemon.formats.tf import types
+from graftd_daemon.graph.model import Fields
 
 _DTYPE, _SHAPE, _CONTENT = wire.number(1), wire.block(2), wire.block(4)
 _STRINGS = 8

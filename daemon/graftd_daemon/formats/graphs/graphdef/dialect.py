@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graftd_daemon.core.graph.following import GraphConventions
-from graftd_daemon.core.graph.model import CONSTANT, INPUT, Fields, Operation
-from graftd_daemon.core.graph.signals import Signal
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.graphdef import attributes, inference
 from graftd_daemon.formats.graphs.graphdef.attributes import attribute
 from graftd_daemon.formats.tf import types
+from graftd_daemon.graph.model import CONSTANT, INPUT, Fields, Operation
+from graftd_daemon.graph.rules import GraphConventions
+from graftd_daemon.graph.signals import Signal
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 

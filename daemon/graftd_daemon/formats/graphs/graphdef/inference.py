@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from graftd_daemon.core.graph import shapes
-from graftd_daemon.core.graph.shapes import Attributes, integers, known, shaped
-from graftd_daemon.core.graph.signals import UNKNOWN, Dim, Signal, refined
 from graftd_daemon.core.limits import MAX_NODE_OUTPUTS
+from graftd_daemon.graph import shapes
+from graftd_daemon.graph.shapes import Attributes, integers, known, shaped
+from graftd_daemon.graph.signals import UNKNOWN, Dim, Signal, refined
 
 Inputs = Sequence[Signal]
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from graftd_daemon.core import task
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.graph import checking, layout
-from graftd_daemon.core.graph.model import CONSTANT, INPUT, Fields, Operation, carrying
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.values import Value
 from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.graphdef import attributes, constants
 from graftd_daemon.formats.graphs.graphdef.dialect import GraphDefDialect
+from graftd_daemon.graph import layout, validity
+from graftd_daemon.graph.model import CONSTANT, INPUT, Fields, Operation, carrying
 from graftd_protocol.errors import FormatError
 
 NODE = wire.block(1)
@@ -40,7 +40,7 @@ def _constant(fields: Fields, name: str) -> tuple[AnyTensor, Fields, Fields] | N
 
 def _nodes(messages: list[wire.Message]) -> Iterator[tuple[str, Value]]:
     known: dict[wire.Message, tuple[Fields, tuple[str, ...]]] = {}
-    job = task.current()
+    job = progress.current()
     for message in messages:
         (names, ops, inputs), rest = wire.leading_strings(message, 3)
         shared = known.get(rest)
@@ -83,7 +83,7 @@ def from_data(data: Data, candidate: Candidate, format: str) -> Checkpoint:
     fields = wire.parse(data, is_file=True)
     dialect = GraphDefDialect(fields=tuple([field for field in fields if field[0] != NODE]))
     root = layout.plant(dialect, _nodes(wire.every(fields, NODE)))
-    problems = checking.problems_of(root)
+    problems = validity.problems_of(root)
     return Checkpoint(root, format, candidate.path, (candidate.file,), problems=problems)
 
 

@@ -1,12 +1,12 @@
 """A graph as a GraphDef."""
 
-from graftd_daemon.core.graph.model import Fields
-from graftd_daemon.core.graph.view import Graph, Vertex
 from graftd_daemon.formats.graphs import saving, wire
 from graftd_daemon.formats.graphs.graphdef import attributes, constants
 from graftd_daemon.formats.graphs.graphdef.dialect import GraphDefDialect, typed
 from graftd_daemon.formats.graphs.graphdef.reading import NODE
 from graftd_daemon.formats.planning import Job, Plan
+from graftd_daemon.graph.model import Fields
+from graftd_daemon.graph.view import Graph, Vertex
 from graftd_protocol.errors import LossyError
 from graftd_protocol.units import format_size
 

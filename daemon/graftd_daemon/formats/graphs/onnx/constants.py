@@ -2,14 +2,15 @@
 
 from math import prod
 
-from graftd_daemon.core import dtypes, strings
-from graftd_daemon.core.contents import contents
-from graftd_daemon.core.graph.model import Fields
+from graftd_daemon.core import dtypes
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensors import AnyTensor, Encoded, dense
+from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, dense
 from graftd_daemon.formats.graphs import elements, wire
 from graftd_daemon.formats.graphs.elements import Listing
 from graftd_daemon.formats.graphs.onnx import schema
+from graftd_daemon.graph.model import Fields
 
 _PACKED = "packed"  # the encoding of elements narrower than a byte
 _PER_BYTE = {"uint4": 2, "int4": 2, "float4_e2m1fn": 2, "uint2": 4, "int2": 4}

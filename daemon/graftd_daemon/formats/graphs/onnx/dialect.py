@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graftd_daemon.core.graph.following import GraphConventions
-from graftd_daemon.core.graph.model import CONSTANT, HINT, INPUT, Declaration, Fields, Operation
-from graftd_daemon.core.graph.signals import UNKNOWN, Signal, refined
-from graftd_daemon.core.tensors import AnyTensor
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.onnx import constants, inference, schema, subgraphs
+from graftd_daemon.graph.model import CONSTANT, HINT, INPUT, Declaration, Fields, Operation
+from graftd_daemon.graph.rules import GraphConventions
+from graftd_daemon.graph.signals import UNKNOWN, Signal, refined
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 

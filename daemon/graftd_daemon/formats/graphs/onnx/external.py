@@ -8,13 +8,13 @@ from collections.abc import Callable
 from math import prod
 
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.data import Data
-from graftd_daemon.core.graph.model import Fields
 from graftd_daemon.core.limits import MAX_MESSAGE_DEPTH
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.formats.checkpoint import Candidate, inside
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.onnx import schema
 from graftd_daemon.formats.graphs.wire import block
+from graftd_daemon.graph.model import Fields
 from graftd_daemon.storage.sources import Extent, SourceFile, truncated
 from graftd_protocol.errors import FormatError
 

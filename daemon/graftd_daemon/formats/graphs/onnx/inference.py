@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from math import prod
 
-from graftd_daemon.core.graph import shapes
-from graftd_daemon.core.graph.shapes import Attributes, integers, known, shaped
-from graftd_daemon.core.graph.signals import UNKNOWN, Dim, Dims, Signal, exact
 from graftd_daemon.formats.graphs.onnx.schema import DTYPES
+from graftd_daemon.graph import shapes
+from graftd_daemon.graph.shapes import Attributes, integers, known, shaped
+from graftd_daemon.graph.signals import UNKNOWN, Dim, Dims, Signal, exact
 
 Inputs = Sequence[Signal]
 _OUTPUTS, _OPSET = " outputs", " opset"  # passed to rules among the attributes

@@ -4,9 +4,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task
-from graftd_daemon.core.graph import checking, layout
-from graftd_daemon.core.graph.model import (
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.values import Value
+from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats.graphs import wire
+from graftd_daemon.formats.graphs.onnx import constants, external, schema, subgraphs
+from graftd_daemon.formats.graphs.onnx.dialect import OnnxDialect
+from graftd_daemon.graph import layout, validity
+from graftd_daemon.graph.model import (
     CONSTANT,
     INPUT,
     OUTPUT,
@@ -15,12 +21,6 @@ from graftd_daemon.core.graph.model import (
     Operation,
     carrying,
 )
-from graftd_daemon.core.tensors import AnyTensor
-from graftd_daemon.core.values import Value
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.graphs import wire
-from graftd_daemon.formats.graphs.onnx import constants, external, schema, subgraphs
-from graftd_daemon.formats.graphs.onnx.dialect import OnnxDialect
 from graftd_protocol.errors import FormatError, TruncatedError
 
 Entry = tuple[Operation, AnyTensor | None]
@@ -57,7 +57,7 @@ def _constant(operation: Operation) -> Entry:
 
 def _nodes(messages: list[wire.Message]) -> Iterator[Entry]:
     known: dict[wire.Message, tuple[Fields, tuple[str, ...], tuple[str, ...]]] = {}
-    job = task.current()
+    job = progress.current()
     for message in messages:
         (inputs, outputs, names, ops), rest = wire.leading_strings(message, 4)
         shared = known.get(rest)
@@ -143,5 +143,5 @@ def read(candidate: Candidate) -> Checkpoint:
     root = layout.plant(dialect, entries)
     sources = (candidate.file, *files.files.values())
     return Checkpoint(
-        root, "onnx", candidate.path, sources, files.nbytes, checking.problems_of(root)
+        root, "onnx", candidate.path, sources, files.nbytes, validity.problems_of(root)
     )

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from graftd_daemon.core.graph.model import HINT, INPUT, OUTPUT, Fields
-from graftd_daemon.core.graph.signals import UNKNOWN, Dim, Signal
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.wire import Field, Message, block, number
+from graftd_daemon.graph.model import HINT, INPUT, OUTPUT, Fields
+from graftd_daemon.graph.signals import UNKNOWN, Dim, Signal
 from graftd_protocol.errors import UsageError
 
 IR_VERSION, GRAPH, OPSET = number(1), block(7), block(8)  # of a model

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from graftd_daemon.core.graph.model import INPUT, OUTPUT, Fields
 from graftd_daemon.core.limits import MAX_MESSAGE_DEPTH
 from graftd_daemon.formats.graphs import wire
 from graftd_daemon.formats.graphs.onnx import schema
+from graftd_daemon.graph.model import INPUT, OUTPUT, Fields
 from graftd_protocol.errors import FormatError
 
 

@@ -7,14 +7,14 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import task
-from graftd_daemon.core.graph.model import INPUT, Declaration, Fields
-from graftd_daemon.core.graph.signals import Signal, differ
-from graftd_daemon.core.graph.view import Graph, Vertex
+from graftd_daemon.core import progress
 from graftd_daemon.formats.graphs import saving, wire
 from graftd_daemon.formats.graphs.onnx import constants, external, schema
 from graftd_daemon.formats.graphs.onnx.dialect import LAST, OnnxDialect
 from graftd_daemon.formats.planning import FolderPlan, Job, Plan
+from graftd_daemon.graph.model import INPUT, Declaration, Fields
+from graftd_daemon.graph.signals import Signal, differ
+from graftd_daemon.graph.view import Graph, Vertex
 from graftd_daemon.storage.sources import Extent
 from graftd_protocol.errors import LossyError
 from graftd_protocol.units import format_size, listed
@@ -123,12 +123,12 @@ def plan(job: Job) -> Plan:
             "file cannot be over 2 GiB; `prune` it"
         )
     if spills:
-        task.notice(f"an ONNX file cannot be over 2 GiB, so the weights are in {data_name}")
+        progress.notice(f"an ONNX file cannot be over 2 GiB, so the weights are in {data_name}")
     if spill.taken and _is_untouched(job, spill):
         return wire.planned(wire.encode(external.Spill(folder, None).detach(model)))
     unused = [s.name for s in job.source.sources[1:] if s.name != data_name or not spill.taken]
     if unused and job.destination == job.source.path:
-        task.notice(f"{name} no longer needs {listed(unused)}, which other models may use")
+        progress.notice(f"{name} no longer needs {listed(unused)}, which other models may use")
     if not spill.taken:
         return wire.planned(pieces)
     files = {data_name: wire.planned(spill.pieces), name: wire.planned(pieces)}

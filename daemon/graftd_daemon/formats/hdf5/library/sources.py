@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5z
 
-from graftd_daemon.core.geometry import Box, covered
-from graftd_daemon.core.tensors import Shape, contiguous_strides
+from graftd_daemon.core.tensor.geometry import Box, covered
+from graftd_daemon.core.tensor.tensor import Shape, contiguous_strides
 from graftd_daemon.formats.hdf5.library import elements, watchdog
 
 _CACHE_BYTES = 24 << 20

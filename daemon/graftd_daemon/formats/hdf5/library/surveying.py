@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 
 from graftd_daemon.core.limits import MAX_NODES
-from graftd_daemon.core.strings import masked, varint
+from graftd_daemon.core.tensor.strings import masked, varint
 from graftd_daemon.formats.hdf5.descriptions import (
     UNLIMITED,
     Attribute,

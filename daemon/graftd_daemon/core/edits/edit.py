@@ -1,0 +1,65 @@
+"""One edit in the making: a command's changes, and those that follow from them."""
+
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits.change import Change, Copy, Move, Put, Remove
+from graftd_daemon.core.edits.trail import Trail
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Container
+from graftd_daemon.models.rules import DEPENDANTS, RULES
+from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
+from graftd_protocol.paths import Path
+
+
+class Remark(Change, frozen=True):
+    """Changes nothing. It keeps a fact about its edit in the history and the journal."""
+
+    def apply(self, root: Node) -> Node:
+        return root
+
+    def touched(self) -> list[Path]:
+        return []
+
+    def describe(self) -> list[str]:
+        return []
+
+
+def _refuse_arguments(root: Node, change: Change) -> None:
+    """What a torch.Size or an enum is made from has no meaning that graftd could keep."""
+    for parent in {path[:-1] for path in change.touched() if path}:
+        home, holder = tree.owner(root, (*parent, ""))
+        if isinstance(holder.value, Container) and holder.value.kind == "call":
+            raise UsageError(
+                f"{paths.spell(home)} is a {holder.value.type_label()}, which is one value; "
+                "`set` it as a whole"
+            )
+
+
+class Edit:
+    def __init__(self, root: Node, saved: Node) -> None:
+        self.root = root
+        self.changes: list[Change] = []
+        self.trail = Trail(root, saved)  # the command's own changes
+
+    def apply(self, change: Change) -> None:
+        before = self.root
+        if isinstance(change, Put | Move | Remove | Copy):
+            _refuse_arguments(before, change)
+        self._add(change)
+        self.trail.applied.append((before, change))
+        for rule in RULES:
+            for follower in list(rule(before, self.root, change)):
+                self._add(follower)
+
+    def follow(self) -> None:
+        """Once the command is done, bring along what refers to the tensors that it changed."""
+        for rule in DEPENDANTS if self.trail.applied else ():
+            rule(self.trail, self.root, self._add)
+
+    def remark(self, remark: Remark) -> None:
+        self.changes.append(remark)
+
+    def _add(self, change: Change) -> Node:
+        self.root = change.apply(self.root)
+        self.changes.append(change)
+        return self.root

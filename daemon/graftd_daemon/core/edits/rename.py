@@ -1,0 +1,111 @@
+"""Plan new keys, as the framework spells them, as moves."""
+
+from collections.abc import Callable, Collection, Iterator
+
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits.change import Move
+from graftd_daemon.core.edits.reorder import numbered
+from graftd_daemon.core.tree import keys
+from graftd_daemon.core.tree.node import Located, Node
+from graftd_daemon.core.values import Container, Scalar
+from graftd_protocol import paths
+from graftd_protocol.errors import ExistsError, UsageError
+from graftd_protocol.paths import Path
+
+# Given keys, each with the character that joins its segments, the new keys.
+Renamer = Callable[[list[tuple[str, str]]], list[str]]
+
+
+def _has_text_key(node: Node) -> bool:
+    key = node.slot.key
+    return key is None or (isinstance(key.value, Scalar) and isinstance(key.value.value, str))
+
+
+def _segments(holder: Node, key: str, containers: Collection[str]) -> Path:
+    """`n.x` stays one name beside a container `n`, whose own entries are below that."""
+    separator = holder.value.separator if isinstance(holder.value, Container) else None
+    if separator is None:
+        return (key,)
+    pieces = key.split(separator)
+    prefixes = (separator.join(pieces[:n]) for n in range(1, len(pieces)) if containers)
+    splits = all(pieces) and not any(prefix in containers for prefix in prefixes)
+    return tuple(pieces) if splits else (key,)
+
+
+def routes_in(home: Path, holder: Node, new_keys: dict[Path, str]) -> list[tuple[Path, Path]]:
+    """The moves that give entries of one container, by their paths below it, those keys."""
+    separator, final, containers = keys.separator_of(holder), dict[str, Path](), set()
+    for relative, child in tree.entries(holder):
+        if child.slot.hidden or not _has_text_key(child):
+            continue
+        key = (
+            new_keys[relative]
+            if relative in new_keys
+            else keys.key_text(relative, child, separator)
+        )
+        if not key and relative in new_keys:
+            raise UsageError(f"{paths.spell(home + relative)} would be left without a name")
+        if (other := final.setdefault(key, relative)) != relative:
+            both = f"{paths.spell(home + other)} and {paths.spell(home + relative)}"
+            raise ExistsError(f"{both} would both be called {paths.printable(key)}")
+        containers |= {key} if isinstance(child.value, Container) else set()
+    return [(home + old, home + _segments(holder, k, containers)) for old, k in new_keys.items()]
+
+
+def _scopes(root: Node, path: Path, node: Node) -> Iterator[tuple[Path, Node, list[Located]]]:
+    """Each container with keys at or below `path`, and those of its entries."""
+    if path and not isinstance(node.value, Container):
+        home, holder = tree.owner(root, path)
+        own = [((), node)] * (node.value is not None) + tree.entries(node)
+        yield home, holder, [(path[len(home) :] + relative, child) for relative, child in own]
+    for at, child in tree.walk(node, path):
+        if isinstance(child.value, Container):
+            yield at, child, tree.entries(child)
+
+
+def renames(
+    root: Node, matches: list[Located], renamer: Renamer, spared: Collection[Path]
+) -> list[Move]:
+    """A move for each depth, deepest first, so that a dict is renamed after its own keys."""
+    places: list[tuple[Path, Path]] = []
+    old: list[tuple[str, str]] = []
+    for home, holder, entries in (scope for match in matches for scope in _scopes(root, *match)):
+        assert isinstance(holder.value, Container)
+        if holder.value.is_sequence or home in spared:
+            continue
+        separator = keys.separator_of(holder)
+        for relative, child in entries:
+            if not child.slot.hidden and _has_text_key(child):
+                places.append((home, relative))
+                old.append((keys.key_text(relative, child, separator), separator))
+    wanted: dict[Path, dict[Path, str]] = {}
+    for (home, relative), (key, _), new in zip(places, old, renamer(old), strict=True):
+        if new != key:
+            wanted.setdefault(home, {})[relative] = new
+    levels: dict[int, list[tuple[Path, Path]]] = {}
+    for home, new_keys in wanted.items():
+        levels.setdefault(len(home), []).extend(routes_in(home, tree.get(root, home), new_keys))
+    return [Move(tuple(levels[depth]), values_only=True) for depth in sorted(levels)[::-1]]
+
+
+def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
+    """Each later number goes down by those removed before it, so a Sequential keeps its gaps."""
+    gone: dict[tuple[Path, str], list[int]] = {}
+    for path in removed:
+        if not (found := numbered(path[-1])):
+            raise UsageError(
+                f"--renumber takes numbered layers, and {paths.spell(path)} is not one"
+            )
+        gone.setdefault((path[:-1], found[0]), []).append(found[1])
+    moves = []
+    for (stack, stem), numbers in sorted(gone.items(), key=lambda item: -len(item[0][0])):
+        node, pairs = tree.get(root, stack), []
+        if isinstance(node.value, Container) and node.value.is_sequence:
+            continue  # a list has no gaps
+        for name in tree.listing(node):
+            if (found := numbered(name)) and found[0] == stem and (own := found[1]) not in numbers:
+                shift = sum(number < own for number in numbers)
+                width = (len(name) - len(stem)) * (name[len(stem)] == "0")
+                pairs += [((*stack, name), (*stack, f"{stem}{own - shift:0{width}}"))] * bool(shift)
+        moves += [Move(tuple(pairs))] * bool(pairs)
+    return moves

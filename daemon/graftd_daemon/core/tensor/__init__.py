@@ -1,0 +1,1 @@
+"""Tensors, and the graph of lazy bytes beneath them."""

@@ -1,0 +1,149 @@
+"""Which elements of a storage a view touches. All positions count elements."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from graftd_daemon.core.dtypes import ITEM_SIZES
+from graftd_daemon.core.tensor.tensor import Shape, Tensor, contiguous_strides
+from graftd_protocol.errors import UsageError
+
+Index = tuple[int | slice | None, ...]  # None is the ellipsis
+
+
+class Box(NamedTuple):
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        """One past the last position touched."""
+        if 0 in self.shape:
+            return self.offset
+        spans = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in spans)
+
+    def narrow(self, axis: int, start: int, stop: int) -> "Box":
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return Box(self.offset + start * self.strides[axis], shape, self.strides)
+
+    def widest_axis(self) -> int:
+        """The axis along which halving the box shrinks its span most cleanly."""
+        axes = (axis for axis, size in enumerate(self.shape) if size > 1)
+        return max(axes, key=lambda axis: self.strides[axis])
+
+    def distinct(self) -> tuple["Box", list[int]]:
+        """Without repeats from stride 0, axes in storage order; and which axes those were."""
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        axes.sort(key=lambda axis: -self.strides[axis])
+        shape = tuple(self.shape[axis] for axis in axes)
+        return Box(self.offset, shape, tuple(self.strides[axis] for axis in axes)), axes
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = contiguous_strides(self.shape)
+        return self.strides == expected or all(
+            size == 1 or stride == wanted
+            for size, stride, wanted in zip(self.shape, self.strides, expected, strict=True)
+        )
+
+    @property
+    def is_solid(self) -> bool:
+        """Whether it touches every position in its span, in any order."""
+        return self.is_contiguous or self.distinct()[0].is_contiguous
+
+    def cover(self, first: int, last: int) -> Iterator["Box"]:
+        """Boxes that hold elements `first` up to `last` of this one, in row-major order."""
+        if first == 0 and last == self.size:
+            yield self
+            return
+        row = prod(self.shape[1:])
+        while first < last:
+            index, skip = divmod(first, row)
+            if skip or last - first < row:
+                inner = Box(self.offset + index * self.strides[0], self.shape[1:], self.strides[1:])
+                count = min(row - skip, last - first)
+                yield from inner.cover(skip, skip + count)
+            else:
+                count = (last - first) // row * row
+                yield self.narrow(0, index, index + count // row)
+            first += count
+
+
+def covered(box: Box, shape: Shape) -> list[range]:
+    """The indices along each axis of a box from `Box.cover` over a row-major tensor."""
+    sizes = (1,) * (len(shape) - len(box.shape)) + box.shape
+    starts = (
+        box.offset // step % n for step, n in zip(contiguous_strides(shape), shape, strict=True)
+    )
+    return [range(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def box_of(tensor: Tensor) -> Box:
+    return Box(tensor.offset, tensor.shape, tensor.strides)
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """The usual case: the storage is exactly this tensor's elements, in row-major order."""
+    return (
+        tensor.offset == 0
+        and tensor.nbytes == tensor.storage.data.nbytes
+        and (tensor.strides == contiguous_strides(tensor.shape) or box_of(tensor).is_contiguous)
+    )
+
+
+def fits_storage(tensor: Tensor) -> bool:
+    if 0 in tensor.shape or fills_storage(tensor):
+        return True
+    return box_of(tensor).end * ITEM_SIZES[tensor.dtype] <= tensor.storage.data.nbytes
+
+
+def parse_index(text: str) -> Index:
+    """The inside of `[2:4, 0]`."""
+    index: list[int | slice | None] = []
+    try:
+        for item in map(str.strip, text.split(",")):
+            if item == "...":
+                index.append(None)
+            elif ":" in item:
+                index.append(slice(*(int(n) if n.strip() else None for n in item.split(":"))))
+            else:
+                index.append(int(item))
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"[{text}] is not an index such as [2:4, 0]; write \\[ for a bracket in a name"
+        ) from None
+    return tuple(index)
+
+
+def indexed(tensor: Tensor, index: Index) -> Tensor:
+    """The view that indexing gives in torch."""
+    rank = len(tensor.shape)
+    spare = rank - sum(item is not None for item in index)
+    if spare < 0 or index.count(None) > 1:
+        raise UsageError(f"too many indices for shape {list(tensor.shape)}")
+    gap = index.index(None) if None in index else len(index)
+    items = (*index[:gap], *[slice(None)] * spare, *index[gap + 1 :])
+    offset, shape, strides = tensor.offset, [], []
+    for axis, (item, size, stride) in enumerate(
+        zip(items, tensor.shape, tensor.strides, strict=True)
+    ):
+        if isinstance(item, slice):
+            if item.step is not None and item.step < 1:
+                raise UsageError("the step of a slice must be positive")
+            chosen = range(size)[item]
+            offset += chosen.start * stride
+            shape.append(len(chosen))
+            strides.append(stride * chosen.step if len(chosen) > 1 else stride)
+        elif item is not None:
+            if not -size <= item < size:
+                raise UsageError(f"index {item} is out of range for axis {axis}, of size {size}")
+            offset += item % size * stride
+    return replace(tensor, offset=offset, shape=tuple(shape), strides=tuple(strides))

@@ -1,0 +1,1 @@
+"""What a Hugging Face config says about the weights beside it."""

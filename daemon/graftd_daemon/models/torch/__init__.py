@@ -1,0 +1,1 @@
+"""What torch keeps beside a model's weights: optimizers, schedulers, masks and metadata."""
