@@ -12,8 +12,10 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
 import graftd
-from graftd_daemon.formats import flax, opening, table, writing
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats import flax, write
+from graftd_daemon.formats import registry as formats
+from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.open import open_checkpoint
 from support import samples
 from support.comparing import assert_same
 from support.foreign import write_flax
@@ -66,9 +68,9 @@ def test_large_arrays_are_chunked_as_flax_does(tmp_path, monkeypatch):
     monkeypatch.setattr(flax, "_LARGEST_ARRAY", 70)
     array, copy = np.arange(77.0).reshape(7, 11), str(tmp_path / "copy")
     (tmp_path / "m").write_bytes(serialization.msgpack_serialize({"w": array}))
-    source = opening.read(str(tmp_path / "m"))
-    plan = table.named("flax").plan(Job(source.root, source, copy))
-    writing.execute(plan, copy, lambda _: None, True)
+    source = open_checkpoint(str(tmp_path / "m"))
+    plan = formats.named("flax").plan(Job(source.root, source, copy))
+    write.execute(plan, copy, lambda _: None, True)
     assert b"__msgpack_chunked_array__" in Path(copy).read_bytes()
     assert_same(load(copy), {"w": array})
 
@@ -162,7 +164,7 @@ def test_too_many_values_are_refused_before_they_are_built(tmp_path, monkeypatch
     monkeypatch.setattr(flax, "_UNCOUNTED_VALUES", 10)
     row = [np.ones(2), "text", 1.5]
     (tmp_path / "m").write_bytes(serialization.msgpack_serialize({"a": [row] * 50}))
-    assert len(opening.read(str(tmp_path / "m")).root.children["a"].children) == 50
+    assert len(open_checkpoint(str(tmp_path / "m")).root.children["a"].children) == 50
     monkeypatch.setattr(flax, "MAX_NODES", 100)
     with pytest.raises(graftd.FormatError, match="more than 100 values"):
-        opening.read(str(tmp_path / "m"))
+        open_checkpoint(str(tmp_path / "m"))

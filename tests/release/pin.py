@@ -5,7 +5,7 @@ PYTHONPATH=tests python -m release.pin
 
 from pathlib import Path
 
-from graftd_daemon.storage import codec
+from graftd_daemon.sessions.journal import codec
 
 PIN = Path(__file__).with_name("classes.txt")
 

@@ -12,8 +12,8 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Record, edit
 from graftd_daemon.commands.fitting import state_dict_at
 from graftd_daemon.commands.merging import Keyed, Scope, is_real, keyed
-from graftd_daemon.compute.casting import cast
-from graftd_daemon.compute.merging import Delta, LowRankUpdate
+from graftd_daemon.compute.cast import cast
+from graftd_daemon.compute.merge import Delta, LowRankUpdate
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.assign import Substitute
 from graftd_daemon.core.edits.change import Copy, Put, tensor_at
@@ -25,7 +25,7 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions, lora
 from graftd_daemon.models import anatomy
-from graftd_daemon.sessions.loans import Borrowing, Loan
+from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path

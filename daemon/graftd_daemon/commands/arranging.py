@@ -12,7 +12,7 @@ from graftd_daemon.core.edits.change import Copy, Move, Pairs, Remove
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.graph import address
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError

@@ -7,11 +7,11 @@ from graftd_daemon.commands import others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Edited, Flag, edit
 from graftd_daemon.commands.merging import Keyed, Scope, is_real, keyed
-from graftd_daemon.compute.merging import Average
+from graftd_daemon.compute.merge import Average
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tree import select
-from graftd_daemon.sessions.loans import Borrowing, Loan
+from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.units import listed

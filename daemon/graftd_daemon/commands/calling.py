@@ -15,7 +15,7 @@ from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.models.torch import optimizer_links
-from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session, moves_between
 from graftd_protocol import urls

@@ -6,15 +6,15 @@ from typing import Annotated
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.commands.saving import Format, Lossy, Overwrite
-from graftd_daemon.compute.residency import Residency
+from graftd_daemon.compute.memory.residency import Residency
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats import opening
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.sessions import saving
-from graftd_daemon.sessions.health.findings import Finding
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.health.findings import Finding
+from graftd_daemon.sessions import save
 from graftd_daemon.sessions.session import Session
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError, UsageError
@@ -29,7 +29,7 @@ def _path_of(call: Call, session: str | None, file: str | None) -> str:
         return call.registry.get(session).path
     if file is None:
         raise UsageError(f"{call.command.name} needs a `session` or a `file`")
-    return opening.canonical(file)
+    return canonical(file)
 
 
 def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, Node]:
@@ -44,17 +44,17 @@ def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, 
             progress.notice(f"this is the checkpoint with its {edits}{stale}")
         if history.state.unsaved or not session.is_stale:
             return session.checkpoint, history.root
-    checkpoint = opening.read(path)
+    checkpoint = open_checkpoint(path)
     return checkpoint, checkpoint.root
 
 
 def _can_be_rescued(path: str) -> bool:
     """Whether `salvage` would get a tensor out of a file that does not open."""
-    from graftd_daemon.formats import rescuing
-    from graftd_daemon.sessions.health import salvaging
+    from graftd_daemon.health import rescue
+    from graftd_daemon.health.salvage import has_whole_tensor
 
     try:
-        return rescuing.takes(path) and salvaging.has_whole_tensor(rescuing.read(path).root)
+        return rescue.takes(path) and has_whole_tensor(rescue.read(path).root)
     except FormatError:
         return False
 
@@ -94,7 +94,8 @@ def check(
     an unsafe load of a pickle would import. It works on a file that will not open, and exits with
     1 only for damage.
     """
-    from graftd_daemon.sessions.health import imports, salvaging, structure, values
+    from graftd_daemon.health import imports, structure, values
+    from graftd_daemon.health.salvage import has_whole_tensor
 
     file = _path_of(call, session, file)
     nodes, checksums, format_name = [], 0, None
@@ -110,7 +111,7 @@ def check(
         findings, checksums = values.examine(root, nodes)
         salvageable = any(
             finding.kind in ("checksum", "file") and finding.path for finding in findings
-        ) and salvaging.has_whole_tensor(root)
+        ) and has_whole_tensor(root)
         findings += structure.examine(root, checkpoint)
         names, format_name = set(checkpoint.imports), checkpoint.format
     findings += imports.examine(names)
@@ -163,30 +164,30 @@ def salvage(
     It works on a torch zip or safetensors file that will not open, and on any checkpoint that
     does. The damaged file is never changed.
     """
-    from graftd_daemon.formats import rescuing
-    from graftd_daemon.sessions.health import salvaging
+    from graftd_daemon.health import rescue
+    from graftd_daemon.health.salvage import triage, without
 
     file = _path_of(call, session, file)
-    if opening.canonical(destination) == file:
+    if canonical(destination) == file:
         raise UsageError(f"{file} is the damaged checkpoint itself; salvage to another name")
     try:
         checkpoint, root = _opened(call, session, file)
     except FormatError as error:
-        if not rescuing.takes(file):
+        if not rescue.takes(file):
             advice = "Of files that will not open, only torch zip and safetensors can be salvaged"
             shards = ", so try its shards one by one" * os.path.isdir(file)
             raise FormatError(f"{error}. {advice}{shards}") from None
-        checkpoint = rescuing.read(file)
+        checkpoint = rescue.read(file)
         root = checkpoint.root
     for problem in checkpoint.problems:
         progress.warn(problem)
-    lost, kept, unverified = salvaging.triage(root)
+    lost, kept, unverified = triage(root)
     if lost and not kept:
         raise FormatError(f"{file}: none of its {counted(len(lost), 'tensor')} is whole")
     scratch = Session("", checkpoint, Residency(call.registry.budget), lambda *_: None, True)
-    request = saving.Request(destination, format, None, force, lossy)
-    remains = salvaging.without(root, list(lost))
-    written = saving.export(call.registry, scratch, request, (), remains, lambda _: None)
+    request = save.Request(destination, format, None, force, lossy)
+    remains = without(root, list(lost))
+    written = save.export(call.registry, scratch, request, (), remains, lambda _: None)
     return Salvaged(
         file=written.file,
         format=written.format,

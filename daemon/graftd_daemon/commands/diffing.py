@@ -15,16 +15,16 @@ from graftd_daemon.core.tree.display import brief, tensor_summary
 from graftd_daemon.core.tree.equality import is_identical, is_same_value
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
-from graftd_daemon.formats import opening
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import canonical, open_checkpoint
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted
 
 if TYPE_CHECKING:
-    from graftd_daemon.compute.scans.comparing import Distance
-    from graftd_daemon.compute.scans.matching import Matched
+    from graftd_daemon.compute.scans.pairs import Matched
+    from graftd_daemon.compute.scans.tensor_diff import Distance
 
 Tolerance = Annotated[float, Meta(ge=0)]
 Aspect = Literal["shape", "dtype", "device", "values", "value", "attributes"]
@@ -74,7 +74,7 @@ class _Base(NamedTuple):
 
 
 def _on_disk(call: Call, file: str) -> Checkpoint:
-    path = opening.canonical(file)
+    path = canonical(file)
     session = call.registry.at(path)
     if session is not None and session is not call.session and session.unsaved_count:
         edits = counted(session.unsaved_count, "unsaved edit")
@@ -84,7 +84,7 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
         if session.checkpoint.is_current:
             return session.checkpoint
     try:
-        return opening.read(path)
+        return open_checkpoint(path)
     except NotFoundError as error:
         name = os.path.basename(path)
         hint = f"; for this checkpoint's {name}, write ::{name}" * (name in call.root.children)
@@ -165,8 +165,8 @@ def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bo
 def _tensor_changes(
     at: Path, matched: "Matched", atol: float, rtol: float, tags: bool, is_alike: bool
 ) -> list[Difference]:
-    from graftd_daemon.compute.scans import comparing
-    from graftd_daemon.compute.scans.widening import numeric
+    from graftd_daemon.compute.scans import tensor_diff
+    from graftd_daemon.compute.scans.numbers import numeric
 
     pairs = [
         (path, cast("AnyTensor", old.value), cast("AnyTensor", new.value))
@@ -178,7 +178,7 @@ def _tensor_changes(
         before, after = (numeric(tensor, exact=True) for tensor in pairs[number][1:])
         if before and after and before.shape == after.shape:
             measurable[number] = before, after
-    measured = comparing.distances(list(measurable.values()), atol, rtol)
+    measured = tensor_diff.distances(list(measurable.values()), atol, rtol)
     distances, found = dict(zip(measurable, measured, strict=True)), []
     for number, (path, old, new) in enumerate(pairs):
         is_moved = tags and old.device != new.device
@@ -232,7 +232,7 @@ def diff(
     Renames are found by content. NaNs in the same place are equal. It exits with 1 if anything
     differs.
     """
-    from graftd_daemon.compute.scans import matching
+    from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
     progress.current().verify_checksums = (
         False  # to see what damage did, one compares with a backup
@@ -240,14 +240,14 @@ def diff(
     at, node = _one(call.root, path)
     base = _base(call, other, path, at)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
-    old, new = matching.side_of(base.node, is_alike), matching.side_of(node, is_alike)
+    old, new = side_of(base.node, is_alike), side_of(node, is_alike)
     for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled
         for shared in side.leaves.keys() & opposite.inner.keys():
             if opposite.inner[shared].children and isinstance(side.leaves[shared].value, Container):
                 side.inner[shared] = side.leaves.pop(shared)
-    pairs = matching.take_pairs(old.leaves, new.leaves, lambda path, _: path)
-    pairs += matching.take_pairs(old.leaves, new.leaves, lambda path, _: ".".join(path))
-    pairs += matching.take_pairs(old.inner, new.inner, lambda path, _: path)
+    pairs = take_pairs(old.leaves, new.leaves, lambda path, _: path)
+    pairs += take_pairs(old.leaves, new.leaves, lambda path, _: ".".join(path))
+    pairs += take_pairs(old.inner, new.inner, lambda path, _: path)
     tensors, found = [], []
     for pair in pairs:
         former, before, relative, after = pair
@@ -261,7 +261,7 @@ def diff(
             is_alike and _is_other_class(was, now, other is None)
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
-    matched = matching.match_tensors(old.leaves, new.leaves, tensors)
+    matched = match_tensors(old.leaves, new.leaves, tensors)
     changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike)
     found += changes
     for source, target in matched.renames:

@@ -66,12 +66,13 @@ def histogram(
     force: Replace = False,
 ) -> Histogram:
     """Draw the distribution of a tensor's values, or of all those in a directory."""
+    from graftd_daemon.compute.pictures import charts
     from graftd_daemon.compute.scans import statistics
-    from graftd_daemon.formats.pictures import charts, files
+    from graftd_daemon.formats import picture
 
     _vet_scale(min, max)
     if output is not None:
-        files.vet(output, force)
+        picture.vet(output, force)
     found = numbers_at(call, path)
     tensors = list({tensor.tie: values for _, tensor, values in found}.values())
     total, edges, counts = statistics.merged(statistics.moments_of(tensors)), [], [0, 0]
@@ -88,7 +89,7 @@ def histogram(
     label = found[0][0] if len(found) == 1 and not path.endswith("]") else path
     if output is not None:
         png = charts.histogram(label, edges, counts[1:-1], total.nan, total.inf, log)
-        files.save(output, png, force)
+        picture.save(output, png, force)
     return Histogram(
         path=paths.printable(label),
         tensors=len(tensors),
@@ -155,28 +156,29 @@ def heatmap(
     """
     import numpy as np
 
-    from graftd_daemon.compute.scans import pooling, statistics
-    from graftd_daemon.formats.pictures import charts, files
+    from graftd_daemon.compute.pictures import charts
+    from graftd_daemon.compute.scans import cell_grid, statistics
+    from graftd_daemon.formats import picture
 
     _vet_scale(min, max)
     if output is not None:
-        files.vet(output, force)
+        picture.vet(output, force)
     at, tensor = one_tensor(call, path)
     if not tensor.count:
         raise UsageError(f"{at} has no elements to draw: its shape is {list(tensor.shape)}")
     label, split = (
         paths.printable(path) if path.endswith("]") else at,
-        pooling.row_axes(tensor.shape),
+        cell_grid.row_axes(tensor.shape),
     )
     size = prod(tensor.shape[:split]), prod(tensor.shape[split:])
     usual = (_PICTURE_CELLS,) * 2 if output else room or (_SCREEN_CELLS,) * 2
-    down = pooling.edges(size[0], rows or usual[0])
-    across = pooling.edges(size[1], columns or usual[1])
+    down = cell_grid.edges(size[0], rows or usual[0])
+    across = cell_grid.edges(size[1], columns or usual[1])
     is_whole = (len(down) - 1, len(across) - 1) == size
     how: str = pool or ("value" if is_whole else "rms")
     [moments] = statistics.moments_of([tensor])
     peak = float(np.maximum(-float(moments.low), float(moments.high))) if moments.finite else 0.0
-    cells = pooling.pool(tensor, down, across, "mean" if how == "value" else how, peak)
+    cells = cell_grid.pool(tensor, down, across, "mean" if how == "value" else how, peak)
     shown = cells.values[~np.isnan(cells.values)] if moments.finite else np.zeros(1)
     low, high = _ends(min, max, *colours.scale(float(shown.min()), float(shown.max())))
     values, flagged = [], []
@@ -186,7 +188,7 @@ def heatmap(
         flagged = np.stack([ys, xs, cells.nan[ys, xs], cells.inf[ys, xs]], 1).tolist()
     else:
         remark = f"{tensor.dtype} {list(tensor.shape)}, {how} of each cell"
-        files.save(output, charts.heatmap(label, remark, size, cells, (low, high)), force)
+        picture.save(output, charts.heatmap(label, remark, size, cells, (low, high)), force)
     return Heatmap(
         path=label,
         dtype=tensor.dtype,

@@ -6,9 +6,16 @@ from msgspec import Meta
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, query
-from graftd_daemon.compute.blocks import Block, HostBlock, Resident, WorkerBlock, lay_out, populate
-from graftd_daemon.compute.residency import host_memory
-from graftd_daemon.compute.worker import WORKER
+from graftd_daemon.compute.memory.blocks import (
+    Block,
+    HostBlock,
+    Resident,
+    WorkerBlock,
+    lay_out,
+    populate,
+)
+from graftd_daemon.compute.memory.residency import host_memory
+from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
 from graftd_daemon.core.tensor.compaction import by_storage, compact
@@ -21,7 +28,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
 from graftd_daemon.encodings.decode import decoded
 from graftd_daemon.models.torch import module_metadata
-from graftd_daemon.sessions.clients import Read
+from graftd_daemon.sessions.client import Read
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import DeviceError, UsageError
 from graftd_protocol.paths import Path

@@ -14,10 +14,10 @@ from graftd_daemon.core.tree.build import build, leaf
 from graftd_daemon.core.tree.node import ITEM, Node
 from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_daemon.core.values import Container, new_dict
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.pickles.recipes import Construction
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.pickle.recipes import Construction
 from graftd_daemon.models.torch import module_metadata
-from graftd_daemon.sessions.loans import Borrowing, Loan
+from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError
 from graftd_protocol.paths import Path

@@ -9,13 +9,13 @@ from msgspec import Meta
 from graftd_daemon.commands import others
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, query
-from graftd_daemon.compute import runtimes
-from graftd_daemon.compute.runtimes.messages import ComparedOutput, Fed, Feed, Side, Trial
+from graftd_daemon.compute import runners
+from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Feed, Side, Trial
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import literals
-from graftd_daemon.formats import table, writing
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats import registry as formats
+from graftd_daemon.formats import write
+from graftd_daemon.formats.api import Checkpoint, Job
 from graftd_daemon.graph import address
 from graftd_daemon.graph.model import INPUT
 from graftd_daemon.graph.view import Graph, Port, dialect_of, graph_of
@@ -106,8 +106,8 @@ def _give(feeds: list[Feed], name: str | None, graphs: tuple[Graph, Graph]) -> F
 def _side(title: str, graph: Graph, source: Checkpoint, folder: str) -> Side:
     format = graph.dialect.format
     file = os.path.join(tempfile.mkdtemp(dir=folder), f"graph.{format}")
-    plan = writing.make_plan(Job(graph.root, source, file), table.named(format), lossy=True)
-    writing.execute(plan, file, lambda _: None, read_back=False)
+    plan = write.make_plan(Job(graph.root, source, file), formats.named(format), lossy=True)
+    write.execute(plan, file, lambda _: None, read_back=False)
     return Side(title, format, file)
 
 
@@ -153,7 +153,7 @@ def compare(
         raise UsageError(f"{reference.path} holds no graph; `diff` compares weights")
     graphs = edited, graph_of(reference.root)
     for graph in graphs:
-        runtimes.require(graph.dialect.format)
+        runners.require(graph.dialect.format)
     outputs = _outputs(*graphs, output)
     feeds = _feeds(*graphs, outputs)
     for text in value:
@@ -173,7 +173,7 @@ def compare(
         ours = _side("the edited graph", edited, source, folder)
         sides = ours, _side(title, graphs[1], reference, folder)
         trial = Trial(sides, feeds, outputs, seed, pixels, labels, top, atol, rtol)
-        reply = runtimes.run(trial, folder)
+        reply = runners.run(trial, folder)
     tops = [c for each in reply.outputs for s in (each.edited, each.other) if s for c in s.top]
     if labels and top and not any(ranked.label is not None for ranked in tops):
         progress.notice(

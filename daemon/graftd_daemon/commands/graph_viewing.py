@@ -138,11 +138,11 @@ def tensorboard(
 ) -> EventFile:
     """Write an event file of the graph, or of any checkpoint's weight histograms."""
     from graftd_daemon.compute.scans import statistics
-    from graftd_daemon.compute.scans.widening import numeric
-    from graftd_daemon.formats import writing
-    from graftd_daemon.formats.graphs import events
+    from graftd_daemon.compute.scans.numbers import numeric
+    from graftd_daemon.formats import write
+    from graftd_daemon.formats.tensorflow import events
 
-    writing.require_absolute(logdir)
+    write.require_absolute(logdir)
     graph = graph_of(call.root) if dialect_of(call.root) else None
     records = [events.of_graph(graph, step)] if graph else []
     tensors: dict[str, Tensor] = {}

@@ -10,8 +10,8 @@ from graftd_daemon.compute.scans import lineage
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits import history as histories
 from graftd_daemon.core.edits.history import History
-from graftd_daemon.sessions import journal_folders
-from graftd_daemon.sessions.loans import Borrowing, LoanState
+from graftd_daemon.sessions.journal import folders
+from graftd_daemon.sessions.journal.loans import Borrowing, LoanState
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import ConflictError, SourceChangedError, UnsavedError, UsageError
 from graftd_protocol.units import counted, listed
@@ -139,7 +139,7 @@ def recover(
         raise UsageError("recover has to come before the edits of a batch")
     if not session.unsaved_count:
         call.registry.recover(call.client, session, host)
-    elif journal_folders.with_edits(session.id):  # if none wait, opening has brought them back
+    elif folders.with_edits(session.id):  # if none wait, opening has brought them back
         edits = counted(session.unsaved_count, "unsaved edit")
         raise UnsavedError(f"this session has {edits} of its own; `save` or `revert` first")
     if not session.unsaved_count:

@@ -68,7 +68,7 @@ def described(path: str, moments: "Moments", tensor: Tensor | Encoded | None) ->
 
 def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tensor]]:
     """Each tensor that a pattern names, with its printed path and its values."""
-    from graftd_daemon.compute.scans.widening import numeric
+    from graftd_daemon.compute.scans.numbers import numeric
 
     found, skipped = [], []
     for at, tensor in select.select_tensors(call.root, path):
@@ -85,7 +85,7 @@ def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tenso
 
 
 def one_tensor(call: Call, path: str) -> tuple[str, Tensor]:
-    from graftd_daemon.compute.scans.widening import numeric
+    from graftd_daemon.compute.scans.numbers import numeric
 
     at, node = select.only(select.select_parts(call.root, path), path)
     if not isinstance(node.value, Tensor | Encoded):

@@ -7,8 +7,8 @@ import graftd_protocol
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Param, Record, Result, service
 from graftd_daemon.commands.sharing import Attached, attached
-from graftd_daemon.compute.worker import WORKER
-from graftd_daemon.sessions import journal_folders
+from graftd_daemon.compute.worker.channel import WORKER
+from graftd_daemon.sessions.journal import folders
 from graftd_protocol import locations
 
 
@@ -88,7 +88,7 @@ def daemon_status(call: Call) -> DaemonState:
         WaitingEdits(
             file=left.file, unsaved=left.unsaved, host=left.host, editing=bool(left.holder)
         )
-        for left in journal_folders.with_edits()
+        for left in folders.with_edits()
         if left.file
     ]
     return DaemonState(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Flag, Here, Record, Result, query
-from graftd_daemon.compute.parallel import in_parallel
+from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.core import patterns, progress, tree
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.tensor.compaction import by_storage, compact

@@ -10,7 +10,7 @@ from graftd_daemon.core.edits.change import Move, Put
 from graftd_daemon.core.edits.rename import Renamer, renames
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats.pickles.reclassing import Reclass
+from graftd_daemon.formats.pickle.reclass import Reclass
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.torch import masks, optimizer_links
 from graftd_protocol import paths

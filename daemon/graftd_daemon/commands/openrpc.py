@@ -8,7 +8,7 @@ import msgspec
 import graftd_protocol
 from graftd_daemon.commands.declaring import Arg, Command, Flag, Parameter, Record
 from graftd_daemon.core import dtypes
-from graftd_daemon.formats.table import FORMATS
+from graftd_daemon.formats.registry import FORMATS
 
 _REFERENCE = "#/components/schemas/{name}"
 

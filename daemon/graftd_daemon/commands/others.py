@@ -6,8 +6,9 @@ from graftd_daemon.commands.calling import Call
 from graftd_daemon.core import progress
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located
-from graftd_daemon.formats import opening, versions
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats import versions
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import canonical, open_checkpoint
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 
@@ -28,10 +29,10 @@ def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -
     """
     file, path = paths.split_file(text)
     file, path = (text, "/") if file is None else (paths.unescape(file), path)
-    file = opening.canonical(file) if file else call.session.path
+    file = canonical(file) if file else call.session.path
     known = {} if known is None else known
     if file not in known:
-        known[file] = opening.read(file)
+        known[file] = open_checkpoint(file)
         if (mix := versions.mix_in(known[file])) and (warning := mix.warning()):
             progress.warn(f"in {file}, {warning}")
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):

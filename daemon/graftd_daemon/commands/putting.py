@@ -17,8 +17,10 @@ from graftd_daemon.core.tensor.tensor import dense
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.fingerprint import fingerprint
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats import archive, plain_pickle, torch_zip
-from graftd_daemon.sessions.clients import Read
+from graftd_daemon.formats import archive
+from graftd_daemon.formats.pickle import plain as plain_pickle
+from graftd_daemon.formats.torch import zip as torch_zip
+from graftd_daemon.sessions.client import Read
 from graftd_daemon.sessions.transfers import Upload
 from graftd_protocol import paths as spelling
 from graftd_protocol.errors import ConflictError, SourceChangedError, UsageError

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, Result, control, query
 from graftd_daemon.commands.shaping import spared_from_cast
-from graftd_daemon.compute.casting import cast
+from graftd_daemon.compute.cast import cast
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.change import rewrite_tied
 from graftd_daemon.core.stored import fresh
@@ -16,10 +16,10 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.encodings import ggml
-from graftd_daemon.formats import simplifying
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.models.torch import module_metadata, wrappers
-from graftd_daemon.sessions import saving
+from graftd_daemon.sessions import save as sessions_save
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import parse_size
@@ -69,7 +69,7 @@ class Saved(Written, kw_only=True):
     unsaved: int
 
 
-def _fields(written: saving.Written, dry_run: bool) -> dict[str, Any]:
+def _fields(written: sessions_save.Written, dry_run: bool) -> dict[str, Any]:
     summary = {"format": written.format, "bytes": written.nbytes, "dry_run": dry_run}
     return summary | written.files._asdict()
 
@@ -92,8 +92,10 @@ def save(
     """
     progress.current().verify_checksums = not ignore_checksums
     limit = None if shard is None else parse_size(shard)
-    request = saving.Request(destination, format, limit, force, lossy, dry_run)
-    written, session = saving.save(call.registry, call.client, call.session, request, call.text)
+    request = sessions_save.Request(destination, format, limit, force, lossy, dry_run)
+    written, session = sessions_save.save(
+        call.registry, call.client, call.session, request, call.text
+    )
     history = session.view(call.client)
     return Saved(
         file=written.checkpoint.path if written.checkpoint else written.file,
@@ -179,18 +181,18 @@ def export(
 
     def prepare(job: Job) -> None:
         if isinstance(node.value, Container) and node.value.kind == "module":
-            job.root = simplifying.state_dict(job)
+            job.root = simplify.state_dict(job)
         elif weights_only:
-            job.root = simplifying.weights_only(job)
+            job.root = simplify.weights_only(job)
         if flat:
-            job.root = simplifying.flat(job)
+            job.root = simplify.flat(job)
         if dtype is not None:
             _cast_floats(job, dtypes.parse(dtype))
 
     limit = None if shard is None else parse_size(shard)
-    request = saving.Request(destination, format, limit, force, lossy, dry_run)
+    request = sessions_save.Request(destination, format, limit, force, lossy, dry_run)
     root = subtree(call.root, origin, node)
-    written = saving.export(call.registry, call.session, request, origin, root, prepare)
+    written = sessions_save.export(call.registry, call.session, request, origin, root, prepare)
     return Written(file=written.file, **_fields(written, dry_run))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from graftd_daemon.commands.calling import Call
 from graftd_daemon.commands.declaring import Arg, Flag, edit
-from graftd_daemon.compute import casting
+from graftd_daemon.compute.cast import Cast, notice_overflow
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.edits.reshape import Reshape, Resize, Slice, Transpose
 from graftd_daemon.core.tensor.derived import axis_of, require_dense
@@ -80,7 +80,7 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
     found = statistics.moments_of([tensor for _, tensor in risky])
     for (path, _), moments in zip(risky, found, strict=True):
         if moments.finite and (moments.low < low or moments.high > high):
-            casting.notice_overflow(paths.spell(path), dtype)
+            notice_overflow(paths.spell(path), dtype)
 
 
 def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
@@ -132,7 +132,7 @@ def cast(
         found = [(at, tensor) for at, tensor in alike if isinstance(tensor, Tensor)]
     changing = [(at, require_dense(tensor, at)) for at, tensor in found if tensor.dtype != dtype]
     if changing:
-        call.edit.apply(casting.Cast(tuple(at for at, _ in changing), dtype))
+        call.edit.apply(Cast(tuple(at for at, _ in changing), dtype))
         _report_overflow(changing, dtype)
 
 

@@ -17,7 +17,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol
-from graftd_daemon.formats import opening
+from graftd_daemon.formats.open import candidate_at, canonical, detect
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import FormatError, UsageError
 
@@ -130,15 +130,16 @@ class Hdf5Names(Result, kw_only=True):
 @service("hdf5Names", None)
 def hdf5_names(call: Call, file: Annotated[str, Param("an absolute path")]) -> Hdf5Names:
     """List every group and dataset of an HDF5 file on disk, without opening a session."""
-    from graftd_daemon.formats.hdf5 import keras_zip, reading
+    from graftd_daemon.formats.hdf5 import reader
+    from graftd_daemon.formats.keras import keras_zip
 
-    candidate = opening.candidate_at(opening.canonical(file))
+    candidate = candidate_at(canonical(file))
     try:
-        found = opening.detect(candidate)
+        found = detect(candidate)
         if found.name not in ("hdf5", "keras"):
             raise FormatError(f"it is {found.title}, not HDF5; `graftd FILE tree` shows it")
         is_archive = found.name == "keras"
         source = keras_zip.weights_in(candidate.file) if is_archive else candidate.file.extent()
-        return Hdf5Names(names=[wire.encode(name) for name in reading.names(source)])
+        return Hdf5Names(names=[wire.encode(name) for name in reader.names(source)])
     except FormatError as error:
         raise type(error)(f"{candidate.path}: {error}") from None

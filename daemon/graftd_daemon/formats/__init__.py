@@ -1,1 +1,1 @@
-"""Readers and writers. `table` lists them; `checkpoint` and `planning` are what they share."""
+"""Readers and writers. `registry` lists them, and `api` is what they share."""

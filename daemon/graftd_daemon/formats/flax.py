@@ -28,11 +28,10 @@ from graftd_daemon.core.values import (
     Value,
     new_dict,
 )
-from graftd_daemon.formats import flattening, repeats
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats import flat_table, repeats
+from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.cursor import Cursor
-from graftd_daemon.formats.pickles.recipes import NUMPY_CODES
-from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats.pickle.recipes import NUMPY_CODES
 from graftd_daemon.storage.output import Output
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.paths import Path
@@ -348,7 +347,7 @@ def _write_tensor(output: Output, tensor: AnyTensor, label: str) -> None:
 
 
 def plan(job: Job) -> PlannedFile:
-    flattening.notice_dropped_annotations(job.root)
+    flat_table.notice_dropped_annotations(job.root)
     repeats.warn_of_loss(job)
     pieces = _Packer(job).pack((), job.root) or [b"\x80"]
 

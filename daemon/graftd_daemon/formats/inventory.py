@@ -4,9 +4,9 @@ import os
 from typing import NamedTuple
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats import side_files, table, versions, writing
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.planning import FolderPlan, Job, Plan
+from graftd_daemon.formats import registry as formats
+from graftd_daemon.formats import side_files, versions, write
+from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job, Plan
 from graftd_protocol import urls
 from graftd_protocol.units import listed
 
@@ -23,7 +23,7 @@ class Inventory(NamedTuple):
 
 def _own_folder(checkpoint: Checkpoint) -> str | None:
     """The folder on disk that a checkpoint consists of, as opposed to one that it lies in."""
-    if urls.is_url(checkpoint.path) or not table.named(checkpoint.format).writes_folders:
+    if urls.is_url(checkpoint.path) or not formats.named(checkpoint.format).writes_folders:
         return None
     return checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path)
 
@@ -40,7 +40,7 @@ def _left_behind(job: Job, plan: FolderPlan) -> list[str]:
 
 def of(job: Job, plan: Plan) -> Inventory:
     """List a plan's files, before it is carried out."""
-    space = writing.space_needed(plan)
+    space = write.space_needed(plan)
     if not isinstance(plan, FolderPlan):
         folder, name = os.path.split(job.destination)
         plan = FolderPlan(folder, {name: plan}, [], whole_folder=False)

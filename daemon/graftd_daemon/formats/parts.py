@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import Shape
-from graftd_daemon.formats import flattening, opening
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats import flat_table
+from graftd_daemon.formats.api import Checkpoint, Job
+from graftd_daemon.formats.open import canonical
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.errors import Error
@@ -32,7 +32,7 @@ def whole_of(checkpoint: Checkpoint) -> Whole | None:
     except OSError:
         return None
     for index in indexes:
-        from graftd_daemon.formats.hf.reading import read_index
+        from graftd_daemon.formats.hf.reader import read_index
 
         path = os.path.join(folder, index)
         try:
@@ -40,13 +40,13 @@ def whole_of(checkpoint: Checkpoint) -> Whole | None:
         except Error:
             continue
         if name in listing:
-            return Whole(opening.canonical(path), listing[name])
+            return Whole(canonical(path), listing[name])
     return None
 
 
 def _shapes(job: Job) -> dict[str, Shape]:
     with progress.Task().running():  # the save's own plan gives the notices
-        table = flattening.flatten(dataclasses.replace(job, lost=[]), lambda _: True)
+        table = flat_table.flatten(dataclasses.replace(job, lost=[]), lambda _: True)
     return {entry.key: entry.tensor.shape for entry in table}
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from graftd_daemon.core import progress
 from graftd_daemon.formats import signatures
-from graftd_daemon.formats.checkpoint import Candidate, Outcome
+from graftd_daemon.formats.api import Candidate, Outcome
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed

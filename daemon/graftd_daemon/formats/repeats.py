@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats.api import Job
 from graftd_protocol.units import listed
 
 _ENDING = "more than once; only the last value is read, and a save drops the others"

@@ -16,10 +16,9 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import Entry, build, leaf, nested
 from graftd_daemon.core.tree.node import ANNOTATION, ITEM, NO_CHILDREN, Node
 from graftd_daemon.core.values import Container, Scalar, new_dict
-from graftd_daemon.formats import flattening, repeats
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.flattening import Named
-from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats import flat_table, repeats
+from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import Extent, SourceFile, truncated
 from graftd_protocol.errors import Error, FormatError
@@ -226,9 +225,9 @@ def plan_table(table: list[Named], metadata: dict[str, str] | None) -> PlannedFi
 
 
 def plan(job: Job) -> PlannedFile:
-    table = flattening.flatten(job, holds)
-    flattening.notice_copied_ties(table)
-    flattening.notice_dropped_annotations(job.root, (METADATA,))
+    table = flat_table.flatten(job, holds)
+    flat_table.notice_copied_ties(table)
+    flat_table.notice_dropped_annotations(job.root, (METADATA,))
     repeats.warn_of_loss(job)
     metadata = metadata_of(job.root)
     # Older transformers refuse a file that does not say which framework it is for.

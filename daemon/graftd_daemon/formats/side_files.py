@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 
-from graftd_daemon.formats.planning import PlannedFile
+from graftd_daemon.formats.api import PlannedFile
 from graftd_daemon.storage.output import is_debris
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls

@@ -3,8 +3,8 @@
 import os
 import re
 
-from graftd_daemon.formats.checkpoint import Candidate
-from graftd_daemon.formats.graphs.recognising import other_kind
+from graftd_daemon.formats.api import Candidate
+from graftd_daemon.formats.protobuf.signatures import other_kind
 
 # In the order in which transformers looks for them.
 HF_ENTRY_FILES = [

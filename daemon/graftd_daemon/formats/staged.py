@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 from typing import NamedTuple
 
-from graftd_daemon.formats.checkpoint import Candidate
+from graftd_daemon.formats.api import Candidate
 from graftd_daemon.storage.destination import Destination
 from graftd_daemon.storage.sources import SourceFile
 

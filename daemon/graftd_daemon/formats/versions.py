@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 from graftd_daemon.formats import parts
-from graftd_daemon.formats.checkpoint import Checkpoint
+from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.units import listed

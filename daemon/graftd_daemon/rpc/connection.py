@@ -19,7 +19,7 @@ from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc import bodies
 from graftd_daemon.rpc.requests import HANDLERS, Request
 from graftd_daemon.rpc.threads import Threads
-from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_protocol import framing
 from graftd_protocol.errors import (

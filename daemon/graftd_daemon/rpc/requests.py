@@ -19,7 +19,7 @@ from graftd_daemon.commands.declaring import Command, Result
 from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc import bodies, peers
 from graftd_daemon.rpc.threads import no_thread
-from graftd_daemon.sessions.turns import Turn
+from graftd_daemon.sessions.edit_lock import Turn
 from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import (
     DeviceError,

@@ -8,14 +8,14 @@ import socket
 import threading
 import time
 
-from graftd_daemon.compute.worker import WORKER
+from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.rpc import peers
 from graftd_daemon.rpc.connection import Connection
 from graftd_daemon.rpc.startup import Lock, listen
 from graftd_daemon.rpc.threads import Threads
 from graftd_daemon.rpc.watchdog import Watchdog
 from graftd_daemon.sessions.registry import Registry
-from graftd_daemon.sessions.watching import Watcher
+from graftd_daemon.sessions.watcher import Watcher
 from graftd_protocol import locations
 
 _TICK_SECONDS = 0.25

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from graftd_daemon.formats import parts
-from graftd_daemon.formats.planning import Job
+from graftd_daemon.formats.api import Job
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.storage.sources import stamp_at

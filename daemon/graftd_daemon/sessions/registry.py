@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from graftd_daemon.compute.residency import Budget, Residency
+from graftd_daemon.compute.memory.residency import Budget, Residency
 from graftd_daemon.core import progress
-from graftd_daemon.formats import opening
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.sessions import journal_folders, journaling
-from graftd_daemon.sessions.clients import Client
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.sessions.client import Client
+from graftd_daemon.sessions.journal import folders, journal
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.sessions.transfers import Offers
 from graftd_daemon.storage import output
@@ -33,9 +33,9 @@ def session_id(path: str) -> str:
 
 def _read(path: str, identifier: str) -> Checkpoint:
     try:
-        return opening.read(path)
+        return open_checkpoint(path)
     except NotFoundError as error:
-        if not journal_folders.with_edits(identifier):
+        if not folders.with_edits(identifier):
             raise
         raise NotFoundError(f"{error}. Its unsaved edits are kept until it is back") from None
 
@@ -67,7 +67,7 @@ class Registry:
     def at(self, path: str) -> Session | None:
         """The shared session of a canonical path, recovered if a crash left it with edits."""
         identifier = session_id(path)
-        if identifier not in self._sessions and journal_folders.with_edits(identifier):
+        if identifier not in self._sessions and folders.with_edits(identifier):
             try:
                 return self.open(None, path)
             except Error:
@@ -77,7 +77,7 @@ class Registry:
     def recover(self, client: Client, session: Session, host: str | None = None) -> None:
         """Bring back edits that were left after the session opened. Needs the turn."""
         if host is not None:
-            journaling.take_over(session.id, session.checkpoint, host)
+            journal.take_over(session.id, session.checkpoint, host)
         before = session.history
         try:
             session.recover()
@@ -108,7 +108,7 @@ class Registry:
         session.checkpoint.recheck()
         if problem := session.refresh(client):
             raise problem
-        if session.unsaved_count or not journal_folders.with_edits(session.id):
+        if session.unsaved_count or not folders.with_edits(session.id):
             return
         if session.turn.try_take(client):
             try:
@@ -139,7 +139,7 @@ class Registry:
         known: Checkpoint | None = None,
     ) -> Session:
         """`known` is the file's checkpoint, if a save has just read it."""
-        path = opening.canonical(file)
+        path = canonical(file)
         identifier = os.urandom(8).hex() if private else session_id(path)
         with self._only_opener(identifier):
             session = self._sessions.get(identifier)

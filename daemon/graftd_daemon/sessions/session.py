@@ -7,17 +7,18 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from graftd_daemon.compute.residency import Residency
+from graftd_daemon.compute.memory.residency import Residency
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import history as histories
 from graftd_daemon.core.edits.history import History, Record
-from graftd_daemon.formats import opening, parts, versions
-from graftd_daemon.formats.checkpoint import Checkpoint
-from graftd_daemon.sessions import replaying
-from graftd_daemon.sessions.clients import Client
-from graftd_daemon.sessions.journaling import Journal
-from graftd_daemon.sessions.spool import twins
-from graftd_daemon.sessions.turns import Turn
+from graftd_daemon.formats import parts, versions
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import open_checkpoint
+from graftd_daemon.sessions.client import Client
+from graftd_daemon.sessions.edit_lock import Turn
+from graftd_daemon.sessions.journal import replay
+from graftd_daemon.sessions.journal.journal import Journal
+from graftd_daemon.sessions.journal.spool import twins
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol import paths
 from graftd_protocol.errors import (
@@ -254,7 +255,7 @@ class Session:
         A client that asks for this when nothing has changed accepts the files as one version.
         """
         accepts = client is not None and self.checkpoint.is_current
-        checkpoint = opening.read(self.path)
+        checkpoint = open_checkpoint(self.path)
         if not checkpoint.is_current:
             raise SourceChangedError(f"{self.path} is still being written; try again in a moment")
         known = self.mix, self._mix_is_accepted
@@ -278,7 +279,7 @@ class Session:
         start = replace(old, done=None, undone=None).saved_as(
             checkpoint.root, author, "reload", "reload"
         )
-        history = replaying.replayed(start, old.unsaved, skip)
+        history = replay.replayed(start, old.unsaved, skip)
         if self._journal and history.state.unsaved:
             self._journal.rebase(checkpoint, start.revision, history.since(start))
         elif self._journal:
@@ -310,9 +311,7 @@ class Session:
             progress.warn(found.warning)
         try:
             root = self.checkpoint.root
-            self.history = replaying.recovered(
-                root, found.revision, found.records, found.same_files
-            )
+            self.history = replay.recovered(root, found.revision, found.records, found.same_files)
         except CancelledError:
             raise
         except (Error, KeyError) as error:

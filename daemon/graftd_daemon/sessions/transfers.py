@@ -7,10 +7,10 @@ import tempfile
 import threading
 from typing import IO
 
-from graftd_daemon.compute.blocks import HostBlock
+from graftd_daemon.compute.memory.blocks import HostBlock
 from graftd_daemon.core.tensor.data import Data, inline
-from graftd_daemon.sessions import journal_folders
-from graftd_daemon.sessions.clients import Client
+from graftd_daemon.sessions.client import Client
+from graftd_daemon.sessions.journal import folders
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import locations
 from graftd_protocol.errors import DiskError
@@ -41,7 +41,7 @@ class Upload:
                     self._file.close()
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            report = journal_folders.space_report()
+            report = folders.space_report()
             raise DiskError(f"there is no room for the values. {report}") from None
 
     def finish(self) -> Data:

@@ -7,9 +7,9 @@ from math import frexp, fsum, inf, isfinite, ldexp, nextafter, sqrt
 from typing import NamedTuple
 
 from graftd_daemon.compute.scans.arithmetic import Row
-from graftd_daemon.compute.scans.remembering import Memory
-from graftd_daemon.compute.scans.scanning import scan, scan_pieces
-from graftd_daemon.compute.scans.widening import in_storage_order
+from graftd_daemon.compute.scans.numbers import in_storage_order
+from graftd_daemon.compute.scans.result_cache import Memory
+from graftd_daemon.compute.scans.scan import scan, scan_pieces
 from graftd_daemon.core.tensor.tensor import Tensor
 
 

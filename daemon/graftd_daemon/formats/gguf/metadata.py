@@ -17,9 +17,9 @@ from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container, NumpyScalar, Scalar, Value, new_dict
 from graftd_daemon.formats import safetensors
+from graftd_daemon.formats.api import Job
 from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.gguf import known_keys
-from graftd_daemon.formats.planning import Job
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.units import listed
 

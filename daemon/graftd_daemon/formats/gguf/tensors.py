@@ -15,13 +15,12 @@ from graftd_daemon.core.tree.build import build, leaf, nested
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Scalar, new_dict
 from graftd_daemon.encodings import ggml
-from graftd_daemon.formats import flattening
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
+from graftd_daemon.formats import flat_table
+from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.cursor import Cursor
-from graftd_daemon.formats.flattening import Named
+from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.formats.gguf import metadata
 from graftd_daemon.formats.gguf.metadata import number
-from graftd_daemon.formats.planning import Job, PlannedFile
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import Error, FormatError
@@ -123,9 +122,9 @@ def _notice_limits(table: list[Named], entries: dict[str, Node]) -> None:
 
 def plan(job: Job) -> PlannedFile:
     source = job.source.details if isinstance(job.source.details, _Details) else None
-    table, entries = flattening.flatten(job, _holds), metadata.entries_of(job.root)
-    flattening.notice_copied_ties(table)
-    flattening.notice_dropped_annotations(job.root, (metadata.NAME,))
+    table, entries = flat_table.flatten(job, _holds), metadata.entries_of(job.root)
+    flat_table.notice_copied_ties(table)
+    flat_table.notice_dropped_annotations(job.root, (metadata.NAME,))
     _notice_limits(table, entries)
     total = metadata.integer(entries, _SPLIT_COUNT)
     if source and total is not None and len(table) != len(source.names):

@@ -1,14 +1,14 @@
 """An HDF5 file, which may hold a Keras 2 model or the weights of any Keras model."""
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.hdf5 import keras2, keras3, outline, reading, writing
-from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.hdf5 import outline, reader, writer
+from graftd_daemon.formats.keras import keras2, keras3
 from graftd_daemon.storage.output import Output
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    root = reading.tree_of(candidate.file.extent())
+    root = reader.tree_of(candidate.file.extent())
     return Checkpoint(root, "hdf5", candidate.path, (candidate.file,))
 
 
@@ -18,7 +18,7 @@ def plan(job: Job) -> PlannedFile:
     keras3.settle(root, None)
     if job.source.format == "keras":
         progress.warn("this format keeps the weights, and not the model's config or assets")
-    planner = writing.Planner(job, root)
+    planner = writer.Planner(job, root)
 
     def write(output: Output) -> None:
         with planner.built(output.buffer) as (_, chunks):

@@ -10,6 +10,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, dense
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, NumpyScalar, Python2String, Scalar, Value
+from graftd_daemon.formats.api import Job
 from graftd_daemon.formats.hdf5 import records
 from graftd_daemon.formats.hdf5.records import (
     Hdf5Attribute,
@@ -18,7 +19,6 @@ from graftd_daemon.formats.hdf5.records import (
     Hdf5Object,
     Hdf5Origin,
 )
-from graftd_daemon.formats.planning import Job
 from graftd_protocol.errors import Error
 from graftd_protocol.paths import Path
 

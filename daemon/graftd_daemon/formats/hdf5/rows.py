@@ -2,8 +2,7 @@
 
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.formats import archive, signatures
-from graftd_daemon.formats.checkpoint import Candidate
-from graftd_daemon.formats.format import Format
+from graftd_daemon.formats.api import Candidate, Format
 from graftd_protocol.errors import FormatError
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -47,5 +46,5 @@ def _is_keras(candidate: Candidate) -> bool:
 
 ROWS = [
     Format("hdf5", "HDF5", "hdf5.files", _is_hdf5, (".h5", ".hdf5", ".hdf")),
-    Format("keras", "a Keras archive", "hdf5.keras_zip", _is_keras, (".keras",)),
+    Format("keras", "a Keras archive", "keras.keras_zip", _is_keras, (".keras",)),
 ]

@@ -9,9 +9,8 @@ from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tree import keys
 from graftd_daemon.formats import side_files, signatures
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.hf.reading import CONFIG_FILE, Folder, read_index, read_json
-from graftd_daemon.formats.planning import Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.hf.reader import CONFIG_FILE, Folder, read_index, read_json
 from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf.config import updates

@@ -11,8 +11,8 @@ from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree.keys import dotted
 from graftd_daemon.formats import remote
-from graftd_daemon.formats.checkpoint import Candidate, Checkpoint
-from graftd_daemon.formats.hf.reading import Folder, read_json
+from graftd_daemon.formats.api import Candidate, Checkpoint
+from graftd_daemon.formats.hf.reader import Folder, read_json
 from graftd_protocol import urls
 from graftd_protocol.errors import FormatError, NotFoundError, UsageError
 from graftd_protocol.paths import Path

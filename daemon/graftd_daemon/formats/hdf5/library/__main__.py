@@ -13,16 +13,16 @@ from typing import Any
 import msgspec
 
 from graftd_daemon.formats.hdf5 import descriptions
-from graftd_daemon.formats.hdf5.library import building, sources, surveying, watchdog
+from graftd_daemon.formats.hdf5.library import build, sources, survey, watchdog
 
 _MOST_MEMORY = 12 << 30  # a chunk may have 4 GiB; a damaged length may ask for anything
 _KEEP_FILES_SECONDS = 2
 
 _CALLS: dict[str, Callable[..., object]] = {
-    "names": surveying.names,
-    "survey": surveying.survey,
+    "names": survey.names,
+    "survey": survey.survey,
     "read": sources.read,
-    **{name: getattr(building.NEW_FILE, name) for name in building.CALLS},
+    **{name: getattr(build.NEW_FILE, name) for name in build.CALLS},
 }
 
 

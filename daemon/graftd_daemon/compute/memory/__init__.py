@@ -1,0 +1,1 @@
+"""Tensors that are resident in shared memory or on a device."""

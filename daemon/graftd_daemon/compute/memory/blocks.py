@@ -1,0 +1,160 @@
+"""Allocations that hold many storages: in shared memory, or on a device in the worker.
+
+A descriptor or an IPC handle for each of 100,000 tensors would be too many.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+from graftd_daemon.compute.executor import in_parallel
+from graftd_daemon.compute.worker import messages
+from graftd_daemon.compute.worker.channel import WORKER, Channel
+from graftd_daemon.core import progress
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.data import Data, Part, stream
+from graftd_daemon.storage import system
+from graftd_protocol.errors import DeviceError, Error
+
+HOST = "cpu"
+_ALIGNMENT = 512
+_LOADERS = 4
+
+
+class Block:
+    """One allocation, which holds many storages."""
+
+    def __init__(self, device: str, nbytes: int) -> None:
+        self.number = fresh()
+        self.device = device
+        self.nbytes = nbytes
+
+    @property
+    def is_alive(self) -> bool:
+        return True
+
+    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+        """Copy each data to its offset. Called from several threads, with separate lists."""
+        raise NotImplementedError
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        raise NotImplementedError
+
+
+class HostBlock(Block):
+    """Sealed once it is filled, so a client can only map it copy-on-write."""
+
+    descriptor = -1
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(HOST, nbytes)
+        self.descriptor = system.shared_memory(nbytes)
+
+    def __del__(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+        buffer = memoryview(bytearray(1 << 20))
+        for start, data, label in placed:
+            for chunk in stream(data, label, buffer):
+                if os.pwrite(self.descriptor, chunk, start) != len(chunk):
+                    raise DeviceError("out of memory; `unload` frees some")
+                start += len(chunk)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        while len(out):
+            count = os.preadv(self.descriptor, [out], start)
+            out, start = out[count:], start + count
+
+
+class WorkerBlock(Block):
+    def __init__(self, device: str, nbytes: int) -> None:
+        super().__init__(device, nbytes)
+        self._pid: int | None = None
+        with WORKER.channel() as channel:
+            self._pid = channel.process.pid
+            channel.call("devices.allocate", number=self.number, name=device, nbytes=nbytes)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._pid is not None and self._pid == WORKER.pid
+
+    def release(self) -> None:
+        if self.is_alive:
+            self._pid = None
+            with contextlib.suppress(Error), progress.Task().running(), WORKER.channel() as channel:
+                channel.call("devices.release", number=self.number)
+
+    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+        with WORKER.channel() as channel:
+            for start, data, label in placed:
+                for chunk in stream(data, label, channel.buffer):
+                    channel.call(
+                        "devices.upload", number=self.number, start=start, nbytes=len(chunk)
+                    )
+                    start += len(chunk)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        with WORKER.channel() as channel:
+            while len(out):
+                count = min(len(out), messages.BUFFER_BYTES)
+                channel.call("devices.download", number=self.number, start=start, nbytes=count)
+                out[:count] = channel.buffer[:count]
+                out, start = out[count:], start + count
+
+
+class Resident(Data, frozen=True):
+    block: Block
+    start: int
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.block.read_into(self.start + offset, out)
+
+
+def _located(data: Data, offset: int) -> tuple[Data, int]:
+    """The whole that `data` is part of, or its resident copy, and the offset into that."""
+    while isinstance(data, Part):
+        offset += data.start
+        data = data.whole
+    return progress.current().resident.get(data, data), offset
+
+
+def place_on_device(data: Data, offset: int, nbytes: int) -> list[Any] | None:
+    """Where a kernel finds a range of data, if it is resident in the worker."""
+    data, offset = _located(data, offset)
+    if isinstance(data, Resident) and isinstance(data.block, WorkerBlock):
+        return [data.block.number, data.start + offset, nbytes]
+    return None
+
+
+def stage(channel: Channel, data: Data, offset: int, nbytes: int, at: int = 0) -> list[Any]:
+    """Make a range of data available to a kernel, and return its place.
+
+    If it is resident on a device it stays there, and the kernel runs there. Otherwise it is read
+    into the channel's buffer at `at`.
+    """
+    if place := place_on_device(data, offset, nbytes):
+        return place
+    data, offset = _located(data, offset)
+    data.read_into(offset, channel.buffer[at : at + nbytes])
+    return [None, at, nbytes]
+
+
+def lay_out(wanted: dict[Data, str]) -> tuple[list[tuple[int, Data, str]], int]:
+    """Each data's offset in a new block, and that block's size."""
+    placed, size = [], 0
+    for data, label in wanted.items():
+        size += -size % (_ALIGNMENT if data.nbytes > 4096 else 64)
+        placed.append((size, data, label))
+        size += data.nbytes
+    return placed, max(size, 1)
+
+
+def populate(block: Block, placed: list[tuple[int, Data, str]]) -> dict[Data, Resident]:
+    progress.current().begin(f"loading to {block.device}", block.nbytes)
+    count = _LOADERS if block.nbytes > len(placed) << 16 else 1
+    in_parallel(block.fill, [placed[first::count] for first in range(min(count, len(placed)))])
+    if isinstance(block, HostBlock):
+        system.seal(block.descriptor)
+    return {data: Resident(data.nbytes, block, start) for start, data, _ in placed}

@@ -1,0 +1,186 @@
+"""Pair the leaves of two trees: by name, and then tensors by content."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
+
+from graftd_daemon.compute.executor import by_size
+from graftd_daemon.compute.scans.tensor_diff import is_untouched, layout, unequal
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree.fingerprint import sha256
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Container
+from graftd_daemon.models.torch import module_metadata
+from graftd_protocol.paths import Path
+
+Leaves = dict[Path, Node]
+Key = Callable[[Path, Node], Hashable]
+Pair = tuple[Path, Node, Path, Node]
+
+_SAMPLE_BYTES = 256
+
+
+class Side(NamedTuple):
+    """`inner` are compared only if both sides have them: directories, and objects' hidden parts."""
+
+    leaves: Leaves
+    inner: Leaves
+
+
+def side_of(top: Node, with_hidden: bool) -> Side:
+    side, job = Side({}, {}), progress.current()
+
+    def visit(path: Path, node: Node, into: Leaves) -> None:
+        is_directory = node.value is None or (
+            isinstance(node.value, Container) and node.is_directory
+        )
+        if not is_directory:
+            into[path] = node
+            if isinstance(node.value, Container) or (path and node.value is not None):
+                return
+        elif node.value is not None:
+            is_empty = path and not node.children and not node.slot.hidden
+            (into if is_empty else side.inner)[path] = node
+        job.advance()
+        for relative, child in tree.entries(node):
+            if not child.slot.hidden:
+                visit(path + relative, child, into)
+            elif with_hidden and relative[-1] != module_metadata.NAME:
+                visit(
+                    path + relative, child, into if child.slot.role == "annotation" else side.inner
+                )
+
+    visit((), top, side.leaves)
+    return side
+
+
+def take_pairs(old: Leaves, new: Leaves, key: Key) -> list[Pair]:
+    """Remove from both sides those with equal keys, pairing repeats in order. None is no key."""
+    waiting: dict[Hashable, list[Path]] = {}
+    for path in reversed(old):
+        waiting.setdefault(key(path, old[path]), []).append(path)
+    waiting.pop(None, None)
+    pairs = []
+    for path, node in list(new.items()) if waiting else ():
+        if candidates := waiting.get(key(path, node)):
+            partner = candidates.pop()
+            pairs.append((partner, old.pop(partner), path, new.pop(path)))
+    return pairs
+
+
+def _tensors(leaves: Leaves) -> dict[Node, AnyTensor]:
+    return {n: n.value for n in leaves.values() if isinstance(n.value, Tensor | Encoded)}
+
+
+def _by_likeness(
+    old: Leaves, new: Leaves, content: dict[Node, Hashable]
+) -> list[tuple[Path, Path]]:
+    """Equal tensors are common, such as norms of all ones: the longest shared ending decides."""
+    renames: list[tuple[Path, Path]] = []
+    depth = max((len(path) for path, node in old.items() if node in content), default=-1)
+    for length in range(depth, -1, -1):
+
+        def key(path: Path, node: Node, length: int = length) -> Hashable:
+            return (content[node], path[::-1][:length]) if node in content else None
+
+        renames += [(before, after) for before, _, after, _ in take_pairs(old, new, key)]
+    return renames
+
+
+def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
+    """Remove the tensors that both sides hold, bit for bit, under different names."""
+    before, after = _tensors(old), _tensors(new)
+    by_tie = {tensor.tie: tensor for tensor in before.values()}
+    moved = {t.tie for t in after.values() if t.tie in by_tie and is_untouched(by_tie[t.tie], t)}
+    ties = {node: tensor.tie for node, tensor in (before | after).items() if tensor.tie in moved}
+    renames = _by_likeness(old, new, ties)
+    before, after = _tensors(old), _tensors(new)
+    shared = set(map(layout, before.values())) & set(map(layout, after.values()))
+    work = [(node, t) for node, t in (before | after).items() if t.parts and layout(t) in shared]
+    progress.current().begin("looking for renames", sum(tensor.nbytes for _, tensor in work))
+
+    def digest(item: tuple[Node, AnyTensor]) -> tuple[Node, Hashable]:
+        node, tensor = item
+        return node, (layout(tensor), *(sha256(part, "a tensor") for part in tensor.parts))
+
+    digests = dict(by_size(digest, work, lambda item: item[1].nbytes))
+    return renames + _by_likeness(old, new, digests)
+
+
+def _sample(node: Node) -> Hashable:
+    """Equal for equal tensors. None if that may be chance: a counter, or one value repeated."""
+    if not isinstance(node.value, Tensor):
+        return None
+    head = readable(node.value).read(0, _SAMPLE_BYTES)
+    return None if head[8:] == head[:-8] else (layout(node.value), head)
+
+
+def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:
+    """The pairs that seem to hold another name's values, as when layers are renumbered."""
+    sides = [old | {p[0]: p[1] for p in differing}, new | {p[2]: p[3] for p in differing}]
+    before, after = ({path: _sample(node) for path, node in side.items()} for side in sides)
+    shared = set(before.values()) & set(after.values()) - {None}
+    return [
+        pair
+        for pair in differing
+        if before[pair[0]] != after[pair[2]] and {before[pair[0]], after[pair[2]]} & shared
+    ]
+
+
+def _moved_with_siblings(
+    old: Leaves, identical: dict[Path, Pair], renames: list[tuple[Path, Path]]
+) -> list[tuple[Path, Path]]:
+    """A norm of all ones looks unchanged in every layer, and yet moved where its layer did."""
+    routes, found = {}, []
+    for source, target in renames:
+        while source and target and source[-1] == target[-1]:
+            source, target = source[:-1], target[:-1]
+        routes[source] = target
+    for path in (pending := list(old) if routes else []):
+        depth = next((n for n in range(len(path), 0, -1) if path[:n] in routes), 0)
+        pair = identical.get(routes[path[:depth]] + path[depth:]) if depth else None
+        was, now = old[path].value, pair[3].value if pair else None
+        if (
+            pair
+            and isinstance(was, Tensor)
+            and isinstance(now, Tensor)
+            and not unequal([(was, now)])
+        ):
+            del old[path], identical[pair[2]]
+            old[pair[0]] = pair[1]
+            pending.append(pair[0])
+            found.append((path, pair[2]))
+    return found
+
+
+class Matched(NamedTuple):
+    """`differing` have one name and other bytes. What found no partner is left in the leaves."""
+
+    identical: list[Pair]
+    differing: list[Pair]
+    renames: list[tuple[Path, Path]]
+
+
+def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair]) -> Matched:
+    """`pairs` are the tensors that both sides have under one name."""
+    numbers = unequal(
+        [cast("tuple[AnyTensor, AnyTensor]", (p[1].value, p[3].value)) for p in pairs]
+    )
+    differing = [pair for number, pair in enumerate(pairs) if number in numbers]
+    displaced = _displaced(old, new, differing) if differing else []
+    old |= {pair[0]: pair[1] for pair in displaced}
+    new |= {pair[2]: pair[3] for pair in displaced}
+    renames, parted = _take_renames(old, new), set()
+    for before, _, after, _ in displaced:
+        if before in old and after in new:
+            del old[before], new[after]
+        else:
+            parted.add(after)
+    identical = {pair[2]: pair for number, pair in enumerate(pairs) if number not in numbers}
+    renames += _moved_with_siblings(old, identical, renames)
+    return Matched(
+        list(identical.values()),
+        [pair for pair in differing if pair[2] not in parted],
+        renames,
+    )

@@ -1,0 +1,108 @@
+"""Whether two tensors of one shape differ, and by how much."""
+
+import threading
+from collections.abc import Sequence
+from math import hypot
+from typing import NamedTuple
+
+from graftd_daemon.compute.executor import by_size
+from graftd_daemon.compute.memory.blocks import place_on_device
+from graftd_daemon.compute.scans.arithmetic import Row
+from graftd_daemon.compute.scans.scan import scan
+from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+
+_CHUNK_BYTES = 512 << 10
+_SPAN_BYTES = 64 << 20
+
+Pair = tuple[AnyTensor, AnyTensor]
+
+
+class Distance(NamedTuple):
+    """The last five are over the positions that are finite on both sides."""
+
+    changed: int
+    new_nan: int
+    new_inf: int
+    largest: float
+    norm: float
+    old_norm: float
+    new_norm: float
+    cosine: float
+
+
+def _merged(rows: list[Row]) -> Distance:
+    if not rows:
+        return Distance(0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    changed, nan, inf, largest, norms, olds, news, cosines = zip(*rows, strict=True)
+    old, new = hypot(*olds), hypot(*news)
+    parts = zip(cosines, olds, news, strict=True)
+    cosine = sum(c * (a / old) * (b / new) for c, a, b in parts) if old and new else 0.0
+    return Distance(sum(changed), sum(nan), sum(inf), max(largest), hypot(*norms), old, new, cosine)
+
+
+def distances(pairs: Sequence[tuple[Tensor, Tensor]], atol: float, rtol: float) -> list[Distance]:
+    rows = scan("difference", pairs, _merged, "measuring changes", atol=atol, rtol=rtol)
+    return [Distance(*row) for row in rows]
+
+
+def layout(tensor: AnyTensor) -> tuple[object, ...]:
+    """What must match before equal bytes mean equal values."""
+    if isinstance(tensor, Encoded):
+        parts = tuple(map(layout, tensor.parts))
+        return tensor.dtype, tensor.shape, tensor.encoding, tensor.settings, parts
+    return tensor.dtype, tensor.shape
+
+
+def _is_same_view(old: Tensor, new: Tensor) -> bool:
+    return old.storage.data is new.storage.data and (
+        (old.strides, old.offset, old.traits.conjugate, old.traits.negative)
+        == (new.strides, new.offset, new.traits.conjugate, new.traits.negative)
+    )
+
+
+def is_untouched(old: AnyTensor, new: AnyTensor) -> bool:
+    """Whether they are views of the very same bytes, which takes no reading to tell."""
+    return layout(old) == layout(new) and all(map(_is_same_view, old.parts, new.parts))
+
+
+def unequal(pairs: Sequence[Pair]) -> set[int]:
+    """The numbers of the pairs that need arithmetic: all but those with identical bytes."""
+    job, local = progress.current(), threading.local()
+    found: set[int] = set()
+    spans: list[tuple[int, Tensor, Tensor, int]] = []
+    for number, (old, new) in enumerate(pairs):
+        if is_untouched(old, new):
+            continue
+        is_dense = isinstance(old, Tensor) and isinstance(new, Tensor)
+        if layout(old) != layout(new) or (
+            is_dense and all(place_on_device(t.parts[0].storage.data, 0, 0) for t in (old, new))
+        ):
+            found.add(number)
+            continue
+        for left, right in zip(old.parts, new.parts, strict=True):
+            spans += [(number, left, right, at) for at in range(0, left.nbytes, _SPAN_BYTES)]
+
+    def size(span: tuple[int, Tensor, Tensor, int]) -> int:
+        return min(span[1].nbytes - span[3], _SPAN_BYTES)
+
+    def compare(span: tuple[int, Tensor, Tensor, int]) -> None:
+        if not hasattr(local, "buffers"):
+            local.buffers = bytearray(_CHUNK_BYTES), memoryview(bytearray(_CHUNK_BYTES))
+        (number, old, new, start), (left, right) = span, local.buffers
+        end, before, after = start + size(span), readable(old), readable(new)
+        for offset in range(start, end, _CHUNK_BYTES):
+            if number in found:
+                job.advance(2 * (end - offset))
+                return
+            count = min(end - offset, _CHUNK_BYTES)
+            before.read_into(offset, memoryview(left)[:count])
+            after.read_into(offset, right[:count])
+            if not left.startswith(right[:count]):
+                found.add(number)
+            job.advance(2 * count)
+
+    job.begin("comparing", 2 * sum(map(size, spans)))
+    by_size(compare, spans, size)
+    return found

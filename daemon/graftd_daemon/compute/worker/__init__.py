@@ -1,0 +1,1 @@
+"""The one process that imports torch, and the daemon's channel to it."""

@@ -1,0 +1,59 @@
+"""The worker process. It ends when the daemon does, since that closes its standard input."""
+
+import importlib
+import mmap
+import os
+import socket
+import threading
+import traceback
+import warnings
+
+import torch
+
+from graftd_daemon.compute.worker import messages
+from graftd_protocol.errors import DeviceError, Error
+
+
+def _run(kernel: str, buffer: torch.Tensor, params: dict[str, object]) -> list[object]:
+    module, function = kernel.split(".")
+    try:
+        run = getattr(
+            importlib.import_module(f"graftd_daemon.compute.worker.kernels.{module}"), function
+        )
+        with torch.no_grad():
+            return [0, run(buffer, **params)]
+    except Error as error:
+        return [error.code, str(error)]
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        return [DeviceError.code, f"out of memory; `unload` frees some. {str(error)[:200]}"]
+    except Exception as error:
+        traceback.print_exc()
+        if "CUDA error" in str(error):  # the context is lost for good, so start afresh
+            os._exit(1)
+        return [Error.code, f"torch could not do that: {str(error).partition(chr(10))[0]}"]
+
+
+def _serve(peer: socket.socket, descriptor: int) -> None:
+    buffer = torch.frombuffer(mmap.mmap(descriptor, messages.BUFFER_BYTES), dtype=torch.uint8)
+    os.close(descriptor)
+    torch.set_num_threads(1)  # the daemon runs one chunk on each core
+    with peer:
+        try:
+            while True:
+                kernel, params = messages.receive(peer)
+                messages.send(peer, _run(kernel, buffer, params))
+        except (OSError, EOFError):
+            pass
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        peer, buffer = descriptors
+        threading.Thread(target=_serve, args=(socket.socket(fileno=peer), buffer)).start()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Frozen TensorFlow graphs and ONNX models."""

@@ -1,0 +1,115 @@
+"""From what a user points at to an open checkpoint."""
+
+import gc
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graftd_daemon.core import progress
+from graftd_daemon.formats import remote, signatures
+from graftd_daemon.formats.api import Candidate, Checkpoint, Format
+from graftd_daemon.formats.registry import FORMATS
+from graftd_daemon.storage import commit
+from graftd_daemon.storage.remote import addresses
+from graftd_protocol import urls
+from graftd_protocol.errors import (
+    DiskError,
+    Error,
+    FormatError,
+    NotFoundError,
+    UsageError,
+    from_os_error,
+)
+
+_CACHE_BLOB = re.compile(r"/blobs/(?:[0-9a-f]{2}/)*[0-9a-f]{40,64}\Z")
+
+
+def canonical(path: str) -> str:
+    """One spelling for each checkpoint. It is also where a save writes.
+
+    Symbolic links are followed, except into the blobs that a Hugging Face cache shares.
+    """
+    if urls.is_url(path):
+        return addresses.name_of(path)
+    if "\0" in path or not os.path.isabs(path := os.path.expanduser(path)):
+        raise UsageError(f"{path!r} is not an absolute path, and the daemon has no current folder")
+    while True:
+        folder, name = os.path.split(path.rstrip("/") or "/")
+        path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        for known in FORMATS:
+            if known.locate and (located := known.locate(path)):
+                return located
+        real = os.path.realpath(path)
+        if real == path or os.path.islink(real):  # the second is a loop of links
+            return path
+        target = os.path.join(os.path.dirname(path), os.readlink(path))
+        if _CACHE_BLOB.search(os.path.normpath(target)):
+            return path
+        path = target
+
+
+def candidate_at(path: str) -> Candidate:
+    """What is at a canonical path, on disk or on a server."""
+    return remote.candidate_at(path) if urls.is_url(path) else Candidate(path)
+
+
+def folder_of(path: str) -> str:
+    """The folder in which a checkpoint's files are committed."""
+    return path if os.path.isdir(path) else os.path.dirname(path)
+
+
+def detect(candidate: Candidate) -> Format:
+    for known in FORMATS:
+        if known.claims(candidate):
+            return known
+    if not candidate.is_folder and not candidate.exists:
+        raise NotFoundError(f"{candidate.path}: no such file or folder")
+    if not candidate.is_folder:
+        _ = candidate.file  # says so, if it is a pipe or a device
+    raise FormatError(signatures.explain(candidate))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A header makes millions of objects and no garbage; collecting would double the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def open_checkpoint(path: str) -> Checkpoint:
+    """Read the headers at a canonical path. Runs and imports nothing that they name."""
+    if urls.is_url(path):
+        return read_candidate(candidate_at(path))
+    try:
+        commit.finish_interrupted(folder_of(path))
+    except DiskError as obstacle:
+        try:  # the save that was cut short may be of another checkpoint in the folder
+            return read_candidate(Candidate(path))
+        except Error:
+            raise obstacle from None
+    checkpoint = read_candidate(Candidate(path))
+    if len(checkpoint.sources) > 1 and not checkpoint.is_current:
+        # Another daemon may have committed between two of the files.
+        commit.finish_interrupted(folder_of(path))
+        return read_candidate(Candidate(path))
+    return checkpoint
+
+
+def read_candidate(candidate: Candidate) -> Checkpoint:
+    path = candidate.path
+    try:
+        job = progress.current()
+        job.imports = set()
+        with job.running(), _collector_paused():
+            checkpoint = detect(candidate).read(candidate)
+        return checkpoint._replace(imports=frozenset(job.imports))
+    except FormatError as error:
+        if str(error).startswith(path):
+            raise
+        raise type(error)(f"{path}: {error}") from None
+    except OSError as error:
+        raise from_os_error(error, error.filename or path) from None

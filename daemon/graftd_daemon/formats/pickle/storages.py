@@ -1,0 +1,63 @@
+"""Join the storages that a torch pickle names to the bytes that its file keeps for them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.data import Data, verify
+from graftd_daemon.core.tensor.tensor import Storage
+from graftd_daemon.formats.api import Checkpoint, Job
+from graftd_daemon.formats.pickle.known_calls import StorageId, storage_id
+from graftd_daemon.formats.pickle.tensor_calls import PlannedStorage
+from graftd_daemon.formats.pickle.vm import Call
+
+
+class PickleDetails(NamedTuple):
+    """What the three pickle formats remember of a file, besides its tree."""
+
+    protocol: int
+    extras: object = None  # each format's own
+
+
+def resolver(
+    find: Callable[[StorageId], Data], views: dict[int, StorageId] | None = None
+) -> Callable[[Call], tuple[Storage, StorageId] | None]:
+    """`views` gets each view of a storage, by the identity that it has as a bare storage."""
+    storages: dict[str, Storage] = {}
+
+    def resolve(call: Call) -> tuple[Storage, StorageId] | None:
+        described = storage_id(call.args[0]) if call.opcode == "persistent" else None
+        if described is None:
+            return None
+        if described.key not in storages:
+            storages[described.key] = Storage(fresh(), find(described), described.device)
+        if views is not None and described.view_count is not None:
+            identity = fresh()
+            described = views[identity] = described._replace(identity=identity)
+        return storages[described.key], described
+
+    return resolve
+
+
+def protocol_for(job: Job, format_name: str) -> int:
+    """A save keeps the source's protocol. Otherwise 2 is the one that `weights_only` takes."""
+    details = job.source.details
+    if (
+        isinstance(details, PickleDetails)
+        and not job.exporting
+        and job.source.format == format_name
+    ):
+        return details.protocol
+    return 4 if format_name == "pickle" else 2
+
+
+def extras_of(source: Checkpoint, format_name: str) -> object:
+    own = source.format == format_name
+    return source.details.extras if own and isinstance(source.details, PickleDetails) else None
+
+
+def verified(storage: PlannedStorage) -> Data:
+    """A storage's bytes. If they are not the original whole, its checksum is verified now."""
+    if storage.data is not storage.original:
+        verify(storage.original, storage.label)
+    return storage.data

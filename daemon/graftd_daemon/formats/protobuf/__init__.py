@@ -1,0 +1,1 @@
+"""Protocol buffers of graphs: what GraphDef and ONNX share."""

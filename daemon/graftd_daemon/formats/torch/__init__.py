@@ -1,0 +1,1 @@
+"""PyTorch's files: zip, the older non-zip form, TorchScript and distributed checkpoints."""

@@ -1,0 +1,98 @@
+"""Tell the whole tensors of a damaged checkpoint from the lost ones, and leave those out."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from graftd_daemon.compute.scans import lineage
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Put
+from graftd_daemon.core.tensor.elements import stream_tensor
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree.build import sequence
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Container, Scalar
+from graftd_daemon.health import attachments
+from graftd_daemon.health.values import conditions_of, damage_in, stored_data, undecodable
+from graftd_protocol.errors import FormatError
+from graftd_protocol.paths import Path
+
+
+class Triage(NamedTuple):
+    lost: dict[Path, str]
+    kept: int
+    unverified: int  # kept without a checksum to vouch for them
+
+
+def _survives(tensor: object) -> bool:
+    """A view of the start of a flat buffer outlives the loss of its end."""
+    if not isinstance(tensor, Tensor) or any(lineage.checksummed(tensor.storage.data)):
+        return False
+    try:
+        for _ in stream_tensor(tensor, "it"):
+            pass
+    except FormatError:
+        return False
+    return True
+
+
+def triage(root: Node) -> Triage:
+    nodes = list(tree.walk(root, hidden=True))
+    attached = [inner for located in nodes for inner in attachments.below(*located)]
+    conditions, lost = conditions_of(nodes + attached), {}
+    kept = unverified = 0
+
+    def damage_of(node: Node) -> str | None:
+        damage = damage_in(node, conditions)
+        return damage if damage and not _survives(node.value) else None
+
+    for path, node in nodes:
+        if damage := damage_of(node) or undecodable(node):
+            lost[path] = damage
+        elif isinstance(node.value, Tensor | Encoded):
+            kept += 1
+            is_vouched = all(conditions[data].checksums for data in stored_data(node))
+            unverified += bool(node.value.nbytes) and not is_vouched
+            for _, inner in attachments.below(path, node):
+                if damage := damage_of(inner):
+                    lost[*path, attachments.NAME] = damage
+    return Triage(lost, kept, unverified)
+
+
+def has_whole_tensor(root: Node) -> bool:
+    """Whether a salvage would keep anything. It reads the smallest first, and stops at one."""
+    waiting = sorted((t for _, t in tree.tensors(root, hidden=True)), key=lambda t: t.nbytes)
+    count = 1
+    while waiting:
+        batch, waiting, count = waiting[:count], waiting[count:], 2 * count
+        if triage(sequence(Container("list", 0), map(Node, batch))).kept:
+            return True
+    return False
+
+
+def without(root: Node, lost: list[Path]) -> Node:
+    """Dicts drop what was lost. Anywhere else None holds its place, so that nothing shifts."""
+
+    def is_in_dict(path: Path) -> bool:
+        holder = tree.owner(root, path)[1].value
+        return isinstance(holder, Container) and holder.kind == "dict"
+
+    gone = {path for path in lost if is_in_dict(path) or tree.find(root, path) is None}
+    if blanks := tuple((path, Node(Scalar(None))) for path in lost if path not in gone):
+        progress.warn("in lists and objects, None stands in the place of what was lost")
+        root = Put(blanks).apply(root)
+    return (
+        _pruned(root, (), gone, {path[:n] for path in gone for n in range(len(path) + 1)}) or root
+    )
+
+
+def _pruned(node: Node, path: Path, gone: set[Path], affected: set[Path]) -> Node | None:
+    """Unlike a removal, this keeps the longer keys below a lost tensor."""
+    if path not in affected:
+        return node
+    pruned = ((n, _pruned(child, (*path, n), gone, affected)) for n, child in node.children.items())
+    children = {name: child for name, child in pruned if child is not None}
+    value = None if path in gone else node.value
+    if isinstance(value, Tensor | Encoded) and (*path, attachments.NAME) in gone:
+        value = replace(value, traits=replace(value.traits, subclass=None, attributes=None))
+    return replace(node, value=value, children=children) if value or children else None

@@ -1,0 +1,1 @@
+"""Unsaved edits on disk, and their recovery."""

@@ -1,0 +1,123 @@
+"""`Stored` records as plain data, for the journal.
+
+Records are listed children first, each as `[class name, {field: value}]`, so that sharing
+survives and depth costs no nesting. Within a field, a list is a tagged value:
+
+    ["@", n]        record n of this list        ["t", ...]   a tuple
+    ["m", k, v ..]  a mapping                    ["l"]        a list: a cache, stored empty
+    ["x", ...]      something kept outside, as the `External` spells it
+    ["i", hex], ["c", real, imaginary], ["s", bytes]   what msgpack cannot hold
+"""
+
+import contextlib
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import graftd_daemon
+from graftd_daemon.core.stored import Stored
+from graftd_protocol.errors import Error
+
+_OTHER_PROCESSES = frozenset(("__main__", "kernels", "library", "runners"))
+
+
+class External(Protocol):
+    """Decides what is not written into the journal itself, such as the bytes of a tensor."""
+
+    def locate(self, value: object) -> list[Any] | None: ...
+
+    def fetch(self, location: list[Any]) -> object: ...
+
+
+def encode(value: object, external: External) -> list[Any]:
+    records: list[Any] = []
+    seen: dict[int, list[Any]] = {}
+
+    def visit(value: object) -> object:
+        if value is None or isinstance(value, bool | float | bytes):
+            return value
+        if isinstance(value, int):
+            return value if value.bit_length() < 63 else ["i", hex(value)]
+        if isinstance(value, str):
+            plain = value.isascii() or value.isprintable()
+            return value if plain else ["s", value.encode("utf-8", "surrogatepass")]
+        if isinstance(value, tuple):
+            return ["t", *[visit(item) for item in value]]
+        if isinstance(value, list):
+            return ["l"]
+        if isinstance(value, complex):
+            return ["c", value.real, value.imag]
+        if isinstance(value, Mapping):
+            return ["m", *[visit(part) for pair in value.items() for part in pair]]
+        if id(value) not in seen:
+            location = external.locate(value)
+            if location is not None:
+                records.append(["", ["x", *[visit(part) for part in location]]])
+            elif isinstance(value, Stored):
+                fields = {name: visit(getattr(value, name)) for name in value.__struct_fields__}
+                records.append([type(value).__name__, fields])
+            else:
+                raise TypeError(f"a {type(value).__name__} cannot be written to the journal")
+            seen[id(value)] = ["@", len(records) - 1]
+        return seen[id(value)]
+
+    top = visit(value)
+    return [records, top]
+
+
+def stored_classes() -> list[type[Stored]]:
+    classes = [Stored]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    return classes
+
+
+def import_all() -> None:
+    """Except those modules that are the programs of other processes."""
+    home = Path(graftd_daemon.__file__).parent
+    for file in sorted(home.rglob("*.py")):
+        parts = file.relative_to(home).with_suffix("").parts
+        if not _OTHER_PROCESSES.intersection(parts):
+            with contextlib.suppress(ImportError, Error):  # it needs an extra that is missing
+                importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
+
+
+def _classes_for(names: set[str]) -> dict[str, type[Stored]]:
+    """Modules are imported at first need, and a journal may come before that need."""
+    if not names <= {kind.__name__ for kind in stored_classes()}:
+        import_all()
+    return {kind.__name__: kind for kind in stored_classes()}
+
+
+def decode(encoded: list[Any], external: External) -> Any:
+    records, top = encoded
+    classes = _classes_for({name for name, _ in records if name})
+    made: list[object] = []
+
+    def visit(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        tag, *body = value
+        match tag:
+            case "@":
+                return made[body[0]]
+            case "i":
+                return int(body[0], 16)
+            case "s":
+                return body[0].decode("utf-8", "surrogatepass")
+            case "c":
+                return complex(*body)
+        items = [visit(item) for item in body]
+        if tag == "m":
+            return dict(zip(items[::2], items[1::2], strict=True))
+        if tag == "x":
+            return external.fetch(items)
+        return tuple(items) if tag == "t" else items
+
+    for name, fields in records:
+        if name:
+            made.append(classes[name](**{field: visit(item) for field, item in fields.items()}))
+        else:
+            made.append(visit(fields))
+    return visit(top)

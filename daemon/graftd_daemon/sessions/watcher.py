@@ -1,0 +1,46 @@
+"""Look after sessions between requests: follow files that trainers rewrite, and drop idle ones."""
+
+import gc
+
+from graftd_daemon.core import tree
+from graftd_daemon.sessions.client import Client
+from graftd_daemon.sessions.registry import Registry
+from graftd_daemon.storage import system
+from graftd_daemon.storage.sources import Stamp, stamp_at
+
+
+class Watcher:
+    """Polls, because inotify misses writes from other machines to a shared file system."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.caretaker = Client(lambda _method, _event: None)
+        self.caretaker.author = "the daemon"
+        self._seen: dict[str, tuple[list[Stamp | None], bool]] = {}
+
+    def tick(self) -> None:
+        registry, seen = self._registry, {}
+        for session in registry.sessions:
+            watched = session.clients or (registry.subscribers and not session.private)
+            if not watched or session.turn.holder or session.checkpoint.is_current:
+                continue
+            paths = [session.path, *(source.path for source in session.checkpoint.sources)]
+            stamps = [stamp_at(path) for path in paths]
+            before, handled = self._seen.get(session.id, (None, False))
+            # Act once the files have kept still for a whole tick, and then only once.
+            if stamps == before and not handled:
+                if session.unsaved_count:
+                    registry.announce_stale(session)
+                else:
+                    session.refresh(self.caretaker)
+            seen[session.id] = stamps, stamps == before
+        self._seen = seen
+        registry.evict_idle(self.caretaker)
+
+    def collect_garbage(self) -> None:
+        """A closed session's files stay open for as long as a cache or a cycle holds its tree."""
+        if self._registry.has_garbage:
+            self._registry.has_garbage = False
+            tree.forget_listings()
+            gc.collect()
+            system.release_free_memory()
