@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from graftd_daemon import commands
-from graftd_daemon.commands import openrpc
+from graftd_daemon.commands.framework import openrpc
 from graftd_protocol.table import Table
 
 ROOT = Path(__file__).parent.parent

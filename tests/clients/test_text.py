@@ -11,7 +11,7 @@ from graftd import arguments, grammar
 from graftd.shell.candidates import Candidates
 from graftd.shell.suggestions import suggest
 from graftd_daemon import commands
-from graftd_daemon.commands.spelling import command_line
+from graftd_daemon.commands.framework.command_line import command_line
 from graftd_daemon.core.edits import literals
 from graftd_protocol import wire
 from graftd_protocol.table import Table

@@ -7,10 +7,10 @@ TypeScript bindings all come from these declarations. Run `make generate` after 
 import importlib
 import pkgutil
 
-from graftd_daemon.commands.declaring import COMMANDS, Command
+from graftd_daemon.commands.framework.declare import COMMANDS, Command
 
 
 def table() -> dict[str, Command]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
     return COMMANDS

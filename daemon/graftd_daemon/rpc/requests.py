@@ -14,8 +14,8 @@ from pygls.exceptions import JsonRpcException
 
 import graftd_protocol
 from graftd_daemon import commands
-from graftd_daemon.commands.calling import Call
-from graftd_daemon.commands.declaring import Command, Result
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Command, Result
 from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc import bodies, peers
 from graftd_daemon.rpc.threads import no_thread

@@ -1,0 +1,1 @@
+"""Commands that move around the tree and show what is in it."""

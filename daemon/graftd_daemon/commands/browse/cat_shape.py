@@ -1,0 +1,102 @@
+"""`cat` and `shape`: values as Python would print them."""
+
+from typing import Annotated, Any
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Arg, Here, Record, Result, query
+from graftd_daemon.commands.graphs import node as graph_nodes
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import keys, select
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Blob, Python2String, Scalar
+from graftd_daemon.encodings.decode import decoded
+from graftd_protocol import paths, wire
+from graftd_protocol.errors import UsageError
+
+_CAT_CHARACTERS = 1 << 20
+
+
+def _tensor_text(tensor: AnyTensor) -> str:
+    from graftd_daemon.core.tensor.text import tensor_text
+
+    values = decoded(tensor)
+    if values is None or isinstance(tensor, Tensor):
+        return tensor_text(tensor)
+    return tensor_text(values, (f"dtype={tensor.dtype}", tensor.encoding))
+
+
+def _text(node: Node) -> str:
+    value = node.value
+    if isinstance(value, Blob) and value.kind == "str":
+        text = value.data.read(0, _CAT_CHARACTERS).decode("utf-8", "ignore") + "..."
+    elif isinstance(value, Python2String) or (
+        isinstance(value, Scalar) and isinstance(value.value, str)
+    ):
+        text = str(keys.to_python(node))
+    else:
+        text = brief(node, _CAT_CHARACTERS, _tensor_text)
+    return "\n".join("\t".join(map(paths.printable, line.split("\t"))) for line in text.split("\n"))
+
+
+class Shown(Record, kw_only=True):
+    """`value` is the node as a wire value, if it is a literal or holds only literals."""
+
+    path: str
+    text: str
+    value: Any = None
+
+
+class Printed(Result, kw_only=True):
+    nodes: list[Shown]
+
+
+@query("cat", "Browse", "cat optimizer/param_groups/0", "cat 'fc/weight[0, :8]'")
+def print_node(call: Call, path: Here = "/") -> Printed:
+    """Print a value as Python would, or a directory as a dict.
+
+    Only the elements that are shown are read.
+    """
+    nodes = []
+    for found, node in select.select_parts(call.root, path):
+        text = graph_nodes.text(call.root, found) or _text(node)
+        shown = Shown(path=paths.spell(found), text=text)
+        try:
+            shown.value = (
+                wire.encode(keys.to_python(node)) if len(shown.text) < _CAT_CHARACTERS else None
+            )
+        except keys.NotLiteralError:
+            shown.value = None
+        nodes.append(shown)
+    return Printed(nodes=nodes)
+
+
+class Shaped(Record, kw_only=True):
+    path: str
+    shape: list[int]
+
+
+class Shapes(Result, kw_only=True):
+    tensors: list[Shaped]
+
+
+@query("shape", "Browse", "shape conv1/weight")
+def shape_of(
+    call: Call, path: Annotated[str, Arg("PATH", "path", "a tensor or a pattern")]
+) -> Shapes:
+    """Print a tensor's shape."""
+    found = select.select_parts(call.root, path)
+    shapes = [
+        Shaped(path=paths.spell(at), shape=list(node.value.shape))
+        for at, node in found
+        if isinstance(node.value, Tensor | Encoded)
+    ]
+    if not shapes:
+        at, node = found[0]
+        kind = node.value.type_label() if node.value and node.is_leaf else "directory"
+        if operation := graph_nodes.text(call.root, at):
+            raise UsageError(f"{paths.spell(at)} is an operation, not a tensor:\n{operation}")
+        raise UsageError(
+            f"{paths.spell(at)} is not a tensor, so it has no shape: its type is {kind}"
+        )
+    return Shapes(tensors=shapes)

@@ -1,0 +1,174 @@
+"""Commands that look through the whole tree: `find` and `tree`."""
+
+from typing import Annotated, Literal
+
+from graftd_daemon.commands.framework import entries
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Flag, Here, Param, Record, Result, query
+from graftd_daemon.commands.framework.entries import Entry
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_protocol import paths
+from graftd_protocol.paths import Path
+from graftd_protocol.units import parse_size
+
+Size = str | int | None
+
+
+class Matches(Result, kw_only=True):
+    entries: list[Entry]
+    total: int
+
+
+@query("find", "Browse", "find --name '*norm*'", "find model --dtype float32 --min-size 10MB")
+def find(
+    call: Call,
+    path: Here = "/",
+    name: Annotated[
+        str | None,
+        Flag(
+            "--name -name",
+            "a pattern for the name, or for the end of the dotted key",
+            "PATTERN",
+            "raw",
+        ),
+    ] = None,
+    dtype: Annotated[str | None, Flag("--dtype", "tensors of this type", "DTYPE", "dtype")] = None,
+    kind: Annotated[
+        Literal["tensor", "directory", "value"] | None,
+        Flag("--type -type", "nodes of this kind", "KIND"),
+    ] = None,
+    min_size: Annotated[Size, Flag("--min-size", "tensors at least this large", "SIZE")] = None,
+    max_size: Annotated[Size, Flag("--max-size", "tensors at most this large", "SIZE")] = None,
+    long: Annotated[bool, Flag("-l --long", "with type, shape, size and device")] = False,
+    limit: Annotated[int | None, Param("the most entries to return")] = None,
+) -> Matches:
+    """Search at any depth by name, dtype or size."""
+    job, patterns = progress.current(), []
+    for choice in select.expand_braces(name or "*"):
+        job.advance()
+        patterns.append(select.glob(choice).match)
+    wanted = dtype and dtypes.canonical(dtype)
+    low = 0 if min_size is None else parse_size(min_size)
+    high = float("inf") if max_size is None else parse_size(max_size)
+    only_tensors = kind == "tensor" or (dtype, min_size, max_size) != (None, None, None)
+
+    def is_named(at: Path) -> bool:
+        job.advance()
+        tails = (
+            [".".join(at[start:]) for start in range(len(at))] if "." in (name or "") else at[-1:]
+        )
+        return name is None or any(matches(tail) for matches in patterns for tail in tails)
+
+    def is_wanted(node: Node) -> bool:
+        if isinstance(value := node.value, Tensor | Encoded):
+            is_sized = low <= value.nbytes <= high
+            return kind in (None, "tensor") and wanted in (None, value.dtype) and is_sized
+        return not only_tensors and kind in (None, "value" if node.is_leaf else "directory")
+
+    is_pattern = select.is_pattern(path)
+    found = [
+        (at, node)
+        for start in select.outermost(select.select(call.root, path))
+        for at, node in select.descendants(*start)
+        if (at != start[0] or node.is_leaf or is_pattern) and is_wanted(node) and is_named(at)
+    ]
+    listed = [entries.describe(call, *match, sizes=long) for match in found[:limit]]
+    return Matches(entries=listed, total=len(found))
+
+
+class Row(Record, kw_only=True):
+    """`repeat` numbered siblings of one structure are shown once, under a label like {0..11}."""
+
+    depth: int
+    label: str
+    repeat: int
+    last: bool
+    entry: Entry
+
+
+class Outline(Result, kw_only=True):
+    rows: list[Row]
+
+
+class _Structures:
+    """Numbers the distinct structures of subtrees, so that comparing two is comparing integers."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}
+        self._of: dict[Node, int] = {}
+
+    def of(self, node: Node) -> int:
+        if node not in self._of:
+            value = node.value
+            own = (
+                (value.dtype, value.shape)
+                if isinstance(value, Tensor | Encoded)
+                else value and value.type_label()
+            )
+            below = frozenset(
+                [
+                    (name, self.of(child))
+                    for name, child in node.children.items()
+                    if not child.slot.hidden
+                ]
+            )
+            self._of[node] = self._numbers.setdefault((own, below), len(self._numbers))
+        return self._of[node]
+
+    def runs(self, node: Node) -> list[list[str]]:
+        """The children's names, with consecutive numbers of one structure grouped."""
+        runs: list[list[str]] = []
+        for name in tree.listing(node):
+            previous = runs[-1][-1] if runs else ""
+            stem, number = _numbered(previous)
+            child = node.children[name]
+            follows = number is not None and name == f"{stem}{number + 1}"
+            foldable = (
+                child.is_directory
+                or isinstance(child.value, Tensor | Encoded)
+                or len(node.children) > 16
+            )
+            if follows and foldable and self.of(child) == self.of(node.children[previous]):
+                runs[-1].append(name)
+            else:
+                runs.append([name])
+        return runs
+
+
+def _numbered(name: str) -> tuple[str, int | None]:
+    stem = name.rstrip("0123456789")
+    return stem, int(name[len(stem) :]) if 0 < len(name) - len(stem) < 19 else None
+
+
+@query("tree", "Browse", "tree -L 3")
+def outline(
+    call: Call,
+    path: Here = "/",
+    depth: Annotated[int | None, Flag("-L --depth", "how many levels to show", "N")] = None,
+) -> Outline:
+    """Draw the tree, with repeated layers folded into one."""
+    structures, rows = _Structures(), []
+
+    def add(at: Path, node: Node, level: int, label: str, repeat: int, last: bool) -> None:
+        entry = entries.describe(call, at, node, sizes=True)
+        rows.append(Row(depth=level, label=label, repeat=repeat, last=last, entry=entry))
+        if (depth is not None and level >= depth) or (
+            level and entry.preview and not entry.parameters
+        ):
+            return
+        runs = structures.runs(node)
+        for run in runs:
+            (stem, first), final = _numbered(run[0]), _numbered(run[-1])[1]
+            text = (
+                f"{stem and paths.escape(stem)}{{{first}..{final}}}"
+                if run[1:]
+                else paths.escape(run[0])
+            )
+            add((*at, run[0]), node.children[run[0]], level + 1, text, len(run), run is runs[-1])
+
+    for start, node in select.outermost(select.select(call.root, path)):
+        add(start, node, 0, paths.spell(start), 1, True)
+    return Outline(rows=rows)

@@ -1,0 +1,1 @@
+"""Commands that change names, places and values."""

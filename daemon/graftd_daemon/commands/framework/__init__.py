@@ -1,0 +1,1 @@
+"""How commands are declared and run, and what several groups of them share."""

@@ -1,0 +1,164 @@
+"""Run a command: check its parameters, take the turn if it changes anything, and commit."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from graftd_daemon.commands.framework.command_line import command_line
+from graftd_daemon.commands.framework.declare import Command, Edited, Result
+from graftd_daemon.core import progress
+from graftd_daemon.core.edits.edit import Edit
+from graftd_daemon.core.edits.history import History
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.hf import companions
+from graftd_daemon.models.torch import optimizer_links
+from graftd_daemon.sessions.client import Client
+from graftd_daemon.sessions.registry import Registry
+from graftd_daemon.sessions.session import Session, moves_between
+from graftd_protocol import urls
+from graftd_protocol.errors import ConflictError, UsageError
+from graftd_protocol.paths import Path
+
+_MOST_EFFECTS = 10_000
+
+
+class Call:
+    """What a handler is given. `history` and `root` stay as they were when it started."""
+
+    session: Session
+    history: History
+    script: tuple[str, ...] = ()
+
+    def __init__(
+        self, registry: Registry, client: Client, command: Command, params: object
+    ) -> None:
+        self.registry = registry
+        self.client = client
+        self.command = command
+        try:
+            checked = msgspec.convert({} if params is None else params, command.schema)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            names = ", ".join(parameter.wire_name for parameter in command.parameters) or "none"
+            raise UsageError(
+                f"wrong parameters for {command.name}: {error}. It takes {names}"
+            ) from None
+        self._arguments: dict[str, Any] = msgspec.structs.asdict(checked)
+        for parameter in command.parameters:
+            parameter.check(self._arguments[parameter.name])
+        self._session_id = self._arguments.pop("session") if command.kind != "service" else None
+        self._if_revision = self._arguments.pop("if_revision", None)
+        self.dry_run: bool = command.kind == "edit" and self._arguments.pop("dry_run")
+        self.follows: bool = command.follows and not self._arguments.pop("no_follow")
+        only_reads = command.edits_with and self._arguments[command.edits_with] in (None, False)
+        self.kind = "query" if only_reads else command.kind
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.command.ordered or self.needs_turn
+
+    @property
+    def needs_turn(self) -> bool:
+        return self.kind in ("edit", "control")
+
+    @property
+    def opens(self) -> str | None:
+        """The file that it opens, if that is all it does."""
+        return self._arguments["file"] if self.command.name == "open" else None
+
+    @property
+    def root(self) -> Node:
+        return self.history.root
+
+    @cached_property
+    def edit(self) -> Edit:
+        return Edit(self.root, self.history.saved.root)
+
+    @cached_property
+    def text(self) -> str:
+        """The command as the log shows it."""
+        return command_line(self.command, self._arguments | {"no_follow": not self.follows})
+
+    @cached_property
+    def slot_notes(self) -> dict[Path, str]:
+        return optimizer_links.slot_notes(self.root)
+
+    def prepare(self) -> Callable[[], Result]:
+        """Quick, and done in arrival order: a query sees no edit that was sent after it."""
+        if self._session_id is not None:
+            self.session = self.registry.get(self._session_id)
+            self.history = self.session.view(self.client)
+        return self._run
+
+    def _run(self) -> Result:
+        job = progress.current()
+        if self._session_id is None:
+            result = self._handle()
+        elif self.kind == "query":
+            self._catch_up()
+            self.session.mention_mix()
+            result = self._handle()
+            if isinstance(result, Edited):
+                self.describe(result, self.history)
+        else:
+            with self.session.changing(self.client):
+                self._catch_up()
+                self.session.mention_mix()
+                self.history = self.session.view(self.client)
+                if self._if_revision not in (None, self.history.revision):
+                    raise ConflictError(
+                        f"the session is at revision {self.history.revision}, "
+                        f"not {self._if_revision}; look again, then retry"
+                    )
+                result = self._edit() if self.kind == "edit" else self._handle()
+        result.notices, result.warnings = job.notices, job.warnings
+        return result
+
+    def _handle(self) -> Result:
+        return self.command.handler(self, **self._arguments) or Edited()
+
+    def _catch_up(self) -> None:
+        session = self.session
+        progress.current().resident = session.residency
+        if not session.is_stale or session.turn.holder not in (None, self.client):
+            return
+        problem = session.refresh(self.client)
+        if not session.is_stale:
+            self.history = session.view(self.client)
+        elif self.command.name not in ("reload", "revert", "close", "save"):
+            advice = (
+                f"cannot be read now ({problem})" if problem else "`reload` moves your edits to it"
+            )
+            where = "on the server" if urls.is_url(session.path) else "on disk"
+            changed = (
+                f"this is the version that was opened; the file has changed {where}, and {advice}"
+            )
+            progress.warn(session.conflict or changed)
+
+    def _edit(self) -> Result:
+        if self.session.conflict:
+            raise ConflictError(self.session.conflict)
+        result = self._handle()
+        assert isinstance(result, Edited)
+        history, edit = self.history, self.edit
+        if self.follows:
+            edit.follow()
+            companions.notice_stale_config(self.session.checkpoint, edit)
+        if self.dry_run:
+            effects = [line for change in edit.trail.changes for line in change.describe()]
+            rest = len(effects) - _MOST_EFFECTS
+            result.effects = effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0)
+            result.dry_run = True
+        elif edit.changes:
+            progress.current().advance()
+            record = history.record("edit", self.client.author, self.text, *edit.changes)
+            history = history.edited(replace(record, script=self.script), edit.root)
+            self.session.commit(self.client, history)
+        return self.describe(result, history)
+
+    def describe(self, result: Edited, history: History) -> Edited:
+        result.revision, result.unsaved = history.revision, history.state.unsaved_count
+        result.moves = moves_between(self.history, history)
+        return result

@@ -1,0 +1,1 @@
+"""Commands for GraphDef and ONNX models."""

@@ -1,0 +1,1 @@
+"""Commands that show a session's history, and move through it."""

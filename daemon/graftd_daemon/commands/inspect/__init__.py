@@ -1,0 +1,1 @@
+"""Commands that read tensors' values: statistics, pictures, differences and health."""

@@ -1,0 +1,296 @@
+"""What differs between two checkpoints, two subtrees, or a session and its file."""
+
+import os
+from math import inf, isfinite
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
+
+from msgspec import Meta
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Record, Result, query
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.display import brief, tensor_summary
+from graftd_daemon.core.tree.equality import is_identical, is_same_value
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Container, Value
+from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import counted
+
+if TYPE_CHECKING:
+    from graftd_daemon.compute.scans.pairs import Matched
+    from graftd_daemon.compute.scans.tensor_diff import Distance
+
+Tolerance = Annotated[float, Meta(ge=0)]
+Aspect = Literal["shape", "dtype", "device", "values", "value", "attributes"]
+
+_PREVIEW = 100
+
+
+class Difference(Record, kw_only=True, omit_defaults=True):
+    """`before` and `after` describe the two sides. `old` is a renamed tensor's earlier path.
+
+    A changed tensor of one shape has `changed` of its `count` elements outside the tolerance.
+    `maxAbs`, `relativeNorm` (|after - before| / |before|) and `cosine` are over the positions that
+    are finite on both sides, and are left out where they are undefined.
+    """
+
+    path: str
+    kind: Literal["added", "removed", "renamed", "changed"]
+    tensor: bool
+    old: str | None = None
+    before: str | None = None
+    after: str | None = None
+    aspects: tuple[Aspect, ...] = ()
+    count: int | None = None
+    changed: int | None = None
+    new_nan: int | None = None
+    new_inf: int | None = None
+    max_abs: float | None = None
+    relative_norm: float | None = None
+    cosine: float | None = None
+
+
+class Differences(Result, kw_only=True):
+    """From `before` to `after`, which is this session. `ok` means that nothing differs."""
+
+    ok: bool
+    before: str
+    after: str
+    differences: list[Difference]
+    unchanged: int
+
+
+class _Base(NamedTuple):
+    label: str
+    path: Path
+    node: Node
+    format: str
+
+
+def _on_disk(call: Call, file: str) -> Checkpoint:
+    path = canonical(file)
+    session = call.registry.at(path)
+    if session is not None and session is not call.session and session.unsaved_count:
+        edits = counted(session.unsaved_count, "unsaved edit")
+        progress.notice(f"{path} is compared as it is on disk, without its {edits}")
+    if session is not None:
+        session.checkpoint.recheck()
+        if session.checkpoint.is_current:
+            return session.checkpoint
+    try:
+        return open_checkpoint(path)
+    except NotFoundError as error:
+        name = os.path.basename(path)
+        hint = f"; for this checkpoint's {name}, write ::{name}" * (name in call.root.children)
+        raise NotFoundError(f"{error}{hint}") from None
+
+
+def _one(root: Node, text: str) -> tree.Located:
+    return select.only(select.select_parts(root, text), text)
+
+
+def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
+    own = call.session.checkpoint
+    if other is None:
+        saved = call.history.saved.root
+        found = _one(saved, path)[1] if tree.find(saved, at) else Node(None)
+        return _Base("the saved file", at, found, own.format)
+    file, inside = paths.split_file(other)
+    is_node = tree.find(call.root, paths.parse(other)) is not None
+    if file is None and (os.path.isfile(other) or (os.path.isdir(other) and not is_node)):
+        file, inside = other, "/"
+    if not file:
+        there, node = _one(call.root, inside)
+        return _Base(paths.spell(there), there, node, own.format)
+    checkpoint = _on_disk(call, paths.unescape(file))
+    is_mirrored = inside == "/" and tree.find(checkpoint.root, at) is not None
+    there, node = _one(checkpoint.root, path if is_mirrored else inside)
+    label = paths.printable(checkpoint.path) + f"::{paths.spell(there)}" * bool(there)
+    return _Base(label, there, node, checkpoint.format)
+
+
+def _describe(node: Node) -> str:
+    value = node.value
+    if isinstance(value, Tensor | Encoded):
+        return paths.printable(tensor_summary(value)[1:-1])
+    if isinstance(value, Container) and value.is_directory and node.children:
+        return paths.printable(value.type_label())
+    return paths.printable(brief(node, _PREVIEW))
+
+
+def _figures(difference: Difference, distance: "Distance") -> None:
+    def finite(number: float) -> float | None:
+        return number if isfinite(number) else None
+
+    difference.changed, difference.new_nan, difference.new_inf = distance[:3]
+    difference.max_abs = finite(distance.largest)
+    unscaled = inf if distance.norm else 0.0
+    difference.relative_norm = finite(
+        distance.norm / distance.old_norm if distance.old_norm else unscaled
+    )
+    if 0 < distance.old_norm < inf and 0 < distance.new_norm < inf:
+        difference.cosine = max(-1.0, min(distance.cosine, 1.0))
+
+
+def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
+    return Difference(
+        path=path,
+        kind="changed",
+        tensor=isinstance(new.value, Tensor | Encoded),
+        before=_describe(old),
+        after=_describe(new),
+        aspects=aspects,
+    )
+
+
+def _key_type(node: Node) -> str:
+    key = node.slot.key and node.slot.key.value
+    return key.type_label() if key else "str"
+
+
+def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bool:
+    """Between two files, a dict for an OrderedDict or a module for its state dict is no news."""
+    if not isinstance(old, Container) or new is None or old.type_label() == new.type_label():
+        return False
+    kinds = {old.kind, new.kind if isinstance(new, Container) else ""}
+    return is_strict or not kinds <= {"dict", "module"} or kinds == {"module"}
+
+
+def _tensor_changes(
+    at: Path, matched: "Matched", atol: float, rtol: float, tags: bool, is_alike: bool
+) -> list[Difference]:
+    from graftd_daemon.compute.scans import tensor_diff
+    from graftd_daemon.compute.scans.numbers import numeric
+
+    pairs = [
+        (path, cast("AnyTensor", old.value), cast("AnyTensor", new.value))
+        for _, old, path, new in matched.differing + matched.identical
+    ]
+    unequal = range(len(matched.differing))
+    measurable: dict[int, tuple[Tensor, Tensor]] = {}
+    for number in unequal:
+        before, after = (numeric(tensor, exact=True) for tensor in pairs[number][1:])
+        if before and after and before.shape == after.shape:
+            measurable[number] = before, after
+    measured = tensor_diff.distances(list(measurable.values()), atol, rtol)
+    distances, found = dict(zip(measurable, measured, strict=True)), []
+    for number, (path, old, new) in enumerate(pairs):
+        is_moved = tags and old.device != new.device
+        is_relabelled = is_alike and not is_identical(old.traits.attributes, new.traits.attributes)
+        if number not in unequal and not is_moved and not is_relabelled:
+            continue
+        distance = distances.get(number)
+        is_opaque = number in unequal and old.shape == new.shape and not distance
+        aspects: dict[Aspect, bool] = {
+            "shape": old.shape != new.shape,
+            "dtype": old.dtype != new.dtype,
+            "device": is_moved,
+            "values": is_opaque or bool(distance and distance.changed),
+            "attributes": is_relabelled,
+        }
+        if any(aspects.values()):
+            named = (aspect for aspect, differs in aspects.items() if differs)
+            found.append(change := _changed(paths.spell(at + path), Node(old), Node(new), *named))
+            if is_moved:
+                change.before = f"{change.before} on {paths.printable(old.device)}"
+                change.after = f"{change.after} on {paths.printable(new.device)}"
+            if distance:
+                change.count = measurable[number][0].count
+                _figures(change, distance)
+    return found
+
+
+@query(
+    "diff",
+    "Inspect",
+    "diff",
+    "diff base.safetensors --atol 1e-6",
+    "diff last.pt::state_dict model",
+    "diff ::ema model",
+)
+def diff(
+    call: Call,
+    other: Annotated[
+        str | None,
+        Arg("OTHER", "checkpoint", "FILE, FILE::PATH, or ::PATH here; the saved file by default"),
+    ] = None,
+    path: Here = "/",
+    atol: Annotated[Tolerance, Flag("--atol", "the absolute tolerance", "X")] = 0.0,
+    rtol: Annotated[
+        Tolerance, Flag("--rtol", "the tolerance relative to OTHER's value", "X")
+    ] = 0.0,
+    all: Annotated[bool, Flag("-a --all", "list every layer, instead of folding repeats")] = False,
+) -> Differences:
+    """Show what changed from another checkpoint to this one, or else the unsaved changes.
+
+    Renames are found by content. NaNs in the same place are equal. It exits with 1 if anything
+    differs.
+    """
+    from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
+
+    progress.current().verify_checksums = (
+        False  # to see what damage did, one compares with a backup
+    )
+    at, node = _one(call.root, path)
+    base = _base(call, other, path, at)
+    is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
+    old, new = side_of(base.node, is_alike), side_of(node, is_alike)
+    for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled
+        for shared in side.leaves.keys() & opposite.inner.keys():
+            if opposite.inner[shared].children and isinstance(side.leaves[shared].value, Container):
+                side.inner[shared] = side.leaves.pop(shared)
+    pairs = take_pairs(old.leaves, new.leaves, lambda path, _: path)
+    pairs += take_pairs(old.leaves, new.leaves, lambda path, _: ".".join(path))
+    pairs += take_pairs(old.inner, new.inner, lambda path, _: path)
+    tensors, found = [], []
+    for pair in pairs:
+        former, before, relative, after = pair
+        was, now = before.value, after.value
+        if is_alike and former == relative != () and _key_type(before) != _key_type(after):
+            found.append(change := _changed(paths.spell(at + relative), before, after, "value"))
+            change.before, change.after = (f"a key of type {_key_type(n)}" for n in (before, after))
+        if isinstance(was, Tensor | Encoded) and isinstance(now, Tensor | Encoded):
+            tensors.append(pair)
+        elif not is_same_value(before, after, atol, rtol) or (
+            is_alike and _is_other_class(was, now, other is None)
+        ):
+            found.append(_changed(paths.spell(at + relative), before, after, "value"))
+    matched = match_tensors(old.leaves, new.leaves, tensors)
+    changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike)
+    found += changes
+    for source, target in matched.renames:
+        was_at = paths.spell(base.path + source)
+        found.append(
+            Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
+        )
+    for relative, leaf in old.leaves.items():
+        is_tensor, spelled = (
+            isinstance(leaf.value, Tensor | Encoded),
+            paths.spell(base.path + relative),
+        )
+        found.append(
+            Difference(path=spelled, kind="removed", tensor=is_tensor, before=_describe(leaf))
+        )
+    for relative, leaf in new.leaves.items():
+        is_tensor, spelled = isinstance(leaf.value, Tensor | Encoded), paths.spell(at + relative)
+        found.append(
+            Difference(path=spelled, kind="added", tensor=is_tensor, after=_describe(leaf))
+        )
+    if other is None and not found and not at and call.history.state.unsaved:
+        progress.notice(
+            "the unsaved edits leave names and values as they were; `status` lists them"
+        )
+    found.sort(key=lambda difference: tree.natural(difference.path))
+    return Differences(
+        ok=not found,
+        before=base.label,
+        after=paths.printable(call.session.path) + f"::{paths.spell(at)}" * bool(at),
+        differences=found,
+        unchanged=len(matched.identical) + len(matched.differing) - len(changes),
+    )

@@ -1,0 +1,156 @@
+"""`du` and `info`: what takes the space, and a summary of the whole."""
+
+from collections import Counter
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Here, Record, Result, query
+from graftd_daemon.core import tree
+from graftd_daemon.core.tensor.compaction import by_storage, compact
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Container, Symbol
+from graftd_protocol import paths
+from graftd_protocol.paths import Path
+
+
+class Usage(Record, kw_only=True):
+    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them."""
+
+    path: str
+    bytes: int
+    unreachable: int
+    tensors: int
+
+
+class DiskUsage(Result, kw_only=True):
+    entries: list[Usage]
+    total: Usage
+
+
+class _Storages:
+    def __init__(self, root: Node) -> None:
+        self._all = by_storage(
+            [part for _, t in tree.tensors(root, hidden=True) for part in t.parts]
+        )
+
+    def usage(self, path: str, tensors: list[AnyTensor]) -> Usage:
+        reached = unreachable = 0
+        for identity, views in by_storage([part for t in tensors for part in t.parts]).items():
+            own, everyone = compact(views).reachable, self._all.get(identity, views)
+            whole = own if len(everyone) == len(views) else compact(everyone).reachable
+            reached, unreachable = reached + own, unreachable + views[0].storage.data.nbytes - whole
+        return Usage(path=path, bytes=reached, unreachable=unreachable, tensors=len(tensors))
+
+
+@query("du", "Measure", "du model")
+def disk_usage(call: Call, path: Here = "/") -> DiskUsage:
+    """Show the bytes that each entry's tensors take, with shared bytes counted once.
+
+    Unreachable bytes are the rest of a storage of which only a slice was saved. A save leaves
+    them out.
+    """
+    matches, storages = select.outermost(select.select(call.root, path)), _Storages(call.root)
+    parts, label = matches, path
+    if len(matches) == 1:
+        (at, node), label = matches[0], paths.spell(matches[0][0])
+        parts = [((*at, name), node.children[name]) for name in tree.listing(node)]
+    groups = ((at, [tensor for _, tensor in tree.tensors(node)]) for at, node in parts)
+    usages = [storages.usage(paths.spell(at), tensors) for at, tensors in groups if tensors]
+    everything = [tensor for _, node in matches for _, tensor in tree.tensors(node)]
+    return DiskUsage(entries=usages, total=storages.usage(label, everything))
+
+
+class Share(Record, kw_only=True):
+    name: str
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+class Summary(Result, kw_only=True):
+    """`classes` are the classes and functions that a pickle names, apart from tensors' own."""
+
+    file: str
+    format: str
+    file_bytes: int
+    files: list[str]
+    path: str
+    tensors: int
+    parameters: int
+    bytes: int
+    unreachable: int
+    values: int
+    dtypes: list[Share]
+    devices: list[Share]
+    ties: list[list[str]]
+    classes: list[str]
+    metadata: list[tuple[str, str]]
+    hidden: list[str]
+    problems: list[str]
+    unsaved: int
+
+
+def _shares(tensors: list[AnyTensor], attribute: str) -> list[Share]:
+    shares: dict[str, Share] = {}
+    for tensor in tensors:
+        name = getattr(tensor, attribute)
+        if name not in shares:
+            shares[name] = Share(name=paths.printable(name), tensors=0, parameters=0, bytes=0)
+        share = shares[name]
+        share.tensors += 1
+        share.parameters += tensor.count
+        share.bytes += tensor.nbytes
+    return sorted(shares.values(), key=lambda share: -share.bytes)
+
+
+def _classes(node: Node) -> list[str]:
+    names: Counter[str] = Counter()
+    for _, child in tree.walk(node, hidden=True):
+        value = child.value
+        if isinstance(value, Container | Symbol):
+            names[value.type_name if isinstance(value, Container) else value.describe()] += 1
+        elif isinstance(value, Tensor) and value.traits.subclass:
+            names[value.traits.subclass.describe()] += 1
+    return sorted(paths.printable(name) for name in names if name)
+
+
+@query("info", "Measure", "info")
+def summarise(call: Call, path: Here = "/") -> Summary:
+    """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
+    at, node = select.select_one(call.root, path)
+    found, checkpoint = tree.tensors(node, at), call.session.checkpoint
+    tensors = [tensor for _, tensor in found]
+    usage = _Storages(call.root).usage(path, tensors)
+    ties: dict[object, list[Path]] = {}
+    for tensor_path, tensor in found:
+        ties.setdefault(tensor.tie, []).append(tensor_path)
+    metadata = node.children.get("__metadata__")
+    return Summary(
+        file=checkpoint.path,
+        format=checkpoint.format,
+        file_bytes=checkpoint.size,
+        files=[source.name for source in checkpoint.sources],
+        path=paths.spell(at),
+        tensors=len(tensors),
+        parameters=sum(tensor.count for tensor in tensors),
+        bytes=usage.bytes,
+        unreachable=usage.unreachable,
+        values=sum(child.is_leaf for _, child in tree.walk(node)) - len(tensors),
+        dtypes=_shares(tensors, "dtype"),
+        devices=_shares(tensors, "device"),
+        ties=[list(map(paths.spell, group)) for group in ties.values() if len(group) > 1],
+        classes=_classes(node),
+        metadata=[
+            (paths.printable(name), paths.printable(brief(child, 200)))
+            for name, child in (metadata.children.items() if metadata else ())
+        ],
+        hidden=[
+            paths.spell((*at, name))
+            for name, child in node.children.items()
+            if child.slot.hidden and child.children
+        ],
+        problems=list(checkpoint.problems),
+        unsaved=call.history.state.unsaved_count,
+    )

@@ -1,0 +1,1 @@
+"""Commands that change a tensor's type, shape or elements."""

@@ -1,0 +1,109 @@
+"""`cast`: another dtype. The values are converted as they are saved."""
+
+from typing import Annotated
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Arg, edit
+from graftd_daemon.compute.cast import Cast, notice_overflow
+from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import anatomy
+from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+_SCAN_AT_ONCE_BYTES = 256 << 20
+_CASTABLE = dtypes.FLOATS | dtypes.INTEGERS | {"bool", "complex64", "complex128"}
+
+
+def _range(dtype: str) -> tuple[float, float] | None:
+    import ml_dtypes
+
+    if dtype in dtypes.INTEGERS:
+        whole = ml_dtypes.iinfo(dtype)
+        return whole.min, whole.max
+    if dtype not in dtypes.FLOATS:
+        return None
+    real = ml_dtypes.finfo(dtypes.to_numpy(dtype))
+    largest = float(real.max) * (1 + float(real.eps) / 4 if dtype != "float64" else 1)
+    return -largest, largest
+
+
+def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
+    """At once where that is quick. The conversion itself reports it again, at any size."""
+    from graftd_daemon.compute.scans import statistics
+
+    room = _range(dtype)
+    spans = {kind: _range(kind) for kind in {tensor.dtype for _, tensor in tensors}}
+    if room is None:
+        return
+    low, high = room
+    narrowed = {kind for kind, span in spans.items() if span and (span[0] < low or span[1] > high)}
+    risky = [(path, tensor) for path, tensor in tensors if tensor.dtype in narrowed]
+    if sum(tensor.nbytes for _, tensor in risky) > _SCAN_AT_ONCE_BYTES:
+        if dtype != "bfloat16":  # its range is all but float32's
+            progress.notice(
+                f"values too large for {dtype} will be reported as they are read or saved"
+            )
+        return
+    found = statistics.moments_of([tensor for _, tensor in risky])
+    for (path, _), moments in zip(risky, found, strict=True):
+        if moments.finite and (moments.low < low or moments.high > high):
+            notice_overflow(paths.spell(path), dtype)
+
+
+def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
+    """An optimizer's steps, which bfloat16 cannot count past 256; and moments that would be 0."""
+    spared, is_narrow = set(), dtype in ("float16", *dtypes.FLOAT8)
+    parts = anatomy.parts_of(root)
+    for at in (at for at, node in parts if anatomy.is_optimizer(node) or at[-1:] == ("opt_state",)):
+        inside = [path for path in found if path[: len(at)] == at]
+        is_named = all(match[: len(at)] == at for match in matches)
+        if inside and not is_named and is_narrow:
+            progress.notice(f"{paths.spell(at)} is left alone, since its moments would underflow")
+            spared.update(inside)
+        spared.update(path for path in inside if path[-1] == "step")
+    # TensorFlow restores a slot only in its variable's dtype, so those cannot be spared.
+    others = (anatomy.optimizer_at(path) for path in found if is_narrow and path not in spared)
+    if at_risk := next(filter(None, others), None):
+        progress.warn(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
+    return spared
+
+
+@edit("cast", "Tensors", "cast / bfloat16", "cast '**/*.weight' float16", follows=True)
+def cast(
+    call: Call,
+    path: Annotated[str, Arg("PATH", "path", "a tensor, a directory or a pattern")],
+    dtype: Annotated[str, Arg("DTYPE", "dtype", "such as bfloat16")],
+) -> None:
+    """Convert tensors to another dtype, and report values that overflow it.
+
+    In a directory or a pattern, floats become floats and integers become integers; the rest and
+    an optimizer's step counts are left alone. So are its moments, in a cast to float16 or float8,
+    unless PATH lies in it. A tensor named by itself is converted as told.
+    """
+    dtype = dtypes.parse(dtype)
+    if dtype not in _CASTABLE:
+        raise UsageError(f"torch cannot convert values to {dtype}")
+    found = select.select_tensors(call.root, path)
+    matches = select.select(call.root, path)
+    if select.is_pattern(path) or [at for at, _ in found] != [matches[0][0]]:
+        kinds = (dtypes.FLOATS, dtypes.INTEGERS, dtypes.COMPLEX_PARTS, _CASTABLE & {"bool"})
+        kind = next(kind for kind in kinds if dtype in kind)
+        spared = spared_from_cast(
+            call.root, [at for at, _ in matches], [at for at, _ in found], dtype
+        )
+        alike = [(at, t) for at, t in found if t.dtype in kind and at not in spared]
+        if not alike:
+            raise UsageError(f"there is no tensor like {dtype} at or below {path}")
+        if odd := [paths.spell(at) for at, tensor in alike if isinstance(tensor, Encoded)]:
+            progress.notice(f"only dense tensors are converted, which leaves {listed(odd)}")
+        found = [(at, tensor) for at, tensor in alike if isinstance(tensor, Tensor)]
+    changing = [(at, require_dense(tensor, at)) for at, tensor in found if tensor.dtype != dtype]
+    if changing:
+        call.edit.apply(Cast(tuple(at for at, _ in changing), dtype))
+        _report_overflow(changing, dtype)

@@ -1,0 +1,67 @@
+"""Commands that rearrange a tensor's elements, and read none of them."""
+
+import re
+from typing import Annotated
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Arg, edit
+from graftd_daemon.commands.tensors.targets import tensors_named
+from graftd_daemon.core.edits.reshape import Reshape, Slice, Transpose
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_protocol.errors import UsageError
+from graftd_protocol.paths import Path
+
+Tensors = Annotated[str, Arg("PATH", "path", "a tensor or a pattern")]
+
+
+def _targets(root: Node, text: str) -> tuple[Path, ...]:
+    return tuple(path for path, _ in tensors_named(root, text))
+
+
+def _numbers(words: list[int | str], what: str) -> tuple[int, ...]:
+    """`2 3`, `2,3` and `[2, 3]` are all the same."""
+    text = " ".join(map(str, words))
+    try:
+        return tuple(int(piece) for piece in re.findall(r"[^\s,()\[\]]+", text))
+    except ValueError:
+        raise UsageError(f"{what} must be whole numbers, not {text!r}") from None
+
+
+@edit(
+    "slice", "Tensors", "slice fc/weight[:10]", "slice 'layers/*/conv/weight' :,0:3", follows=True
+)
+def slice_tensors(
+    call: Call,
+    path: Annotated[str, Arg("PATH", "path", "a tensor or a pattern, perhaps with its [INDEX]")],
+    index: Annotated[str | None, Arg("INDEX", "text", "as in Python, such as 0:10,::2")] = None,
+) -> None:
+    """Keep part of a tensor. The rest is left out of the saved file."""
+    if index is None:
+        plain, parsed = select.split_index(path)
+        if parsed is None:
+            raise UsageError(f"say which part to keep, as in `slice {path}[0:10]`")
+        path, index = plain, path[len(plain) :]
+    call.edit.apply(Slice(_targets(call.root, path), index.removeprefix("[").removesuffix("]")))
+
+
+@edit("transpose", "Tensors", "transpose fc/weight", "transpose conv/kernel 3 2 0 1", follows=True)
+def transpose(
+    call: Call,
+    path: Tensors,
+    axes: Annotated[
+        list[int | str] | None, Arg("AXIS", "text", "two to swap, or all in their new order")
+    ] = None,
+) -> None:
+    """Swap or permute a tensor's axes. A matrix needs none named."""
+    call.edit.apply(Transpose(_targets(call.root, path), _numbers(axes or [], "the axes")))
+
+
+@edit("reshape", "Tensors", "reshape fc/weight 10 -1", "reshape proj/weight 64,3,1,1", follows=True)
+def reshape(
+    call: Call,
+    path: Tensors,
+    shape: Annotated[list[int | str], Arg("SIZE", "text", "the new shape; one size may be -1")],
+) -> None:
+    """Give a tensor another shape with the same elements, in row-major order."""
+    call.edit.apply(Reshape(_targets(call.root, path), _numbers(shape, "the shape")))
