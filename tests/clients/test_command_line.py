@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from graftd import arguments, grammar
+from graftd.language import arguments, grammar
 from graftd_protocol.table import Table
 from support.samples import saved, training_state
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import graftd
-from graftd import arguments, grammar
+from graftd.language import arguments, grammar
 from graftd.shell.candidates import Candidates
 from graftd.shell.suggestions import suggest
 from graftd_daemon import commands

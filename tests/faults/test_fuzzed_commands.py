@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import graftd
-from graftd import grammar
-from graftd.attachment import Attachment
-from graftd.interpreter import Interpreter
+from graftd.language import grammar
+from graftd.language.interpreter import Interpreter
+from graftd.transport.attachment import Attachment
 from graftd_protocol.table import Table
 from support import specimens
 from support.fuzzing import ROUNDS, Refusals, mutated

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import graftd
-from graftd.attachment import Attachment
+from graftd.transport.attachment import Attachment
 from support import specimens
 from support.daemons import status_bytes
 from support.fuzzing import ROUNDS, Refusals, mutated

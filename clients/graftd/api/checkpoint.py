@@ -13,7 +13,7 @@ from graftd.api import values
 from graftd.api.events import Change, Watch
 from graftd.api.methods import Methods
 from graftd.api.warning import PendingWarnings
-from graftd.attachment import Attachment
+from graftd.transport.attachment import Attachment
 from graftd_protocol import paths
 from graftd_protocol.errors import CancelledError, NotFoundError
 from graftd_protocol.table import Table
@@ -127,7 +127,7 @@ class Checkpoint(Methods):
 
     def py(self, code: str) -> None:
         """Run Python with the current directory's entries as variables."""
-        from graftd import python_lines
+        from graftd.language import python_lines
 
         self._variables = self._variables or python_lines.Variables()
         with self._warning(), self._editing:

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from graftd import launching
 from graftd.api.values import HandleError
+from graftd.transport import launch
 from graftd_protocol import locations, wire
 from graftd_protocol.errors import DaemonError, DeviceError, UsageError
 
 
 def _collect(ticket: str, count: int) -> list[int]:
-    peer = launching.try_connect(locations.memory_socket_path())
+    peer = launch.try_connect(locations.memory_socket_path())
     descriptors: list[int] = []
     if peer is not None:
         with peer:

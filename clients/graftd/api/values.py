@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graftd.attachment import Attachment
+from graftd.transport.attachment import Attachment
 from graftd_protocol import wire
 from graftd_protocol.errors import Error, UsageError
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 
-from graftd.attachment import disk_path
 from graftd.compat.stored import StoredFile, shown, truth
+from graftd.transport.attachment import disk_path
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import NotFoundError, UsageError
 

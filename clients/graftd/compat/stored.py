@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
-from graftd.attachment import Attachment
+from graftd.transport.attachment import Attachment
 from graftd_protocol import paths, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from graftd.connection import Json
+    from graftd.transport.connection import Json
 
 
 def shown(text: object) -> str:

@@ -12,7 +12,7 @@ from graftd_protocol.errors import FormatError, UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
+    from graftd.transport.connection import Json
 
 _ENUM_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
 

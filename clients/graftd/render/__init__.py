@@ -10,8 +10,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Console
+    from graftd.transport.connection import Json
     from graftd_protocol.table import Command
 
 

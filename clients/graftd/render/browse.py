@@ -7,8 +7,8 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Cell, Console
+    from graftd.transport.connection import Json
 
 
 def _name(entry: Json, whole_path: bool, label: str = "") -> tuple[str, str]:

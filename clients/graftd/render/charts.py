@@ -9,8 +9,8 @@ from graftd_protocol import colours
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Console
+    from graftd.transport.connection import Json
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _SHADES = ".:-=+*#%@"

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import TextIO
 
-    from graftd.connection import Json
     from graftd.render.progress import Bar
+    from graftd.transport.connection import Json
 
     Cell = str | tuple[str, str]  # text, or text and its style
 

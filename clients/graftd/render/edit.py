@@ -6,8 +6,8 @@ from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Cell, Console
+    from graftd.transport.connection import Json
 
 _FIT_FACTS = ("shape", "expected", "sure", "applied", "reason")
 
@@ -19,7 +19,7 @@ def show_device(console: Console, params: Json, result: Json) -> None:
 
 def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]]:
     """Dotted keys, with repeated layers folded as paths are."""
-    from graftd.render.folding import fold
+    from graftd.render.folded_lines import fold
 
     def as_path(key: str) -> str:
         return key.replace("/", "\1").replace(".", "/")

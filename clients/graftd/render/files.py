@@ -7,8 +7,8 @@ from graftd_protocol.units import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Console
+    from graftd.transport.connection import Json
 
 
 _FATES = {"written": "write", "kept": "keep", "removed": "remove", "leftBehind": "leave behind"}

@@ -9,8 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from graftd.connection import Json
     from graftd.render.console import Cell, Console
+    from graftd.transport.connection import Json
 
 
 def show_node(console: Console, params: Json, result: Json) -> None:

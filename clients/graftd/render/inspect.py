@@ -5,13 +5,13 @@ from __future__ import annotations
 from graftd.render import charts
 from graftd.render.charts import number
 from graftd.render.console import width_of
-from graftd.render.folding import fold
+from graftd.render.folded_lines import fold
 from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Cell, Console
+    from graftd.transport.connection import Json
 
 _MEASURES = ("min", "max", "mean", "std")
 _COUNTS = (("zeros", "zeros", ""), ("nan", "NaN", "magenta"), ("inf", "Inf", "red"))

@@ -6,8 +6,8 @@ from graftd_protocol.units import counted, format_size, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Cell, Console
+    from graftd.transport.connection import Json
 
 _BAR_WIDTH = 16
 

@@ -6,8 +6,8 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Console
+    from graftd.transport.connection import Json
 
 
 def show_help(console: Console, params: Json, result: Json) -> None:

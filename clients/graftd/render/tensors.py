@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from graftd.render.folding import fold
+from graftd.render.folded_lines import fold
 from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graftd.connection import Json
     from graftd.render.console import Console
+    from graftd.transport.connection import Json
 
 
 def show_avg(console: Console, params: Json, result: Json) -> None:

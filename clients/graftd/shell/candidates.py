@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from graftd.attachment import Attachment
 from graftd.shell.suggestions import Suggestion
+from graftd.transport.attachment import Attachment
 from graftd_protocol import paths
 from graftd_protocol.errors import Error
 from graftd_protocol.table import Table

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
-from graftd.attachment import Attachment
 from graftd.shell.candidates import Candidates
 from graftd.shell.suggestions import suggest
+from graftd.transport.attachment import Attachment
 from graftd_protocol.table import Table
 
 

@@ -16,8 +16,8 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import clear
 from prompt_toolkit.styles import Style
 
-from graftd import grammar
-from graftd.interpreter import Interpreter
+from graftd.language import grammar
+from graftd.language.interpreter import Interpreter
 from graftd.shell.completion import ShellCompleter
 from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import Error

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from graftd import arguments, grammar
+from graftd.language import arguments, grammar
 from graftd_protocol.table import Command, Parameter, Table
 
 

@@ -3,10 +3,11 @@
 import os
 import shlex
 
-from graftd import compat, grammar
-from graftd.attachment import Attachment
+from graftd import compat
+from graftd.language import grammar
 from graftd.shell import candidates
 from graftd.shell.suggestions import suggest
+from graftd.transport.attachment import Attachment
 from graftd_protocol import paths
 from graftd_protocol.errors import Error, UsageError
 from graftd_protocol.table import Table

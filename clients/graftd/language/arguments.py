@@ -1,6 +1,6 @@
 """From a command's words to its parameters, as the command table describes them."""
 
-from graftd import grammar
+from graftd.language import grammar
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.table import Command, Parameter

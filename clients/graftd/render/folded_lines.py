@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Sequence
 
-    from graftd.connection import Json
+    from graftd.transport.connection import Json
 
     Group = tuple[str, list[Json]]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 import graftd_protocol
-from graftd import launching
-from graftd.connection import Connection, SharedConnection
+from graftd.transport import launch
+from graftd.transport.connection import Connection, SharedConnection
 from graftd_protocol import paths, urls
 from graftd_protocol.errors import DaemonError, Error, FormatError, VersionError
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from graftd.connection import Events, Json, Progress
+    from graftd.transport.connection import Events, Json, Progress
     from graftd_protocol.table import Command
 
 
@@ -95,7 +95,7 @@ class Attachment:
 
     def _connect(self) -> Connection:
         connection = (SharedConnection if self._shared else Connection)(
-            launching.connect(), self._heard
+            launch.connect(), self._heard
         )
         try:
             hello = connection.call(

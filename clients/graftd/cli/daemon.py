@@ -11,9 +11,9 @@ import threading
 import time
 from typing import Any
 
-from graftd import launching
-from graftd.connection import Connection
 from graftd.render.console import Console
+from graftd.transport import launch
+from graftd.transport.connection import Connection
 from graftd_protocol import locations, locks
 from graftd_protocol.errors import DaemonError, UsageError
 from graftd_protocol.units import counted, format_size
@@ -31,7 +31,7 @@ class _NoAnswerError(DaemonError):
 
 def _bridge() -> None:
     """Copy bytes both ways until the daemon ends the connection."""
-    peer = launching.connect()
+    peer = launch.connect()
 
     def forward() -> None:
         with contextlib.suppress(OSError):
@@ -72,7 +72,7 @@ def _pid_of(peer: socket.socket) -> int:
 
 def _ask(method: str, patience: float = _ANSWER_SECONDS, **params: Any) -> dict[str, Any] | None:
     """None if there is no daemon. One that is dying accepts the call, and then hangs up."""
-    if (peer := launching.try_connect()) is None:
+    if (peer := launch.try_connect()) is None:
         return None
     peer.settimeout(patience)
     pid, deadline = _pid_of(peer), time.monotonic() + patience
@@ -176,12 +176,12 @@ def run(words: list[str], as_json: bool) -> int:
         if state:
             raise DaemonError(f"a daemon is already running, with pid {state['pid']}")
         _wait_until_gone()  # its socket goes before its lock
-        os.execv(launching.DAEMON_COMMAND[0], launching.DAEMON_COMMAND)
+        os.execv(launch.DAEMON_COMMAND[0], launch.DAEMON_COMMAND)
     if action == "stdio":
         _bridge()
         return 0
     if action == "start":
-        state = state or Connection(launching.connect()).call("graftd/daemonStatus")
+        state = state or Connection(launch.connect()).call("graftd/daemonStatus")
     state = state or {"pid": None, "sessions": []}
     if as_json:
         print(json.dumps(state))

@@ -7,10 +7,10 @@ import os
 import sys
 
 import graftd_protocol
-from graftd import grammar
-from graftd.attachment import Attachment
-from graftd.interpreter import Interpreter
+from graftd.language import grammar
+from graftd.language.interpreter import Interpreter
 from graftd.render.console import Console
+from graftd.transport.attachment import Attachment
 from graftd_protocol.errors import Error, UsageError, from_os_error
 
 TYPE_CHECKING = False
@@ -88,19 +88,19 @@ def _run(words: list[str]) -> int:
         print(f"graftd {graftd_protocol.__version__}")
         return 0
     if first == "daemon":
-        from graftd import daemon_control
+        from graftd.cli import daemon
 
-        return daemon_control.run(rest, "--json" in switches)
+        return daemon.run(rest, "--json" in switches)
     if first == "compat":
         from graftd import compat
 
         return compat.run(rest)
     if first == "completion":
-        from graftd import system_shells
+        from graftd.cli import completion
 
-        return system_shells.run(rest)
+        return completion.run(rest)
     if first == "demo":
-        from graftd import demo
+        from graftd.cli import demo
 
         first = demo.write()
     elif first.startswith("-"):

@@ -6,9 +6,10 @@ import json
 import re
 import sys
 
-from graftd import arguments, grammar, render
-from graftd.attachment import Attachment
+from graftd import render
+from graftd.language import arguments, grammar
 from graftd.render.console import Console
+from graftd.transport.attachment import Attachment
 from graftd_protocol.errors import Error, ExistsError
 from graftd_protocol.table import Table
 from graftd_protocol.units import counted
@@ -17,9 +18,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from graftd.connection import Json
-    from graftd.grammar import Statement
-    from graftd.python_lines import Variables
+    from graftd.language.grammar import Statement
+    from graftd.language.python_lines import Variables
+    from graftd.transport.connection import Json
     from graftd_protocol.table import Command
 
 _ANSWERS = ("y", "Y", "yes", "n", "N", "no")
@@ -61,7 +62,7 @@ class Interpreter:
             self.console.end_progress()
 
     def _python(self, code: str, is_explicit: bool) -> None:
-        from graftd import python_lines
+        from graftd.language import python_lines
 
         self._variables = self._variables or python_lines.Variables()
         if not is_explicit and (

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graftd.api import values
-from graftd.attachment import Attachment
-from graftd.python_variables import Variables as Variables
+from graftd.language.python_variables import Variables as Variables
+from graftd.transport.attachment import Attachment
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import Error, NotFoundError, UsageError
 

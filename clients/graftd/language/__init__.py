@@ -1,0 +1,1 @@
+"""The language of the shell, of scripts and of one-shot calls."""

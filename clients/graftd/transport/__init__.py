@@ -1,0 +1,1 @@
+"""Reaching the daemon, and a client's place in a session."""
