@@ -4,7 +4,7 @@ import re
 
 from graftd_daemon.core import tree
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree.node import Located, Node
+from graftd_daemon.core.tree.node import Located, Node, is_kind
 from graftd_daemon.core.values import Container
 from graftd_protocol.paths import Path
 
@@ -36,10 +36,6 @@ _OPTIMIZER_NAME = re.compile(r"/(opt_state|(\w+_)?optimizer(_weights)?|\.OPTIMIZ
 # A checkpoint's parts are few and near its top, so looking for them never walks a whole model.
 _MOST_PARTS = 256
 _DEEPEST_PART = 4
-
-
-def is_kind(node: Node | None, *kinds: str) -> bool:
-    return node is not None and isinstance(node.value, Container) and node.value.kind in kinds
 
 
 def is_optimizer(node: Node) -> bool:

@@ -10,7 +10,7 @@ from graftd_daemon.core.edits.reshape import Resize, Shaping
 from graftd_daemon.core.edits.split_concat import Regroup
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import Shape, Tensor
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.models import anatomy
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -25,7 +25,7 @@ def _is_mirror(node: Node, parameters: Node) -> bool:
     return node.children.keys() == parameters.children.keys() and all(
         _is_mirror(child, parameters.children[name])
         for name, child in node.children.items()
-        if child.children or not anatomy.is_kind(child, "dict")
+        if child.children or not is_kind(child, "dict")
     )
 
 

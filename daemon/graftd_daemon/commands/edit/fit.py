@@ -10,7 +10,7 @@ from graftd_daemon.core.edits import rename
 from graftd_daemon.core.edits.change import Move
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import keys, select
-from graftd_daemon.core.tree.node import Located, Node
+from graftd_daemon.core.tree.node import Located, Node, is_kind
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.key_match import Key, pair_up
@@ -80,7 +80,7 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
     for path, key in new_keys.items():
         home, holder = tree.owner(call.root, path)
         inner, outer = home[len(top) :], top[len(home) :]
-        if key[: len(inner)] == inner and not anatomy.is_kind(holder, "list", "tuple", "module"):
+        if key[: len(inner)] == inner and not is_kind(holder, "list", "tuple", "module"):
             text = keys.separator_of(holder).join(outer + key[len(inner) :])
             wanted.setdefault(home, {})[path[len(home) :]] = text
     pairs = [

@@ -14,6 +14,7 @@ from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions
+from graftd_daemon.models.rules import RULES
 from graftd_daemon.models.torch import optimizer_links
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
@@ -74,7 +75,7 @@ class Call:
 
     @cached_property
     def edit(self) -> Edit:
-        return Edit(self.root, self.history.saved.root)
+        return Edit(self.root, self.history.saved.root, RULES)
 
     @cached_property
     def text(self) -> str:

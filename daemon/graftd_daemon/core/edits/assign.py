@@ -8,9 +8,8 @@ from graftd_daemon.core.edits.edit import Remark
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.fingerprint import fingerprint
-from graftd_daemon.core.tree.node import NO_CHILDREN, Located, Node
+from graftd_daemon.core.tree.node import NO_CHILDREN, Located, Node, is_kind
 from graftd_daemon.core.values import Container
-from graftd_daemon.models import anatomy
 from graftd_protocol import paths
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
@@ -116,7 +115,7 @@ def _updates_entries(old: Node, new: Node) -> bool:
 def _joins_state_dict(root: Node, path: Path, new: Node) -> bool:
     """A layer's tensors, given for a new name among dotted keys, become dotted keys too."""
     holder = tree.owner(root, path)[1]
-    entries = _by_key(new).values() if anatomy.is_kind(new, "dict") else ()
+    entries = _by_key(new).values() if is_kind(new, "dict") else ()
     return (
         bool(entries)
         and all(isinstance(child.value, Tensor | Encoded) for _, child in entries)

@@ -1,11 +1,13 @@
 """One edit in the making: a command's changes, and those that follow from them."""
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
 from graftd_daemon.core import tree
 from graftd_daemon.core.edits.change import Change, Copy, Move, Put, Remove
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.models.rules import DEPENDANTS, RULES
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -35,8 +37,18 @@ def _refuse_arguments(root: Node, change: Change) -> None:
             )
 
 
+class Rules(NamedTuple):
+    """What follows an edit. Their changes become part of the same undo step."""
+
+    # Each sees every change, with the trees before and after it, and keeps the file valid.
+    per_change: Sequence[Callable[[Node, Node, Change], Iterable[Change]]]
+    # Each runs once, on all that the command did, and keeps the model usable.
+    per_command: Sequence[Callable[[Trail, Node, Callable[[Change], Node]], None]]
+
+
 class Edit:
-    def __init__(self, root: Node, saved: Node) -> None:
+    def __init__(self, root: Node, saved: Node, rules: Rules) -> None:
+        self._rules = rules
         self.root = root
         self.changes: list[Change] = []
         self.trail = Trail(root, saved)  # the command's own changes
@@ -47,13 +59,13 @@ class Edit:
             _refuse_arguments(before, change)
         self._add(change)
         self.trail.applied.append((before, change))
-        for rule in RULES:
+        for rule in self._rules.per_change:
             for follower in list(rule(before, self.root, change)):
                 self._add(follower)
 
     def follow(self) -> None:
         """Once the command is done, bring along what refers to the tensors that it changed."""
-        for rule in DEPENDANTS if self.trail.applied else ():
+        for rule in self._rules.per_command if self.trail.applied else ():
             rule(self.trail, self.root, self._add)
 
     def remark(self, remark: Remark) -> None:

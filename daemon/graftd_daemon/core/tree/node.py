@@ -66,6 +66,10 @@ class Node(Stored, frozen=True):
 Located = tuple[Path, Node]
 
 
+def is_kind(node: Node | None, *kinds: str) -> bool:
+    return node is not None and isinstance(node.value, Container) and node.value.kind in kinds
+
+
 def find(root: Node, path: Path) -> Node | None:
     node = root
     for name in path:

@@ -7,9 +7,8 @@ from graftd_daemon.core.edits.change import Change, Put
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree.build import from_python
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.core.values import Scalar
-from graftd_daemon.models import anatomy
 from graftd_protocol import paths
 from graftd_protocol.units import listed
 
@@ -21,7 +20,7 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     for path, old, new in trail.reshaped(root):
         module = tree.get(root, path[:-1])
         is_matrix = isinstance(new, Tensor) and len(old.shape) == len(new.shape) == 2
-        if path[-1:] == ("weight",) and is_matrix and anatomy.is_kind(module, "module"):
+        if path[-1:] == ("weight",) and is_matrix and is_kind(module, "module"):
             for name, axis in _AXES.items():
                 stated = module.children[name].value if name in module.children else None
                 if (

@@ -19,7 +19,7 @@ from graftd_daemon.core.edits.reorder import (
 from graftd_daemon.core.edits.reshape import Resize
 from graftd_daemon.core.edits.trail import Heir, Trail
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.torch import optimizer_links, schedulers
 from graftd_daemon.models.torch.optimizer_layout import Reseat, Seat
@@ -266,7 +266,7 @@ def _changes_layout(trail: Trail, root: Node) -> bool:
 def _notice_objects(trail: Trail, root: Node) -> None:
     """An optimizer that was pickled itself holds on to the parameters, as its state's keys."""
     for at, node in anatomy.parts_of(root):
-        is_object = anatomy.is_kind(node, "object") and anatomy.is_optimizer(node)
+        is_object = is_kind(node, "object") and anatomy.is_optimizer(node)
         if is_object and _changes_layout(trail, root):
             progress.warn(
                 f"{paths.spell(at)} is a pickled object, and is left as it is, so it no longer "

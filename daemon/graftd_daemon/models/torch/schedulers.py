@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.change import Remove
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.models import anatomy
 from graftd_protocol import paths
 
@@ -22,7 +22,7 @@ def without_groups(before: Node, root: Node, groups: int, gone: set[int]) -> Ite
         lists = [
             (*path, name)
             for name in (*_LISTS, *_MOMENTUM_LISTS)
-            if anatomy.is_kind(entry := node.children.get(name), "list")
+            if is_kind(entry := node.children.get(name), "list")
             and entry
             and len(entry.children) == groups
         ]
