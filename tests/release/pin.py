@@ -16,7 +16,7 @@ def classes():
 
 
 def today():
-    return sorted(" ".join([kind.__name__, *kind.__struct_fields__]) for kind in classes())
+    return sorted(" ".join([codec.tag_of(kind), *kind.__struct_fields__]) for kind in classes())
 
 
 def read(file):

@@ -1,24 +1,39 @@
 """Journals name classes and fields, so those of a release stay, and a new one is a decision."""
 
+import inspect
+
 import pytest
 
+from graftd_daemon.sessions.journal import codec
 from release import frames, pin
 from release.promises import RELEASES
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
+def _signature(builder):
+    """A class's own signature would evaluate annotations that are only there for type checkers."""
+    if not isinstance(builder, type):
+        return inspect.signature(builder)
+    names, defaults = builder.__struct_fields__, builder.__struct_defaults__
+    defaults = [inspect.Parameter.empty] * (len(names) - len(defaults)) + [*defaults]
+    return inspect.Signature(
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in zip(names, defaults, strict=True)
+    )
+
+
 def _unreadable(released):
     """The released records that the journal's decoder could not build today."""
-    classes, problems = {kind.__name__: kind for kind in pin.classes()}, []
-    for name, fields in released.items():
-        if name not in classes:
-            problems.append(f"{name} is gone")
+    builders, problems = codec.builders(set(released)), []
+    for tag, fields in released.items():
+        if tag not in builders:
+            problems.append(f"{tag} is gone")
             continue
-        known = classes[name].__struct_fields__
-        required = known[: len(known) - len(classes[name].__struct_defaults__)]
-        problems += [f"{name}.{field} is gone" for field in fields if field not in known]
-        problems += [f"{name}.{field} has no default" for field in required if field not in fields]
+        try:
+            _signature(builders[tag]).bind(**dict.fromkeys(fields))
+        except TypeError as error:
+            problems.append(f"{tag}: {error}")
     return problems
 
 
@@ -33,8 +48,8 @@ def test_todays_classes_and_fields_are_pinned():
     assert pin.today() == pin.PIN.read_text().splitlines(), advice
 
 
-def test_no_two_classes_share_a_name():
-    assert len({kind.__name__ for kind in pin.classes()}) == len(pin.classes())
+def test_no_two_classes_share_a_tag():
+    assert len(set(map(codec.tag_of, pin.classes()))) == len(pin.classes())
 
 
 @each_release
@@ -44,11 +59,8 @@ def test_every_class_and_field_that_a_release_could_write_is_still_read(release)
 
 
 def test_a_lost_class_a_lost_field_and_a_field_without_a_default_are_caught():
-    assert _unreadable({"Absent": [], "Scalar": ["absent"]}) == [
-        "Absent is gone",
-        "Scalar.absent is gone",
-        "Scalar.value has no default",
-    ]
+    lost, extra, missing = _unreadable({"Absent": [], "Scalar": ["value", "more"], "Part": []})
+    assert lost == "Absent is gone" and "'more'" in extra and "'nbytes'" in missing
 
 
 @each_release

@@ -1,15 +1,11 @@
 """The request being served: its progress, its notices, and whether it was cancelled."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from graftd_protocol.errors import CancelledError
-
-if TYPE_CHECKING:
-    from graftd_daemon.core.tensor.data import Data
 
 
 class Task:
@@ -23,9 +19,6 @@ class Task:
         self.notices: list[str] = []
         self.warnings: list[str] = []
         self.imports: set[str] = set()  # what the pickles that it has read name
-        self.verify_checksums = True
-        self.verified: set[Data] = set()
-        self.resident: Mapping[Data, Data] = {}
 
     @cached_property
     def umask(self) -> int:

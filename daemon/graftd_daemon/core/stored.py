@@ -6,13 +6,13 @@ import time
 from msgspec import Struct
 
 
-class Stored(Struct, frozen=True, eq=False, gc=False):
+class Stored(Struct, frozen=True, eq=False, gc=False, tag_field="@"):
     """An immutable record, equal only to itself.
 
-    The journal stores a subclass by its class name and field names, so both are part of the
-    journal's format: add fields with defaults, and rename nothing. A field that is a list is a
-    cache, and is not stored. Records never form cycles,
-    which keeps a tree of 100,000 tensors out of the garbage collector's way.
+    The journal stores a record under its `tag` and its field names. A class may be renamed or
+    moved, but a changed tag or field needs an entry in `sessions/journal/migrations.py`, and a new
+    field needs a default. A field that is a list is a cache, and is not stored. Records never form
+    cycles, which keeps a tree of 100,000 tensors out of the garbage collector's way.
     """
 
 

@@ -4,7 +4,7 @@ from graftd_daemon.core.stored import Stored, fresh
 from graftd_daemon.core.tensor.data import Data
 
 
-class Value(Stored, frozen=True):
+class Value(Stored, frozen=True, tag="Value"):
     """A format may add its own kinds of leaf; these two methods are how they are shown."""
 
     def type_label(self) -> str:
@@ -14,7 +14,7 @@ class Value(Stored, frozen=True):
         return f"<{self.type_label()}>"
 
 
-class Scalar(Value, frozen=True):
+class Scalar(Value, frozen=True, tag="Scalar"):
     """None, a bool, a number, a string or bytes."""
 
     value: bool | int | float | complex | str | bytes | None
@@ -28,7 +28,7 @@ class Scalar(Value, frozen=True):
         return repr(self.value)
 
 
-class Python2String(Value, frozen=True):
+class Python2String(Value, frozen=True, tag="Python2String"):
     """Text or bytes, depending on the encoding that a loader is given."""
 
     raw: bytes
@@ -44,7 +44,7 @@ class Python2String(Value, frozen=True):
         return repr(self.text)
 
 
-class Blob(Value, frozen=True):
+class Blob(Value, frozen=True, tag="Blob"):
     """A long string or bytes value that stays in its file."""
 
     data: Data
@@ -57,7 +57,7 @@ class Blob(Value, frozen=True):
         return f"<{self.type_label()} of {self.data.nbytes:,} bytes>"
 
 
-class NumpyScalar(Value, frozen=True):
+class NumpyScalar(Value, frozen=True, tag="NumpyScalar"):
     dtype: str
     raw: bytes
     package: str
@@ -76,7 +76,7 @@ class NumpyScalar(Value, frozen=True):
         return str(np.frombuffer(self.raw, self.dtype)[0])
 
 
-class Symbol(Value, frozen=True):
+class Symbol(Value, frozen=True, tag="Symbol"):
     """The name of a class or function. It is never imported."""
 
     module: str
@@ -89,7 +89,7 @@ class Symbol(Value, frozen=True):
         return f"{self.module}.{self.name}"
 
 
-class Reference(Value, frozen=True):
+class Reference(Value, frozen=True, tag="Reference"):
     """A link back to the enclosing container of this identity, which keeps the tree finite."""
 
     identity: int
@@ -98,7 +98,7 @@ class Reference(Value, frozen=True):
         return "<reference to an enclosing object>"
 
 
-class Container(Value, frozen=True):
+class Container(Value, frozen=True, tag="Container"):
     """A dict, list or object. The children of its node are its entries."""
 
     kind: str  # dict, list, tuple, object, module; or set, frozenset and call, shown as leaves

@@ -4,12 +4,12 @@ from functools import cache
 from typing import Any
 
 from graftd_daemon.core import progress
-from graftd_daemon.core.tensor.data import Elementwise
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, dense
+from graftd_daemon.core.tensor.encoding import Decoded, Encoding, stand_in
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import map_tensors
-from graftd_daemon.core.values import Value
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.paths import Path
 
@@ -42,13 +42,11 @@ def block_layout(code: int) -> tuple[str, int, int]:
     return kind.name, elements, nbytes
 
 
-def _dequantize(raw: bytes, code: int) -> memoryview:
+def _dequantize(raw: bytes, code: int) -> Any:
     import numpy as np
 
     gguf = _package()
-    with np.errstate(all="ignore"):  # an infinite scale is for `check` to report
-        values = gguf.dequantize(np.frombuffer(raw, np.uint8), gguf.GGMLQuantizationType(code))
-    return np.ascontiguousarray(values, np.float32).data.cast("B")
+    return gguf.dequantize(np.frombuffer(raw, np.uint8), gguf.GGMLQuantizationType(code)).ravel()
 
 
 @cache
@@ -60,44 +58,34 @@ def _can_decode(code: int) -> bool:
     return True
 
 
-class DecodedBlocks(Elementwise, frozen=True):
-    blocks: Tensor
-    code: int
-
-    def element_size(self) -> int:
-        return 4 * block_layout(self.code)[1]
-
-    def read_elements(self, first: int, out: memoryview) -> None:
-        size, count = block_layout(self.code)[2], len(out) // self.element_size()
-        out[:] = _dequantize(readable(self.blocks).read(first * size, count * size), self.code)
-
-
 def code_of(tensor: Encoded) -> int:
     [code] = tensor.settings
     assert isinstance(code, int)
     return code
 
 
-def decode(tensor: Encoded) -> Tensor | None:
-    """As float32. None for the few types that the package cannot decode."""
-    if not _can_decode(code_of(tensor)):
-        return None
-    data = DecodedBlocks(4 * tensor.count, tensor.parts[0], code_of(tensor))
-    return dense(data, "float32", tensor.shape)
+class GgmlBlocks(Encoding, frozen=True, tag="GgmlBlocks"):
+    """The one part is the blocks' bytes, and the one setting is GGUF's number for their type."""
 
+    stands_for_values = True
 
-def decoded(value: Value | None) -> Value | None:
-    """Blocks as their values, and anything else as it is."""
-    if isinstance(value, Encoded) and value.encoding == ENCODING:
-        return decode(value) or value
-    return value
+    def dtype_of(self, tensor: Encoded) -> str | None:
+        return "float32" if _can_decode(code_of(tensor)) else None
+
+    def block_size(self, tensor: Encoded) -> int:
+        return block_layout(code_of(tensor))[1]
+
+    def decode(self, data: Decoded, first: int, count: int, context: ReadContext) -> Any:
+        code, blocks = code_of(data.tensor), readable(data.tensor.parts[0], context)
+        _, elements, size = block_layout(code)
+        raw = blocks.read(first // elements * size, count // elements * size, context)
+        return _dequantize(raw, code)
 
 
 def decode_all(root: Node) -> Node:
     def plain(tensor: AnyTensor, _: Path | None) -> AnyTensor:
-        if isinstance(tensor, Encoded) and tensor.encoding == ENCODING and (new := decode(tensor)):
-            progress.warn("quantized GGUF tensors are written as their decoded values")
-            return new
-        return tensor
+        if (new := stand_in(tensor)) is not tensor:
+            progress.notice("quantized GGUF tensors are written as their decoded values")
+        return new
 
     return map_tensors(root, plain)

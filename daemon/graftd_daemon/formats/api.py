@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.encodings import ggml
 from graftd_daemon.storage.output import Output
@@ -120,6 +121,7 @@ class Job:
     shard_format: str | None = None
     dtype: str | None = None  # set if every floating-point tensor was converted to it
     loader: str | None = None  # set if it takes less than the format can hold
+    context: ReadContext = field(default_factory=ReadContext)
     lost: list[str] = field(default_factory=list)
 
     def spell(self, path: Path) -> str:

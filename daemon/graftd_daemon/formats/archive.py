@@ -6,12 +6,13 @@ computes offsets.
 
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from zlib_ng import zlib_ng
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Checksum, Data, stream
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import Crc32
@@ -27,12 +28,15 @@ _UTF8, _HAS_DESCRIPTOR, _ENCRYPTED = 0x800, 0x8, 0x1
 _DEFLATE_RATIO = 1032  # the most that deflate can shrink anything
 
 
-class Member(Data, frozen=True):
+class Member(Data, frozen=True, tag="Member"):
     """Its local header is read with its bytes, so that opening need not visit every member."""
 
     archive: Data
     header: int
     crc: int  # zero if the writer had checksums switched off
+
+    def inputs(self) -> Sequence[Data]:
+        return (self.archive,)
 
     def start(self) -> int:
         header = self.archive.read(self.header, LOCAL.size)
@@ -41,8 +45,8 @@ class Member(Data, frozen=True):
         name_length, extra_length = struct.unpack_from("<HH", header, 26)
         return int(self.header + LOCAL.size + name_length + extra_length)
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.archive.read_into(self.start() + offset, out)
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
+        self.archive.read_into(self.start() + offset, out, context)
 
     def checksum(self) -> Checksum | None:
         return Crc32(self.crc) if self.crc else None
@@ -68,13 +72,16 @@ class _Cursor:
         return chunk
 
 
-class Deflated(Data, frozen=True):
+class Deflated(Data, frozen=True, tag="Deflated"):
     """Deflate has no random access, so a few positions are remembered for reading on from."""
 
     packed: Data
     crc: int
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def inputs(self) -> Sequence[Data]:
+        return (self.packed,)
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         cursors: dict[Data, _Cursor] = vars(_threads).setdefault("cursors", {})
         cursor = cursors.pop(self, None)
         if cursor is None or cursor.produced > offset:
@@ -174,9 +181,11 @@ class Writer:
 
     def add(self, name: str, data: Data, label: str) -> None:
         """A stored CRC is verified as the bytes go by, so it need not be computed twice."""
-        verified = progress.current().verify_checksums
+        verified = self._output.context.verify_checksums
         crc = data.crc if verified and isinstance(data, Member | Deflated) else 0
-        self.add_chunks(name, data.nbytes, stream(data, label, self._output.buffer), crc)
+        self.add_chunks(
+            name, data.nbytes, stream(data, label, self._output.context, self._output.buffer), crc
+        )
 
     def add_chunks(
         self, name: str, size: int, chunks: Iterable[bytes | memoryview], known_crc: int = 0

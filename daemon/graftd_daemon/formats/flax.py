@@ -58,7 +58,7 @@ _COUNTED = {
 }
 
 
-class MsgpackExtension(Value, frozen=True):
+class MsgpackExtension(Value, frozen=True, tag="MsgpackExtension"):
     """One that Flax does not define. It is written back as it was read."""
 
     code: int
@@ -331,10 +331,10 @@ def _write_tensor(output: Output, tensor: AnyTensor, label: str) -> None:
     stored = tensor.parts[0]
     if tensor.nbytes <= _LARGEST_ARRAY:
         output.write(_array_head(_ARRAY, tensor.dtype, tensor.shape, tensor.nbytes))
-        output.write_chunks(stream_tensor(stored, label, output.buffer))
+        output.write_chunks(stream_tensor(stored, label, output.context, output.buffer))
         return
-    verify(stored.storage.data, label)
-    size, data = tensor.nbytes // tensor.count, readable(stored)
+    verify(stored.storage.data, label, output.context)
+    size, data = tensor.nbytes // tensor.count, readable(stored, output.context)
     starts = range(0, tensor.nbytes, _LARGEST_ARRAY // size * size)
     shape = {str(axis): length for axis, length in enumerate(tensor.shape)}
     output.write(b"\x83" + b"".join(map(_plain, (_CHUNKED, True, "shape", shape, "chunks"))))

@@ -2,6 +2,7 @@
 
 import os
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats import write
 from graftd_daemon.formats.api import PlannedFile
 from graftd_protocol.errors import ExistsError, UsageError
@@ -18,4 +19,4 @@ def vet(file: str, force: bool) -> None:
 
 def save(file: str, png: bytes, force: bool) -> None:
     plan = PlannedFile(0, lambda output: output.write(png))
-    write.execute(plan, file, lambda _: vet(file, force), read_back=False)
+    write.execute(plan, file, lambda _: vet(file, force), read_back=False, context=ReadContext())

@@ -219,7 +219,9 @@ def plan_table(table: list[Named], metadata: dict[str, str] | None) -> PlannedFi
     def write(output: Output) -> None:
         output.write(len(text).to_bytes(8, "little") + text)
         for entry in ordered:
-            output.write_chunks(stream_tensor(entry.tensor.parts[0], entry.key, output.buffer))
+            output.write_chunks(
+                stream_tensor(entry.tensor.parts[0], entry.key, output.context, output.buffer)
+            )
 
     return PlannedFile(position, write)
 

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats.api import Checkpoint, FolderPlan, Format, Job, Plan, PlannedFile
 from graftd_daemon.formats.open import folder_of, read_candidate
 from graftd_daemon.formats.protobuf.graph_save import keep_weights
@@ -105,7 +106,7 @@ def check(plan: Plan, destination: str) -> None:
 
 
 def execute(
-    plan: Plan, destination: str, before_commit: BeforeCommit, read_back: bool
+    plan: Plan, destination: str, before_commit: BeforeCommit, read_back: bool, context: ReadContext
 ) -> tuple[int, Checkpoint | None]:
     """Write and commit. Returns the bytes written and, if asked, the checkpoint as it now is.
 
@@ -117,7 +118,9 @@ def execute(
     job.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
     try:
         with closing(_destination(plan, destination)) as place:
-            receipts = [place.create(name, f.like).write(f.write) for name, f in files.items()]
+            receipts = [
+                place.create(name, f.like).write(f.write, context) for name, f in files.items()
+            ]
             stamps = {receipt.name: receipt.stamp for receipt in receipts}
             checkpoint = _read_back(plan, destination, place, receipts) if read_back else None
 

@@ -18,7 +18,7 @@ INPUT, CONSTANT = "input", "constant"
 OUTPUT, HINT = "output", "hint"
 
 
-class Declaration(Stored, frozen=True):
+class Declaration(Stored, frozen=True, tag="Declaration"):
     """What the graph says of one of an operation's values. It goes where the operation goes."""
 
     role: str  # INPUT, OUTPUT, HINT, or a format's own
@@ -27,7 +27,7 @@ class Declaration(Stored, frozen=True):
     fields: Fields
 
 
-class Operation(Value, frozen=True):
+class Operation(Value, frozen=True, tag="Operation"):
     """`outputs` is empty where a format numbers them instead, as in `name:1`."""
 
     name: str
@@ -81,7 +81,7 @@ class Operation(Value, frozen=True):
         return "graph input" if self.kind == INPUT else "graph output" if self.results else ""
 
 
-class ConstantTraits(Traits, frozen=True):
+class ConstantTraits(Traits, frozen=True, tag="ConstantTraits"):
     """Traits outlive every edit of a tensor's values, so its operation is kept in them."""
 
     operation: Operation | None = None
@@ -101,7 +101,7 @@ def carrying(tensor: AnyTensor, operation: Operation) -> AnyTensor:
     return replace(tensor, traits=own)
 
 
-class Dialect(Conventions, frozen=True):
+class Dialect(Conventions, frozen=True, tag="Dialect"):
     format: ClassVar[str]
     separator: ClassVar[str]
     numbers_outputs: ClassVar[bool]  # and so declares no outputs: any node can be fetched

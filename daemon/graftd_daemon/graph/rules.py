@@ -51,7 +51,7 @@ class _Edit:
         return isinstance(self.change, Move) or (isinstance(self.change, Copy) and has_operations)
 
 
-class GraphConventions(ViewedDialect, frozen=True):
+class GraphConventions(ViewedDialect, frozen=True, tag="GraphConventions"):
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
         if isinstance(change, GraphChange) or after is before:
             return

@@ -20,7 +20,7 @@ from graftd_protocol.errors import ConflictError, ExistsError, NotFoundError
 from graftd_protocol.paths import Path
 
 
-class GraphChange(Change, frozen=True):
+class GraphChange(Change, frozen=True, tag="GraphChange"):
     """Leaves the graph whole by itself. Those that only follow another change are silent."""
 
     def touched(self) -> list[Path]:
@@ -80,7 +80,7 @@ class _Workpiece:
         return with_values(self.graph.root, {**values, **others})
 
 
-class Splice(GraphChange, frozen=True):
+class Splice(GraphChange, frozen=True, tag="Splice"):
     """Every kind of surgery comes down to this."""
 
     lines: tuple[str, ...]
@@ -176,7 +176,7 @@ def _cycle(graph: Graph) -> Vertex | None:
     return graph.ordered(graph.vertices)[1]
 
 
-class Relabel(GraphChange, frozen=True):
+class Relabel(GraphChange, frozen=True, tag="Relabel"):
     """Names follow paths, and references follow names: of copies, only those among themselves."""
 
     labels: tuple[tuple[Path, str], ...]
@@ -199,7 +199,7 @@ class Relabel(GraphChange, frozen=True):
         return [path for path, _ in self.labels]
 
 
-class RenameValue(GraphChange, frozen=True):
+class RenameValue(GraphChange, frozen=True, tag="RenameValue"):
     """For a format whose values have names of their own. The node stays where it is."""
 
     node: Path
@@ -224,7 +224,7 @@ class RenameValue(GraphChange, frozen=True):
         return [f"rename the value {self.old} of {paths.spell(self.node)} to {self.new}"]
 
 
-class Adopt(GraphChange, frozen=True):
+class Adopt(GraphChange, frozen=True, tag="Adopt"):
     """Makes constants of tensors, with the values that they have by then."""
 
     operations: tuple[tuple[Path, Operation], ...]
@@ -234,7 +234,7 @@ class Adopt(GraphChange, frozen=True):
         return with_values(root, values)
 
 
-class Settle(GraphChange, frozen=True):
+class Settle(GraphChange, frozen=True, tag="Settle"):
     """The graph now expects these constants in the dtypes that they have."""
 
     constants: tuple[Path, ...]
@@ -246,7 +246,7 @@ class Settle(GraphChange, frozen=True):
         return work.finish({})
 
 
-class Unlink(GraphChange, frozen=True):
+class Unlink(GraphChange, frozen=True, tag="Unlink"):
     """After a plain removal: nothing may read these values, and mentions of them go."""
 
     names: tuple[str, ...]

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import dtypes, progress
-from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
@@ -62,7 +62,7 @@ def _constant_signal(tensor: AnyTensor) -> Signal:
     is_short = len(tensor.shape) <= 2 and tensor.count <= _SHAPE_ELEMENTS
     if tensor.dtype in ("int32", "int64") and is_short and isinstance(tensor, Tensor):
         code: Any = "i" if dtypes.ITEM_SIZES[tensor.dtype] == 4 else "q"
-        values = tuple(memoryview(readable(tensor).read()).cast(code))
+        values = tuple(memoryview(contents(tensor).read()).cast(code))
     return Signal(tensor.dtype, tensor.shape, values)
 
 
@@ -253,7 +253,7 @@ class Graph:
         return signals
 
 
-class ViewedDialect(Dialect, frozen=True):
+class ViewedDialect(Dialect, frozen=True, tag="ViewedDialect"):
     """Remembers the wiring of the last versions. That must not refer back to the root."""
 
     wirings: list[Wiring] = []  # noqa: RUF012

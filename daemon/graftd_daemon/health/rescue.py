@@ -5,12 +5,13 @@ The tree has every tensor that the header names. Reading one that is not all the
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, verify
 from graftd_daemon.core.tensor.tensor import AnyTensor, dense
 from graftd_daemon.core.tree.build import build, leaf
@@ -30,16 +31,19 @@ _LONGEST_DESCRIPTOR = 24
 _CUT_OFF = "the file ends before its last byte"
 
 
-class Remnant(Data, frozen=True):
+class Remnant(Data, frozen=True, tag="Remnant"):
     """Data of which only the start is left, or nothing."""
 
     left: Data
     reason: str
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def inputs(self) -> Sequence[Data]:
+        return (self.left,)
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         if offset + len(out) > self.left.nbytes:
             raise TruncatedError(self.reason)
-        self.left.read_into(offset, out)
+        self.left.read_into(offset, out, context)
 
     def part(self, start: int, nbytes: int) -> Data:
         if start:
@@ -130,7 +134,7 @@ def _torch(candidate: Candidate) -> Checkpoint:
 
 def _pickle_problems(pickle: Data) -> tuple[str, ...]:
     try:
-        verify(pickle, "data.pkl")
+        verify(pickle, "data.pkl", ReadContext())
     except ChecksumError:
         return ("data.pkl fails its CRC, so names, shapes or plain values may be wrong",)
     return ()

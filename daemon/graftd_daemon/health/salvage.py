@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graftd_daemon.compute.scans import lineage
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Put
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import checksummed
 from graftd_daemon.core.tensor.elements import stream_tensor
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.build import sequence
@@ -24,30 +25,30 @@ class Triage(NamedTuple):
     unverified: int  # kept without a checksum to vouch for them
 
 
-def _survives(tensor: object) -> bool:
+def _survives(tensor: object, context: ReadContext) -> bool:
     """A view of the start of a flat buffer outlives the loss of its end."""
-    if not isinstance(tensor, Tensor) or any(lineage.checksummed(tensor.storage.data)):
+    if not isinstance(tensor, Tensor) or checksummed(tensor.storage.data):
         return False
     try:
-        for _ in stream_tensor(tensor, "it"):
+        for _ in stream_tensor(tensor, "it", context):
             pass
     except FormatError:
         return False
     return True
 
 
-def triage(root: Node) -> Triage:
+def triage(root: Node, context: ReadContext) -> Triage:
     nodes = list(tree.walk(root, hidden=True))
     attached = [inner for located in nodes for inner in attachments.below(*located)]
-    conditions, lost = conditions_of(nodes + attached), {}
+    conditions, lost = conditions_of(nodes + attached, context), {}
     kept = unverified = 0
 
     def damage_of(node: Node) -> str | None:
         damage = damage_in(node, conditions)
-        return damage if damage and not _survives(node.value) else None
+        return damage if damage and not _survives(node.value, context) else None
 
     for path, node in nodes:
-        if damage := damage_of(node) or undecodable(node):
+        if damage := damage_of(node) or undecodable(node, context):
             lost[path] = damage
         elif isinstance(node.value, Tensor | Encoded):
             kept += 1
@@ -59,13 +60,13 @@ def triage(root: Node) -> Triage:
     return Triage(lost, kept, unverified)
 
 
-def has_whole_tensor(root: Node) -> bool:
+def has_whole_tensor(root: Node, context: ReadContext) -> bool:
     """Whether a salvage would keep anything. It reads the smallest first, and stops at one."""
     waiting = sorted((t for _, t in tree.tensors(root, hidden=True)), key=lambda t: t.nbytes)
     count = 1
     while waiting:
         batch, waiting, count = waiting[:count], waiting[count:], 2 * count
-        if triage(sequence(Container("list", 0), map(Node, batch))).kept:
+        if triage(sequence(Container("list", 0), map(Node, batch)), context).kept:
             return True
     return False
 

@@ -9,6 +9,7 @@ from graftd_daemon.compute.scans.byte_survey import Condition
 from graftd_daemon.compute.scans.numbers import kind_of, numeric
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.geometry import fills_storage
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
@@ -46,13 +47,13 @@ def stored_data(node: Node) -> list[Data]:
     return [node.value.data] if isinstance(node.value, Blob) else []
 
 
-def conditions_of(nodes: list[Located]) -> dict[Data, Condition]:
+def conditions_of(nodes: list[Located], context: ReadContext) -> dict[Data, Condition]:
     stored: dict[Data, str | None] = {}
     for _, node in nodes:
         dtype = node.value.dtype if isinstance(node.value, Tensor) else None
         for data in stored_data(node):
             stored[data] = dtype if stored.get(data, dtype) == dtype else None
-    return byte_survey.survey(stored)
+    return byte_survey.survey(stored, context)
 
 
 def damage_in(node: Node, conditions: dict[Data, Condition]) -> str | None:
@@ -78,20 +79,24 @@ def _zeros(path: Path) -> Finding:
     return Finding("warning", "zeros", "every value of this weight is zero", paths.spell(path))
 
 
-def _to_count(tensor: AnyTensor) -> Tensor | None:
+def _to_count(tensor: AnyTensor, context: ReadContext) -> Tensor | None:
     """The values to go through. A sparse tensor may be far too large to spell out its zeros."""
     values = numeric(tensor)
     if values is None or kind_of(values.dtype) == "integer":
         return None
     if isinstance(tensor, Encoded) and tensor.encoding.startswith("sparse"):
-        [stored] = statistics.computed([tensor.parts[-1]], "counting")
+        [stored] = statistics.computed([tensor.parts[-1]], "counting", context)
         return values if stored.nan or stored.inf else None
     return values
 
 
-def _counted(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
-    chosen = {tensor.tie: values for _, tensor in suspects if (values := _to_count(tensor))}
-    moments = dict(zip(chosen, statistics.computed(list(chosen.values()), "counting"), strict=True))
+def _counted(suspects: list[tuple[Path, AnyTensor]], context: ReadContext) -> list[Finding]:
+    chosen = {
+        tensor.tie: values for _, tensor in suspects if (values := _to_count(tensor, context))
+    }
+    moments = dict(
+        zip(chosen, statistics.computed(list(chosen.values()), "counting", context), strict=True)
+    )
     findings, searches = [], []
     for path, tensor in suspects:
         if (found := moments.get(tensor.tie)) is None:
@@ -103,7 +108,9 @@ def _counted(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
             searches.append((Finding("damage", "nan", "NaN", at, found.nan), values))
         if found.inf and not _is_meant_to_be_infinite(path, tensor):
             searches.append((Finding("damage", "inf", "Inf", at, found.inf), values))
-    indices = byte_survey.first_indices([(values, finding.kind) for finding, values in searches])
+    indices = byte_survey.first_indices(
+        [(values, finding.kind) for finding, values in searches], context
+    )
     for (finding, values), index in zip(searches, indices, strict=True):
         where = f", the first at {index}" if index else ""
         finding.message = (
@@ -114,22 +121,26 @@ def _counted(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
     return findings
 
 
-def _counted_or_blamed(suspects: list[tuple[Path, AnyTensor]]) -> list[Finding]:
+def _counted_or_blamed(
+    suspects: list[tuple[Path, AnyTensor]], context: ReadContext
+) -> list[Finding]:
     """Halves the list until a tensor that cannot be decoded stands alone."""
     try:
-        return _counted(suspects)
+        return _counted(suspects, context)
     except FormatError as error:
         if len(suspects) == 1:
             return [Finding("damage", "file", str(error), paths.spell(suspects[0][0]))]
     middle = len(suspects) // 2
-    return _counted_or_blamed(suspects[:middle]) + _counted_or_blamed(suspects[middle:])
+    return _counted_or_blamed(suspects[:middle], context) + _counted_or_blamed(
+        suspects[middle:], context
+    )
 
 
-def undecodable(node: Node) -> str | None:
+def undecodable(node: Node, context: ReadContext) -> str | None:
     """Why a sparse tensor's bytes, though they can be read, make no tensor."""
     if not isinstance(node.value, Encoded) or not node.value.encoding.startswith("sparse"):
         return None
-    findings = _counted_or_blamed([((), node.value)])
+    findings = _counted_or_blamed([((), node.value)], context)
     return next((finding.message for finding in findings if finding.kind == "file"), None)
 
 
@@ -150,8 +161,8 @@ def _is_unread(node: Node) -> bool:
     return value.nbytes > 0 and numeric(value) is None
 
 
-def _examine(root: Node, nodes: list[Located]) -> Survey:
-    conditions = conditions_of(nodes)
+def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
+    conditions = conditions_of(nodes, context)
     findings, suspects = [], list[tuple[Path, AnyTensor]]()
     for path, node in nodes:
         value = node.value
@@ -178,13 +189,13 @@ def _examine(root: Node, nodes: list[Located]) -> Survey:
             f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}"
         )
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
-    return Survey(findings + _counted_or_blamed(suspects), verified)
+    return Survey(findings + _counted_or_blamed(suspects, context), verified)
 
 
-def examine(root: Node, nodes: list[Located]) -> Survey:
+def examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
     """What is wrong with an attached tensor is reported at the tensor that holds it."""
     attached = [(path, inner) for path, node in nodes for inner in attachments.below(path, node)]
-    survey = _examine(root, nodes + [inner for _, inner in attached])
+    survey = _examine(root, nodes + [inner for _, inner in attached], context)
     holders = {paths.spell(at): (path, at[len(path) + 1 :]) for path, (at, _) in attached}
     for finding in survey.findings:
         if finding.path in holders:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import inventory, versions, write
 from graftd_daemon.formats import registry as formats
@@ -28,6 +29,7 @@ _PATIENCE_SECONDS = 5
 
 class Request(NamedTuple):
     destination: str | None
+    context: ReadContext
     format: str | None = None
     shard_bytes: int | None = None
     force: bool = False
@@ -46,7 +48,9 @@ class Written(NamedTuple):
 def _target(session: Session, request: Request, root: Node, origin: Path) -> tuple[Format, Job]:
     given = request.destination or session.path
     destination, source = canonical(given), session.checkpoint
-    job = Job(root, source, destination, origin, shard_bytes=request.shard_bytes)
+    job = Job(
+        root, source, destination, origin, shard_bytes=request.shard_bytes, context=request.context
+    )
     target = formats.for_destination(destination, source, request.format)
     is_own = destination == session.path
     is_folder = (
@@ -114,7 +118,9 @@ def _write(
     if request.dry_run:
         write.check(plan, destination)
         return Written(destination, target.name, 0, None, files)
-    nbytes, checkpoint = write.execute(plan, destination, before_commit, read_back=True)
+    nbytes, checkpoint = write.execute(
+        plan, destination, before_commit, read_back=True, context=job.context
+    )
     if not job.origin:
         inventory.mention_left_behind(files)
     return Written(destination, target.name, nbytes, checkpoint, files)

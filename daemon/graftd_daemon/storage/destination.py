@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.storage import commit, lock, output, space, system
 from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.commit import Commit, Record
@@ -34,8 +35,8 @@ class StagedFile(NamedTuple):
     path: str
     access: Access
 
-    def write(self, content: Callable[[Output], None]) -> Receipt:
-        with contextlib.closing(Output(os.path.dirname(self.path))) as file:
+    def write(self, content: Callable[[Output], None], context: ReadContext) -> Receipt:
+        with contextlib.closing(Output(os.path.dirname(self.path), context=context)) as file:
             content(file)
             file.finish()
             file.name(self.path)

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Iterable
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, stream
 from graftd_daemon.storage import system
 
@@ -85,7 +86,8 @@ def remove(path: str) -> None:
 
 
 class Output:
-    def __init__(self, folder: str, mode: int = 0o666) -> None:
+    def __init__(self, folder: str, mode: int = 0o666, context: ReadContext | None = None) -> None:
+        self.context = context or ReadContext()  # for reading what is copied in
         self._name: str | None = None
         try:
             if not os.path.isdir("/proc/self/fd"):
@@ -124,7 +126,7 @@ class Output:
             self.write(chunk)
 
     def copy(self, data: Data, label: str) -> None:
-        self.write_chunks(stream(data, label, self.buffer))
+        self.write_chunks(stream(data, label, self.context, self.buffer))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, bytearray()

@@ -7,11 +7,13 @@ or changes it silently, and a lock would break the trainer's own save.
 import errno
 import os
 import stat
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from graftd_daemon.core.tensor.data import Checksum, Data
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Checksum, Data, walk
 from graftd_protocol.errors import FormatError, SourceChangedError, TruncatedError, from_os_error
 
 
@@ -110,15 +112,20 @@ def truncated(needed: int, size: int, subject: str = "the file") -> TruncatedErr
     return TruncatedError(f"{subject} is truncated: it needs {needed:,} bytes and has {size:,}")
 
 
-class Extent(Data, frozen=True):
+class Extent(Data, frozen=True, tag="Extent"):
     file: SourceFile
     start: int
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         self.file.read_into(self.start + offset, out)
 
     def part(self, start: int, nbytes: int) -> Data:
         return self if nbytes == self.nbytes else Extent(nbytes, self.file, self.start + start)
+
+
+def files_under(tops: Iterable[Data]) -> set[SourceFile]:
+    """The files that some data is read from."""
+    return {data.file for data in walk(*tops) if isinstance(data, Extent)}
 
 
 class Crc32(Checksum):
@@ -131,5 +138,5 @@ class Crc32(Checksum):
     def update(self, chunk: memoryview) -> None:
         self.value = zlib_ng.crc32(chunk, self.value)
 
-    def matches(self) -> bool:
+    def matches(self, context: ReadContext) -> bool:
         return self.value == self.expected

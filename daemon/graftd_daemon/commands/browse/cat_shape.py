@@ -1,32 +1,34 @@
 """`cat` and `shape`: values as Python would print them."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Here, Record, Result, query
 from graftd_daemon.commands.graphs import node as graph_nodes
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.encoding import decoded
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys, select
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Python2String, Scalar
-from graftd_daemon.encodings.decode import decoded
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 
 _CAT_CHARACTERS = 1 << 20
 
 
-def _tensor_text(tensor: AnyTensor) -> str:
+def _tensor_text(tensor: AnyTensor, context: ReadContext) -> str:
     from graftd_daemon.core.tensor.text import tensor_text
 
     values = decoded(tensor)
     if values is None or isinstance(tensor, Tensor):
-        return tensor_text(tensor)
-    return tensor_text(values, (f"dtype={tensor.dtype}", tensor.encoding))
+        return tensor_text(tensor, context)
+    return tensor_text(values, context, (f"dtype={tensor.dtype}", tensor.encoding))
 
 
-def _text(node: Node) -> str:
+def _text(node: Node, context: ReadContext) -> str:
     value = node.value
     if isinstance(value, Blob) and value.kind == "str":
         text = value.data.read(0, _CAT_CHARACTERS).decode("utf-8", "ignore") + "..."
@@ -35,7 +37,7 @@ def _text(node: Node) -> str:
     ):
         text = str(keys.to_python(node))
     else:
-        text = brief(node, _CAT_CHARACTERS, _tensor_text)
+        text = brief(node, _CAT_CHARACTERS, partial(_tensor_text, context=context))
     return "\n".join("\t".join(map(paths.printable, line.split("\t"))) for line in text.split("\n"))
 
 
@@ -59,7 +61,7 @@ def print_node(call: Call, path: Here = "/") -> Printed:
     """
     nodes = []
     for found, node in select.select_parts(call.root, path):
-        text = graph_nodes.text(call.root, found) or _text(node)
+        text = graph_nodes.text(call.root, found) or _text(node, call.context)
         shown = Shown(path=paths.spell(found), text=text)
         try:
             shown.value = (

@@ -90,9 +90,9 @@ def save(
     With DEST you move to that file's session. If all the unsaved edits were yours, the session
     that you leave goes back to its own file, as a step that can be undone.
     """
-    progress.current().verify_checksums = not ignore_checksums
+    call.context.verify_checksums = not ignore_checksums
     limit = None if shard is None else parse_size(shard)
-    request = sessions_save.Request(destination, format, limit, force, lossy, dry_run)
+    request = sessions_save.Request(destination, call.context, format, limit, force, lossy, dry_run)
     written, session = sessions_save.save(
         call.registry, call.client, call.session, request, call.text
     )
@@ -176,7 +176,7 @@ def export(
 
     A pickled module is written as its state dict.
     """
-    progress.current().verify_checksums = not ignore_checksums
+    call.context.verify_checksums = not ignore_checksums
     origin, node = select.only(select.select_parts(call.root, path), path)
 
     def prepare(job: Job) -> None:
@@ -190,7 +190,7 @@ def export(
             _cast_floats(job, dtypes.parse(dtype))
 
     limit = None if shard is None else parse_size(shard)
-    request = sessions_save.Request(destination, format, limit, force, lossy, dry_run)
+    request = sessions_save.Request(destination, call.context, format, limit, force, lossy, dry_run)
     root = subtree(call.root, origin, node)
     written = sessions_save.export(call.registry, call.session, request, origin, root, prepare)
     return Written(file=written.file, **_fields(written, dry_run))

@@ -12,6 +12,7 @@ from graftd_daemon.commands.framework.declare import Command, Edited, Result
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.edits.history import History
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.models.rules import RULES
@@ -74,6 +75,12 @@ class Call:
         return self.history.root
 
     @cached_property
+    def context(self) -> ReadContext:
+        """How this call reads tensors: from the session's resident copies, where it has them."""
+        session = vars(self).get("session")
+        return ReadContext(resident_copy=session.residency.copy_of) if session else ReadContext()
+
+    @cached_property
     def edit(self) -> Edit:
         return Edit(self.root, self.history.saved.root, RULES)
 
@@ -122,7 +129,6 @@ class Call:
 
     def _catch_up(self) -> None:
         session = self.session
-        progress.current().resident = session.residency
         if not session.is_stale or session.turn.holder not in (None, self.client):
             return
         problem = session.refresh(self.client)

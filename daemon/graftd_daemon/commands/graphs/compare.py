@@ -13,6 +13,7 @@ from graftd_daemon.compute import runners
 from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Feed, Side, Trial
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import literals
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats import write
 from graftd_daemon.formats.api import Checkpoint, Job
@@ -103,11 +104,13 @@ def _give(feeds: list[Feed], name: str | None, graphs: tuple[Graph, Graph]) -> F
     raise UsageError(f"{problem}; the inputs are {names}")
 
 
-def _side(title: str, graph: Graph, source: Checkpoint, folder: str) -> Side:
+def _side(title: str, graph: Graph, source: Checkpoint, folder: str, context: ReadContext) -> Side:
     format = graph.dialect.format
     file = os.path.join(tempfile.mkdtemp(dir=folder), f"graph.{format}")
-    plan = write.make_plan(Job(graph.root, source, file), formats.named(format), lossy=True)
-    write.execute(plan, file, lambda _: None, read_back=False)
+    plan = write.make_plan(
+        Job(graph.root, source, file, context=context), formats.named(format), lossy=True
+    )
+    write.execute(plan, file, lambda _: None, read_back=False, context=context)
     return Side(title, format, file)
 
 
@@ -170,8 +173,8 @@ def compare(
         _give(feeds, name if is_named else None, graphs).file = f"/{rest}" if is_named else text
     with tempfile.TemporaryDirectory(prefix="graftd-compare-") as folder:
         title = os.path.basename(reference.path) if other else "the saved graph"
-        ours = _side("the edited graph", edited, source, folder)
-        sides = ours, _side(title, graphs[1], reference, folder)
+        ours = _side("the edited graph", edited, source, folder, call.context)
+        sides = ours, _side(title, graphs[1], reference, folder, call.context)
         trial = Trial(sides, feeds, outputs, seed, pixels, labels, top, atol, rtol)
         reply = runners.run(trial, folder)
     tops = [c for each in reply.outputs for s in (each.edited, each.other) if s for c in s.top]

@@ -144,13 +144,13 @@ def tensorboard(
 
     write.require_absolute(logdir)
     graph = graph_of(call.root) if dialect_of(call.root) else None
-    records = [events.of_graph(graph, step)] if graph else []
+    records = [events.of_graph(graph, step, call.context)] if graph else []
     tensors: dict[str, Tensor] = {}
     if histograms or not graph:
         for at, tensor in select.select_tensors(call.root, path):
             if (values := numeric(tensor)) is not None:
                 tensors["/".join(at) or "tensor"] = values
-    measured = statistics.moments_of(list(tensors.values()))
+    measured = statistics.moments_of(list(tensors.values()), call.context)
     for (tag, values), moments in zip(tensors.items(), measured, strict=True):
         if moments.nan or moments.inf:
             progress.notice(
@@ -158,7 +158,7 @@ def tensorboard(
             )
         if moments.finite:
             edges = statistics.even_edges(float(moments.low), float(moments.high), events.BINS)
-            counts = statistics.histogram([values], edges)[1:-1]
+            counts = statistics.histogram([values], edges, call.context)[1:-1]
             records.append(events.of_histogram(tag, edges, counts, moments.mean, moments.std, step))
     if not records:
         raise UsageError(f"{path} holds no finite numbers, so there is nothing to log")

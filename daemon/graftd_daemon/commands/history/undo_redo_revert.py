@@ -1,6 +1,5 @@
 """Commands that move through a session's history."""
 
-import contextlib
 from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
@@ -9,10 +8,9 @@ from graftd_daemon.commands.framework.declare import (
     Flag,
     control,
 )
-from graftd_daemon.compute.scans import lineage
 from graftd_daemon.core import tree
 from graftd_daemon.core.edits.history import History
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.storage.sources import files_under
 from graftd_protocol.errors import ConflictError, SourceChangedError, UsageError
 from graftd_protocol.units import listed
 
@@ -33,12 +31,8 @@ def _step(call: Call, history: History, effects: list[str], dry_run: bool) -> Ed
 
 def _require_old_files(action: str, history: History) -> None:
     """The advice for a changed file, `reload`, would not bring back a version before a save."""
-    files: list[SourceFile] = []
-    for _, tensor in tree.tensors(history.root):
-        for part in tensor.parts:
-            with contextlib.suppress(lineage.UntraceableError):
-                lineage.recipe(part.storage.data, files)
-    for file in files:
+    parts = (part for _, tensor in tree.tensors(history.root) for part in tensor.parts)
+    for file in files_under(part.storage.data for part in parts):
         try:
             file.extent().read(0, 1)  # NFS may answer `fstat` from its cache
         except SourceChangedError:

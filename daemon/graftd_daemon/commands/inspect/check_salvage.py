@@ -8,6 +8,7 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.compute.memory.residency import Residency
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
@@ -48,13 +49,13 @@ def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, 
     return checkpoint, checkpoint.root
 
 
-def _can_be_rescued(path: str) -> bool:
+def _can_be_rescued(path: str, context: ReadContext) -> bool:
     """Whether `salvage` would get a tensor out of a file that does not open."""
     from graftd_daemon.health import rescue
     from graftd_daemon.health.salvage import has_whole_tensor
 
     try:
-        return rescue.takes(path) and has_whole_tensor(rescue.read(path).root)
+        return rescue.takes(path) and has_whole_tensor(rescue.read(path).root, context)
     except FormatError:
         return False
 
@@ -104,14 +105,14 @@ def check(
     except FormatError as error:
         findings = [Finding("damage", "file", str(error).removeprefix(f"{file}: "))]
         names = set(progress.current().imports)
-        salvageable = _can_be_rescued(file)
+        salvageable = _can_be_rescued(file, call.context)
     else:
         starts = select.outermost(select.select_parts(root, path or "/"))
         nodes = [found for at, node in starts for found in tree.walk(node, at, hidden=True)]
-        findings, checksums = values.examine(root, nodes)
+        findings, checksums = values.examine(root, nodes, call.context)
         salvageable = any(
             finding.kind in ("checksum", "file") and finding.path for finding in findings
-        ) and has_whole_tensor(root)
+        ) and has_whole_tensor(root, call.context)
         findings += structure.examine(root, checkpoint)
         names, format_name = set(checkpoint.imports), checkpoint.format
     findings += imports.examine(names)
@@ -181,11 +182,11 @@ def salvage(
         root = checkpoint.root
     for problem in checkpoint.problems:
         progress.warn(problem)
-    lost, kept, unverified = triage(root)
+    lost, kept, unverified = triage(root, call.context)
     if lost and not kept:
         raise FormatError(f"{file}: none of its {counted(len(lost), 'tensor')} is whole")
     scratch = Session("", checkpoint, Residency(call.registry.budget), lambda *_: None, True)
-    request = save.Request(destination, format, None, force, lossy)
+    request = save.Request(destination, call.context, format, None, force, lossy)
     remains = without(root, list(lost))
     written = save.export(call.registry, scratch, request, (), remains, lambda _: None)
     return Salvaged(

@@ -9,6 +9,7 @@ from msgspec import Meta
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Record, Result, query
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.display import brief, tensor_summary
@@ -163,7 +164,13 @@ def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bo
 
 
 def _tensor_changes(
-    at: Path, matched: "Matched", atol: float, rtol: float, tags: bool, is_alike: bool
+    at: Path,
+    matched: "Matched",
+    atol: float,
+    rtol: float,
+    tags: bool,
+    is_alike: bool,
+    context: ReadContext,
 ) -> list[Difference]:
     from graftd_daemon.compute.scans import tensor_diff
     from graftd_daemon.compute.scans.numbers import numeric
@@ -178,7 +185,7 @@ def _tensor_changes(
         before, after = (numeric(tensor, exact=True) for tensor in pairs[number][1:])
         if before and after and before.shape == after.shape:
             measurable[number] = before, after
-    measured = tensor_diff.distances(list(measurable.values()), atol, rtol)
+    measured = tensor_diff.distances(list(measurable.values()), atol, rtol, context)
     distances, found = dict(zip(measurable, measured, strict=True)), []
     for number, (path, old, new) in enumerate(pairs):
         is_moved = tags and old.device != new.device
@@ -234,9 +241,7 @@ def diff(
     """
     from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
-    progress.current().verify_checksums = (
-        False  # to see what damage did, one compares with a backup
-    )
+    call.context.verify_checksums = False  # to see what damage did, one compares with a backup
     at, node = _one(call.root, path)
     base = _base(call, other, path, at)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
@@ -261,8 +266,8 @@ def diff(
             is_alike and _is_other_class(was, now, other is None)
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
-    matched = match_tensors(old.leaves, new.leaves, tensors)
-    changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike)
+    matched = match_tensors(old.leaves, new.leaves, tensors, call.context)
+    changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike, call.context)
     found += changes
     for source, target in matched.renames:
         was_at = paths.spell(base.path + source)

@@ -75,7 +75,11 @@ def histogram(
         picture.vet(output, force)
     found = numbers_at(call, path)
     tensors = list({tensor.tie: values for _, tensor, values in found}.values())
-    total, edges, counts = statistics.merged(statistics.moments_of(tensors)), [], [0, 0]
+    total, edges, counts = (
+        statistics.merged(statistics.moments_of(tensors, call.context)),
+        [],
+        [0, 0],
+    )
     usual = 100 if output else 20
     is_whole = isinstance(total.low, int) and isinstance(total.high, int)
     is_narrow = total.high - total.low < 2 * usual and abs(total.low) < 2**50
@@ -85,7 +89,7 @@ def histogram(
     elif total.finite:
         edges = statistics.even_edges(*_ends(min, max, total.low, total.high), bins or usual)
     if edges:
-        counts = statistics.histogram(tensors, edges)
+        counts = statistics.histogram(tensors, edges, call.context)
     label = found[0][0] if len(found) == 1 and not path.endswith("]") else path
     if output is not None:
         png = charts.histogram(label, edges, counts[1:-1], total.nan, total.inf, log)
@@ -176,9 +180,11 @@ def heatmap(
     across = cell_grid.edges(size[1], columns or usual[1])
     is_whole = (len(down) - 1, len(across) - 1) == size
     how: str = pool or ("value" if is_whole else "rms")
-    [moments] = statistics.moments_of([tensor])
+    [moments] = statistics.moments_of([tensor], call.context)
     peak = float(np.maximum(-float(moments.low), float(moments.high))) if moments.finite else 0.0
-    cells = cell_grid.pool(tensor, down, across, "mean" if how == "value" else how, peak)
+    cells = cell_grid.pool(
+        tensor, down, across, "mean" if how == "value" else how, peak, call.context
+    )
     shown = cells.values[~np.isnan(cells.values)] if moments.finite else np.zeros(1)
     low, high = _ends(min, max, *colours.scale(float(shown.min()), float(shown.max())))
     values, flagged = [], []

@@ -104,7 +104,9 @@ def statistics(call: Call, path: Here = "/") -> Measured:
     from graftd_daemon.compute.scans.statistics import merged, moments_of
 
     found = numbers_at(call, path)
-    results = list(zip(found, moments_of([values for _, _, values in found]), strict=True))
+    results = list(
+        zip(found, moments_of([values for _, _, values in found], call.context), strict=True)
+    )
     distinct = {tensor.tie: moments for (_, tensor, _), moments in results}
     return Measured(
         tensors=[described(at, moments, tensor) for (at, tensor, _), moments in results],
@@ -157,7 +159,9 @@ def grid(
     flat: list[Any] = []
     if ys and xs:
         window = (slice(ys.start, ys.stop), slice(xs.start, xs.stop))[2 - len(shape[-2:]) :]
-        page = elements.to_array(geometry.indexed(tensor, (*leading, *window))).ravel()
+        page = elements.to_array(
+            geometry.indexed(tensor, (*leading, *window)), call.context
+        ).ravel()
         if tensor.dtype == "complex32":
             page = page.view(np.float16).astype(np.float32).view(np.complex64)
         is_native = page.dtype.type.__module__ == "numpy"

@@ -7,10 +7,10 @@ from graftd_daemon.commands.framework.declare import Here, Record, Result, query
 from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import conventions
+from graftd_daemon.core.tensor.encoding import decoded
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import keys, select
 from graftd_daemon.core.tree.fingerprint import sha256
-from graftd_daemon.encodings.decode import decoded
 from graftd_protocol import paths, wire
 
 
@@ -44,7 +44,11 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
     work = {tie: (tensor, label) for tie, (label, tensor) in distinct.items() if tensor}
     progress.current().begin("hashing", sum(tensor.nbytes for tensor, _ in work.values()))
     digests = dict(
-        zip(work, in_parallel(lambda item: sha256(*item), list(work.values())), strict=True)
+        zip(
+            work,
+            in_parallel(lambda item: sha256(*item, call.context), list(work.values())),
+            strict=True,
+        )
     )
     return Digests(
         tensors=[

@@ -19,14 +19,15 @@ from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
 from graftd_daemon.core.tensor.compaction import by_storage, compact
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, verify
 from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.encoding import decoded
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys, select
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
-from graftd_daemon.encodings.decode import decoded
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.client import Read
 from graftd_protocol import paths, wire
@@ -153,12 +154,12 @@ def _flags(tensor: Tensor) -> str:
     return "n" * (traits.family == "numpy") + "c" * traits.conjugate + "-" * traits.negative
 
 
-def _transient_copies(wanted: dict[Data, str]) -> dict[Data, Resident]:
+def _transient_copies(wanted: dict[Data, str], context: ReadContext) -> dict[Data, Resident]:
     """Memory that becomes the client's: the daemon lets go of it once it is collected."""
     placed, size = lay_out(wanted)
     if size > host_memory():
         raise DeviceError(f"out of memory: {format_size(size)} is more than this machine has")
-    return populate(HostBlock(size), placed) if wanted else {}
+    return populate(HostBlock(size), placed, context) if wanted else {}
 
 
 def _share(block: WorkerBlock) -> dict[str, Any] | None:
@@ -190,8 +191,8 @@ def _deliver(call: Call, encoder: _Encoder, cuda: bool, result: Fetched) -> None
                 plan.data is not views[0].storage.data
                 and 2 * plan.reachable > views[0].storage.data.nbytes
             ):
-                verify(views[0].storage.data, encoder.labels[identity])
-    made = _transient_copies(wanted)
+                verify(views[0].storage.data, encoder.labels[identity], call.context)
+    made = _transient_copies(wanted, call.context)
     copies |= {identity: made[plan.data] for identity, plan in compacted.items()}
     numbers = {block: n for n, block in enumerate(dict.fromkeys(c.block for c in copies.values()))}
     regions = {identity: number for number, identity in enumerate(copies)}
@@ -274,12 +275,12 @@ def read(
     if min(length, tensor.nbytes - offset) > _MOST_READ:
         raise UsageError(f"a read returns at most {_MOST_READ:,} bytes; use `offset` for the rest")
     if offset == 0 and 2 * tensor.nbytes > tensor.storage.data.nbytes <= 2 * length:
-        verify(tensor.storage.data, keys.label(call.root, at))
+        verify(tensor.storage.data, keys.label(call.root, at), call.context)
     progress.current().advance()
     return Chunk(
         dtype=tensor.dtype,
         shape=list(tensor.shape),
         bytes=tensor.nbytes,
-        data=readable(tensor).read(offset, length),
+        data=readable(tensor, call.context).read(offset, length, call.context),
         revision=call.history.revision,
     )

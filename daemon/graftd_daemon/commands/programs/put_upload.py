@@ -92,14 +92,14 @@ def _premises(call: Call, sources: tuple[str, ...], unchanged: tuple[str, ...]) 
             now is not None and now.value is read.node.value and now.children is read.node.children
         )
         try:
-            digest = read.digest = read.digest or fingerprint(read.node, path)
+            digest = read.digest = read.digest or fingerprint(read.node, path, call.context)
         except SourceChangedError:
             if same:
                 raise
             digest = "overwritten"
         is_outdated = read.reloads != call.session.reloads
         must_hold = (text in unchanged or is_outdated) and not same
-        if must_hold and (now is None or fingerprint(now, path) != digest):
+        if must_hold and (now is None or fingerprint(now, path, call.context) != digest):
             cause = "the file was rewritten" if is_outdated else "it was edited"
             raise ConflictError(f"{text} changed after it was read, as {cause}; read it again")
         premises += [(path, digest)] if now is not None else []

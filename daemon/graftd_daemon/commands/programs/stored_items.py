@@ -108,8 +108,8 @@ def stored_piece(
     if len(tensor.parts) != 1 or tensor.dtype in ("variant", "resource"):
         return StoredPiece()
     if not offset:
-        verify(tensor.parts[0].storage.data, keys.label(call.root, at))
-    data, layout = readable(tensor.parts[0]), None
+        verify(tensor.parts[0].storage.data, keys.label(call.root, at), call.context)
+    data, layout = readable(tensor.parts[0], call.context), None
     if isinstance(tensor, Encoded):
         if tensor.encoding == strings.STRING:
             return StoredPiece(items=wire.encode(list(strings.unpack(tensor))))

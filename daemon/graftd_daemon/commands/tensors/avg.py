@@ -7,7 +7,8 @@ from graftd_daemon.commands.framework import other_checkpoint
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, edit
 from graftd_daemon.commands.tensors.merge_source import Keyed, Scope, is_real, keyed
-from graftd_daemon.compute.merge import Average
+from graftd_daemon.compute.merges.linear import Linear
+from graftd_daemon.compute.merges.merge import Merge
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tree import select
@@ -90,7 +91,7 @@ def average(
         call.edit.remark(Borrowing(loan))
     rows = zip(groups, zip(*columns, strict=True), strict=True)
     operands = tuple((own[key][0], tensors) for names, tensors in rows for key in names)
-    call.edit.apply(Average(operands, tuple(shares)))
+    call.edit.apply(Merge(operands, Linear(tuple(shares))))
     if len(own) < len(tree.tensors(node)):
         progress.warn("the state of optimizers, schedulers and callbacks is not averaged")
     normalised = [share / sum(shares) for share in shares]

@@ -4,8 +4,10 @@ from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, edit
-from graftd_daemon.compute.cast import Cast, notice_overflow
+from graftd_daemon.compute.cast import Cast
+from graftd_daemon.compute.map import notice_overflow
 from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
@@ -33,7 +35,7 @@ def _range(dtype: str) -> tuple[float, float] | None:
     return -largest, largest
 
 
-def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
+def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str, context: ReadContext) -> None:
     """At once where that is quick. The conversion itself reports it again, at any size."""
     from graftd_daemon.compute.scans import statistics
 
@@ -50,7 +52,7 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str) -> None:
                 f"values too large for {dtype} will be reported as they are read or saved"
             )
         return
-    found = statistics.moments_of([tensor for _, tensor in risky])
+    found = statistics.moments_of([tensor for _, tensor in risky], context)
     for (path, _), moments in zip(risky, found, strict=True):
         if moments.finite and (moments.low < low or moments.high > high):
             notice_overflow(paths.spell(path), dtype)
@@ -106,4 +108,4 @@ def cast(
     changing = [(at, require_dense(tensor, at)) for at, tensor in found if tensor.dtype != dtype]
     if changing:
         call.edit.apply(Cast(tuple(at for at, _ in changing), dtype))
-        _report_overflow(changing, dtype)
+        _report_overflow(changing, dtype, call.context)

@@ -13,7 +13,7 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Edited, Record, edit
 from graftd_daemon.commands.tensors.merge_source import Keyed, Scope, is_real, keyed
 from graftd_daemon.compute.cast import cast
-from graftd_daemon.compute.merge import Delta, LowRankUpdate
+from graftd_daemon.compute.merges.low_rank import Delta, LowRankUpdate
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.assign import Substitute
 from graftd_daemon.core.edits.change import Copy, Put, tensor_at

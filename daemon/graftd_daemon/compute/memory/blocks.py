@@ -12,6 +12,7 @@ from graftd_daemon.compute.worker import messages
 from graftd_daemon.compute.worker.channel import WORKER, Channel
 from graftd_daemon.core import progress
 from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, Part, stream
 from graftd_daemon.storage import system
 from graftd_protocol.errors import DeviceError, Error
@@ -33,7 +34,7 @@ class Block:
     def is_alive(self) -> bool:
         return True
 
-    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
         """Copy each data to its offset. Called from several threads, with separate lists."""
         raise NotImplementedError
 
@@ -54,10 +55,10 @@ class HostBlock(Block):
         if self.descriptor >= 0:
             os.close(self.descriptor)
 
-    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
         buffer = memoryview(bytearray(1 << 20))
         for start, data, label in placed:
-            for chunk in stream(data, label, buffer):
+            for chunk in stream(data, label, context, buffer):
                 if os.pwrite(self.descriptor, chunk, start) != len(chunk):
                     raise DeviceError("out of memory; `unload` frees some")
                 start += len(chunk)
@@ -86,10 +87,10 @@ class WorkerBlock(Block):
             with contextlib.suppress(Error), progress.Task().running(), WORKER.channel() as channel:
                 channel.call("devices.release", number=self.number)
 
-    def fill(self, placed: list[tuple[int, Data, str]]) -> None:
+    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
         with WORKER.channel() as channel:
             for start, data, label in placed:
-                for chunk in stream(data, label, channel.buffer):
+                for chunk in stream(data, label, context, channel.buffer):
                     channel.call(
                         "devices.upload", number=self.number, start=start, nbytes=len(chunk)
                     )
@@ -104,40 +105,42 @@ class WorkerBlock(Block):
                 out, start = out[count:], start + count
 
 
-class Resident(Data, frozen=True):
+class Resident(Data, frozen=True, tag="Resident"):
     block: Block
     start: int
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         self.block.read_into(self.start + offset, out)
 
 
-def _located(data: Data, offset: int) -> tuple[Data, int]:
+def _located(data: Data, offset: int, context: ReadContext) -> tuple[Data, int]:
     """The whole that `data` is part of, or its resident copy, and the offset into that."""
     while isinstance(data, Part):
         offset += data.start
         data = data.whole
-    return progress.current().resident.get(data, data), offset
+    return context.resolve(data), offset
 
 
-def place_on_device(data: Data, offset: int, nbytes: int) -> list[Any] | None:
+def place_on_device(data: Data, offset: int, nbytes: int, context: ReadContext) -> list[Any] | None:
     """Where a kernel finds a range of data, if it is resident in the worker."""
-    data, offset = _located(data, offset)
+    data, offset = _located(data, offset, context)
     if isinstance(data, Resident) and isinstance(data.block, WorkerBlock):
         return [data.block.number, data.start + offset, nbytes]
     return None
 
 
-def stage(channel: Channel, data: Data, offset: int, nbytes: int, at: int = 0) -> list[Any]:
+def stage(
+    channel: Channel, data: Data, offset: int, nbytes: int, at: int, context: ReadContext
+) -> list[Any]:
     """Make a range of data available to a kernel, and return its place.
 
     If it is resident on a device it stays there, and the kernel runs there. Otherwise it is read
     into the channel's buffer at `at`.
     """
-    if place := place_on_device(data, offset, nbytes):
+    if place := place_on_device(data, offset, nbytes, context):
         return place
-    data, offset = _located(data, offset)
-    data.read_into(offset, channel.buffer[at : at + nbytes])
+    data, offset = _located(data, offset, context)
+    data.read_into(offset, channel.buffer[at : at + nbytes], context)
     return [None, at, nbytes]
 
 
@@ -151,10 +154,13 @@ def lay_out(wanted: dict[Data, str]) -> tuple[list[tuple[int, Data, str]], int]:
     return placed, max(size, 1)
 
 
-def populate(block: Block, placed: list[tuple[int, Data, str]]) -> dict[Data, Resident]:
+def populate(
+    block: Block, placed: list[tuple[int, Data, str]], context: ReadContext
+) -> dict[Data, Resident]:
     progress.current().begin(f"loading to {block.device}", block.nbytes)
     count = _LOADERS if block.nbytes > len(placed) << 16 else 1
-    in_parallel(block.fill, [placed[first::count] for first in range(min(count, len(placed)))])
+    shares = [placed[first::count] for first in range(min(count, len(placed)))]
+    in_parallel(lambda share: block.fill(share, context), shares)
     if isinstance(block, HostBlock):
         system.seal(block.descriptor)
     return {data: Resident(data.nbytes, block, start) for start, data, _ in placed}

@@ -6,7 +6,6 @@ They are kept outside the tree, so undo never moves memory.
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
 
 from graftd_daemon.compute.memory.blocks import (
     HOST,
@@ -18,6 +17,7 @@ from graftd_daemon.compute.memory.blocks import (
     populate,
 )
 from graftd_daemon.compute.worker.channel import WORKER
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
 from graftd_protocol.errors import DeviceError
 from graftd_protocol.units import format_size, parse_size
@@ -82,26 +82,13 @@ class Budget:
             block.release()
 
 
-class Residency(Mapping[Data, Data]):
-    """One session's resident storages, as a map from their data to its copy."""
+class Residency:
+    """One session's resident storages."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._copies: dict[Data, Resident] = {}  # replaced whole, so readers need no lock
         self._lock = threading.Lock()
-
-    def __getitem__(self, data: Data) -> Resident:
-        copy = self._copies[data]
-        if not copy.block.is_alive:
-            raise KeyError(data)
-        return copy
-
-    def __iter__(self) -> Iterator[Data]:
-        alive = self.blocks()
-        return (data for data, copy in self._copies.items() if copy.block in alive)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
     def copy_of(self, data: Data) -> Resident | None:
         copy = self._copies.get(data)
@@ -131,7 +118,7 @@ class Residency(Mapping[Data, Data]):
         placed, size = lay_out(wanted)
         block = self._budget.allocate(device, size)
         try:
-            return populate(block, placed)
+            return populate(block, placed, ReadContext(resident_copy=self.copy_of))
         except BaseException:
             self._budget.free(block)
             raise

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from graftd_daemon.compute.executor import by_size
-from graftd_daemon.compute.scans import lineage
 from graftd_daemon.compute.scans.arithmetic import real
 from graftd_daemon.compute.scans.numbers import CHUNK_ELEMENTS, Scratch
 from graftd_daemon.core import dtypes, progress
-from graftd_daemon.core.tensor.data import Data, stream
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data, checksummed, stream
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_protocol.errors import ChecksumError, FormatError
@@ -40,17 +40,19 @@ def _reason(error: FormatError) -> str:
     )
 
 
-def _condition(data: Data, dtype: str | None, buffer: memoryview) -> Condition:
-    covers = list(dict.fromkeys(lineage.checksummed(data)))
+def _condition(
+    data: Data, dtype: str | None, buffer: memoryview, context: ReadContext
+) -> Condition:
+    covers = checksummed(data)
     limit, size = _INFINITY.get(dtype or ""), dtypes.ITEM_SIZES.get(dtype or "", 1)
     highest = highest_unsigned = 0
     try:
         for cover in covers:
             if cover is not data:
                 progress.current().total += cover.nbytes
-                for _ in stream(cover, "it", buffer):
+                for _ in stream(cover, "it", context, buffer):
                     pass
-        for chunk in stream(data, "it", buffer):
+        for chunk in stream(data, "it", context, buffer):
             if limit and len(chunk) >= size:
                 words = np.frombuffer(chunk, f"i{size}", len(chunk) // size)
                 highest = max(highest, int(np.maximum.reduce(words)))
@@ -66,29 +68,31 @@ def _condition(data: Data, dtype: str | None, buffer: memoryview) -> Condition:
     return Condition(None, len(covers), peak < limit, peak == 0)
 
 
-def survey(stored: dict[Data, str | None]) -> dict[Data, Condition]:
+def survey(stored: dict[Data, str | None], context: ReadContext) -> dict[Data, Condition]:
     """Each data is tested as an array of the dtype that is given with it."""
     local = threading.local()
 
     def inspect(data: Data) -> Condition:
         if not hasattr(local, "buffer"):
             local.buffer = memoryview(bytearray(_CHUNK_BYTES))
-        return _condition(data, stored[data], local.buffer)
+        return _condition(data, stored[data], local.buffer, context)
 
     progress.current().begin("checking", sum(data.nbytes for data in stored))
     return dict(zip(stored, by_size(inspect, list(stored), lambda data: data.nbytes), strict=True))
 
 
-def first_indices(tensors: Sequence[tuple[Tensor, str]]) -> list[list[int]]:
+def first_indices(tensors: Sequence[tuple[Tensor, str]], context: ReadContext) -> list[list[int]]:
     """In each tensor, the index of the first "nan" or "inf", in row-major order."""
     scratch, job = Scratch(), progress.current()
 
     def first(tensor: Tensor, what: str) -> list[int]:
-        data, test = readable(tensor), np.isnan if what == "nan" else np.isinf
+        data, test = readable(tensor, context), np.isnan if what == "nan" else np.isinf
         for start in range(0, tensor.count, CHUNK_ELEMENTS):
             job.advance()
             count = min(CHUNK_ELEMENTS, tensor.count - start)
-            if (hits := test(real(np, scratch.read(data, tensor.dtype, start, count)))).any():
+            if (
+                hits := test(real(np, scratch.read(data, tensor.dtype, start, count, context)))
+            ).any():
                 return list(map(int, np.unravel_index(start + int(hits.argmax()), tensor.shape)))
         return []
 

@@ -11,6 +11,7 @@ from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.compute.scans.arithmetic import real
 from graftd_daemon.compute.scans.numbers import CHUNK_ELEMENTS, Scratch
 from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import Shape, Tensor
 
@@ -61,17 +62,21 @@ def _cuts(bounds: Any, start: int, length: int) -> tuple[slice, Any]:
     return slice(first, last), np.maximum(bounds[first:last] - start, 0)
 
 
-def pool(tensor: Tensor, rows: list[int], columns: list[int], how: str, peak: float) -> Cells:
+def pool(
+    tensor: Tensor, rows: list[int], columns: list[int], how: str, peak: float, context: ReadContext
+) -> Cells:
     """`rows` and `columns` are the cells' edges, and `peak` is the largest finite magnitude."""
     (join, start), shape = _JOINS[how], (len(rows) - 1, len(columns) - 1)
     cells = Cells(np.full(shape, start), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
     down, across = np.array(rows), np.array(columns)
     scale = peak if peak and not 1e-100 < peak < 1e100 else 1.0  # keeps squares in range
-    data, job = readable(tensor), progress.current()
+    data, job = readable(tensor, context), progress.current()
     lock, local = threading.Lock(), threading.local()
 
     def add(top: int, left: int, height: int, width: int) -> None:
-        operand = local.scratch.read(data, tensor.dtype, top * columns[-1] + left, height * width)
+        operand = local.scratch.read(
+            data, tensor.dtype, top * columns[-1] + left, height * width, context
+        )
         block = real(np, operand).reshape(height, width)
         (ys, y_cuts), (xs, x_cuts) = _cuts(down, top, height), _cuts(across, left, width)
 

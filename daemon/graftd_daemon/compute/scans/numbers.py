@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from graftd_daemon.compute.scans.arithmetic import Operand
 from graftd_daemon.core import dtypes
-from graftd_daemon.core.tensor.data import Data, Elementwise
-from graftd_daemon.core.tensor.elements import contents
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, dense
-from graftd_daemon.encodings.decode import decoded, dequantized
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.encoding import decoded
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.encodings import float4
 
 # With its float32 and float64 copies, a chunk of this many elements stays in a core's cache.
 CHUNK_ELEMENTS = 1 << 17
@@ -20,21 +21,6 @@ NARROW_CHUNK_ELEMENTS = 4 * CHUNK_ELEMENTS
 NARROW = ("bfloat16", "float16", *dtypes.FLOAT8)
 
 _WIDE = ("quantized", "qint32")
-_FLOAT4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-
-
-class Float4Values(Elementwise, frozen=True):
-    """Two values to a byte, the low half first."""
-
-    source: Data
-
-    def element_size(self) -> int:
-        return 8
-
-    def read_elements(self, first: int, out: memoryview) -> None:
-        pairs = np.frombuffer(self.source.read(first, len(out) // 8), np.uint8)
-        codes = np.stack([pairs & 15, pairs >> 4], 1).ravel()
-        np.frombuffer(out, np.float32)[:] = np.concatenate([_FLOAT4, -_FLOAT4])[codes]
 
 
 def numeric(tensor: AnyTensor, exact: bool = False) -> Tensor | None:
@@ -43,12 +29,9 @@ def numeric(tensor: AnyTensor, exact: bool = False) -> Tensor | None:
     torch decodes qint32 to float32, where neighbours fall together. `exact` keeps them apart.
     """
     if exact and isinstance(tensor, Encoded) and (tensor.encoding, tensor.dtype) == _WIDE:
-        return dequantized(tensor, "float64")
+        return decoded(tensor, "float64")
     values = decoded(tensor)
-    if values is None or values.dtype != "float4_e2m1fn_x2":
-        return values
-    shape = (*values.shape[:-1], 2 * (values.shape or (1,))[-1])
-    return dense(Float4Values(8 * values.nbytes, contents(values)), "float32", shape)
+    return decoded(float4.unpaired(values)) if values and values.dtype == float4.PAIRS else values
 
 
 def in_storage_order(tensor: Tensor) -> Tensor:
@@ -127,7 +110,7 @@ class Scratch:
         wide[:] = exact
         return Operand(exact.reshape(rows, -1), wide.reshape(rows, -1), kind)
 
-    def read(self, data: Data, dtype: str, first: int, count: int) -> Operand:
+    def read(self, data: Data, dtype: str, first: int, count: int, context: ReadContext) -> Operand:
         size = dtypes.ITEM_SIZES[dtype]
-        data.read_into(first * size, self.raw[: count * size])
+        data.read_into(first * size, self.raw[: count * size], context)
         return self.operand(dtype, count)

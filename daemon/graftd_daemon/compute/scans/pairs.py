@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from graftd_daemon.compute.executor import by_size
 from graftd_daemon.compute.scans.tensor_diff import is_untouched, layout, unequal
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.fingerprint import sha256
@@ -88,7 +89,7 @@ def _by_likeness(
     return renames
 
 
-def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
+def _take_renames(old: Leaves, new: Leaves, context: ReadContext) -> list[tuple[Path, Path]]:
     """Remove the tensors that both sides hold, bit for bit, under different names."""
     before, after = _tensors(old), _tensors(new)
     by_tie = {tensor.tie: tensor for tensor in before.values()}
@@ -102,24 +103,26 @@ def _take_renames(old: Leaves, new: Leaves) -> list[tuple[Path, Path]]:
 
     def digest(item: tuple[Node, AnyTensor]) -> tuple[Node, Hashable]:
         node, tensor = item
-        return node, (layout(tensor), *(sha256(part, "a tensor") for part in tensor.parts))
+        return node, (layout(tensor), *(sha256(part, "a tensor", context) for part in tensor.parts))
 
     digests = dict(by_size(digest, work, lambda item: item[1].nbytes))
     return renames + _by_likeness(old, new, digests)
 
 
-def _sample(node: Node) -> Hashable:
+def _sample(node: Node, context: ReadContext) -> Hashable:
     """Equal for equal tensors. None if that may be chance: a counter, or one value repeated."""
     if not isinstance(node.value, Tensor):
         return None
-    head = readable(node.value).read(0, _SAMPLE_BYTES)
+    head = readable(node.value, context).read(0, _SAMPLE_BYTES, context)
     return None if head[8:] == head[:-8] else (layout(node.value), head)
 
 
-def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:
+def _displaced(old: Leaves, new: Leaves, differing: list[Pair], context: ReadContext) -> list[Pair]:
     """The pairs that seem to hold another name's values, as when layers are renumbered."""
     sides = [old | {p[0]: p[1] for p in differing}, new | {p[2]: p[3] for p in differing}]
-    before, after = ({path: _sample(node) for path, node in side.items()} for side in sides)
+    before, after = (
+        {path: _sample(node, context) for path, node in side.items()} for side in sides
+    )
     shared = set(before.values()) & set(after.values()) - {None}
     return [
         pair
@@ -129,7 +132,7 @@ def _displaced(old: Leaves, new: Leaves, differing: list[Pair]) -> list[Pair]:
 
 
 def _moved_with_siblings(
-    old: Leaves, identical: dict[Path, Pair], renames: list[tuple[Path, Path]]
+    old: Leaves, identical: dict[Path, Pair], renames: list[tuple[Path, Path]], context: ReadContext
 ) -> list[tuple[Path, Path]]:
     """A norm of all ones looks unchanged in every layer, and yet moved where its layer did."""
     routes, found = {}, []
@@ -145,7 +148,7 @@ def _moved_with_siblings(
             pair
             and isinstance(was, Tensor)
             and isinstance(now, Tensor)
-            and not unequal([(was, now)])
+            and not unequal([(was, now)], context)
         ):
             del old[path], identical[pair[2]]
             old[pair[0]] = pair[1]
@@ -162,23 +165,23 @@ class Matched(NamedTuple):
     renames: list[tuple[Path, Path]]
 
 
-def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair]) -> Matched:
+def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair], context: ReadContext) -> Matched:
     """`pairs` are the tensors that both sides have under one name."""
     numbers = unequal(
-        [cast("tuple[AnyTensor, AnyTensor]", (p[1].value, p[3].value)) for p in pairs]
+        [cast("tuple[AnyTensor, AnyTensor]", (p[1].value, p[3].value)) for p in pairs], context
     )
     differing = [pair for number, pair in enumerate(pairs) if number in numbers]
-    displaced = _displaced(old, new, differing) if differing else []
+    displaced = _displaced(old, new, differing, context) if differing else []
     old |= {pair[0]: pair[1] for pair in displaced}
     new |= {pair[2]: pair[3] for pair in displaced}
-    renames, parted = _take_renames(old, new), set()
+    renames, parted = _take_renames(old, new, context), set()
     for before, _, after, _ in displaced:
         if before in old and after in new:
             del old[before], new[after]
         else:
             parted.add(after)
     identical = {pair[2]: pair for number, pair in enumerate(pairs) if number not in numbers}
-    renames += _moved_with_siblings(old, identical, renames)
+    renames += _moved_with_siblings(old, identical, renames, context)
     return Matched(
         list(identical.values()),
         [pair for pair in differing if pair[2] not in parted],

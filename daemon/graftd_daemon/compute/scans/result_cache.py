@@ -5,17 +5,54 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from graftd_daemon.compute.scans.lineage import UntraceableError, recipe
+from msgspec.structs import astuple
+
+from graftd_daemon.core.stored import Stored
+from graftd_daemon.core.tensor.data import Data, walk
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.storage.sources import SourceFile
 
 _WORTH_KEEPING_BYTES = 1024  # below this, computing again is as quick as looking up
 _MOST_RESULTS = 200_000  # for each file
+_LONGEST_LITERAL = 1024
 
 Table = dict[Hashable, Any]
 
 _tables: "weakref.WeakKeyDictionary[SourceFile, Table]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+
+
+class _UntraceableError(Exception):
+    """The data holds its bytes itself, or gets them from something that is not a file."""
+
+
+def _recipe(top: Data, files: list[SourceFile]) -> Hashable:
+    """Describe how data is made from `files`, which this fills. It holds no file or tree open."""
+    numbers: dict[Data, int] = {}
+
+    def plain(value: object) -> Hashable:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, Data) and value in numbers:
+            return Data, numbers[value]
+        if isinstance(value, SourceFile):
+            if value not in files:
+                files.append(value)
+            return files.index(value)
+        if isinstance(value, Stored | tuple):
+            fields = value if isinstance(value, tuple) else astuple(value)
+            return (type(value), *map(plain, fields))
+        if isinstance(value, list):  # a record's own cache
+            return None
+        if isinstance(value, bytes) and len(value) <= _LONGEST_LITERAL:
+            return value
+        raise _UntraceableError
+
+    steps = []
+    for data in walk(top):
+        steps.append(plain(data))
+        numbers[data] = len(numbers)
+    return tuple(steps)
 
 
 class Memory:
@@ -35,8 +72,8 @@ class Memory:
             return None
         files: list[SourceFile] = []
         try:
-            made = recipe(tensor.storage.data, files)
-        except UntraceableError:
+            made = _recipe(tensor.storage.data, files)
+        except _UntraceableError:
             return None
         if not files or not all(map(self._is_intact, files)):
             return None

@@ -22,6 +22,7 @@ from graftd_daemon.compute.scans.numbers import (
 from graftd_daemon.compute.scans.shortcuts import SHORTCUTS, narrow_moments
 from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import Tensor
@@ -64,17 +65,23 @@ def _pieces(jobs: Sequence[Operands]) -> tuple[list[Piece], list[Piece]]:
 
 class _Scan:
     def __init__(
-        self, name: str, jobs: Sequence[Operands], merge: Merge, params: dict[str, Any]
+        self,
+        name: str,
+        jobs: Sequence[Operands],
+        merge: Merge,
+        params: dict[str, Any],
+        context: ReadContext,
     ) -> None:
+        self._context = context
         self._name, self._jobs, self._merge, self._params = name, jobs, merge, params
         self._local = threading.local()
 
     def run(self, piece: Piece) -> list[Row]:
         sides = list(zip(*(self._jobs[number] for number in piece.jobs), strict=True))
         types = [side[0].dtype for side in sides]
-        sources = [[readable(tensor) for tensor in side] for side in sides]
+        sources = [[readable(tensor, self._context) for tensor in side] for side in sides]
         on_device = _ON_DEVICE.issuperset(types) and all(
-            place_on_device(data, 0, 0) for side in sources for data in side
+            place_on_device(data, 0, 0, self._context) for side in sources for data in side
         )
         if on_device:
             step, compute = _DEVICE_ELEMENTS, self._on_device
@@ -103,7 +110,7 @@ class _Scan:
         """A long chunk that the shortcut declines is done as ordinary ones, without rereading."""
         [[data]], [dtype], [scratch] = sources, types, self._buffers(1)
         size, raw = dtypes.ITEM_SIZES[dtype], scratch.raw
-        data.read_into(first * size, raw[: count * size])
+        data.read_into(first * size, raw[: count * size], self._context)
         if found := narrow_moments(scratch.unordered(dtype, count)):
             return found
         rows = []
@@ -121,7 +128,7 @@ class _Scan:
             size = dtypes.ITEM_SIZES[dtype]
             nbytes, raw = count * size, scratch.raw
             for row, data in enumerate(side):
-                data.read_into(first * size, raw[row * nbytes : (row + 1) * nbytes])
+                data.read_into(first * size, raw[row * nbytes : (row + 1) * nbytes], self._context)
         operands = [buffers[0].operand(types[0], rows * count, rows)]
         if sources[1:]:
             is_same = types[0] == types[1] and buffers[0].equals(buffers[1], rows * nbytes)
@@ -140,7 +147,7 @@ class _Scan:
     ) -> list[Row]:
         sizes = [dtypes.ITEM_SIZES[dtype] for dtype in types]
         places = [
-            [place_on_device(data, first * size, count * size) for data in side]
+            [place_on_device(data, first * size, count * size, self._context) for data in side]
             for side, size in zip(sources, sizes, strict=True)
         ]
         with WORKER.channel() as channel:
@@ -151,20 +158,32 @@ class _Scan:
 
 
 def scan_pieces(
-    name: str, jobs: Sequence[Operands], merge: Merge, title: str, **params: Any
+    name: str,
+    jobs: Sequence[Operands],
+    merge: Merge,
+    title: str,
+    context: ReadContext,
+    **params: Any,
 ) -> list[tuple[Piece, list[Row]]]:
     """What one of `arithmetic.REDUCTIONS` gives for each piece. `merge` joins rows of one job."""
     progress.current().begin(title, sum(tensor.nbytes for operands in jobs for tensor in operands))
-    run, (spans, stacks) = _Scan(name, jobs, merge, params).run, _pieces(jobs)
+    run, (spans, stacks) = _Scan(name, jobs, merge, params, context).run, _pieces(jobs)
     # Reading tiny tensors is all interpreter time, and threads would only fight over the GIL.
     results = in_parallel(run, spans) + [run(stack) for stack in stacks]
     return list(zip(spans + stacks, results, strict=True))
 
 
-def scan(name: str, jobs: Sequence[Operands], merge: Merge, title: str, **params: Any) -> list[Row]:
+def scan(
+    name: str,
+    jobs: Sequence[Operands],
+    merge: Merge,
+    title: str,
+    context: ReadContext,
+    **params: Any,
+) -> list[Row]:
     """One row for each job."""
     found: list[list[Row]] = [[] for _ in jobs]
-    for piece, rows in scan_pieces(name, jobs, merge, title, **params):
+    for piece, rows in scan_pieces(name, jobs, merge, title, context, **params):
         for number, row in zip(piece.jobs, rows, strict=True):
             found[number].append(row)
     return [rows[0] if len(rows) == 1 else merge(rows) for rows in found]

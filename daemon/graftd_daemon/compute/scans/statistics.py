@@ -10,6 +10,7 @@ from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.numbers import in_storage_order
 from graftd_daemon.compute.scans.result_cache import Memory
 from graftd_daemon.compute.scans.scan import scan, scan_pieces
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Tensor
 
 
@@ -45,13 +46,13 @@ def merged(rows: Sequence[Row]) -> Moments:
     return Moments(finite, low, high, mean * scale, sqrt(squares / finite) * scale, *counts)
 
 
-def computed(tensors: Sequence[Tensor], title: str) -> list[Moments]:
+def computed(tensors: Sequence[Tensor], title: str, context: ReadContext) -> list[Moments]:
     """From the bytes themselves, whatever is remembered."""
     jobs = [(in_storage_order(tensor),) for tensor in tensors]
-    return [Moments(*row) for row in scan("moments", jobs, merged, title)]
+    return [Moments(*row) for row in scan("moments", jobs, merged, title, context)]
 
 
-def moments_of(tensors: Sequence[Tensor]) -> list[Moments]:
+def moments_of(tensors: Sequence[Tensor], context: ReadContext) -> list[Moments]:
     memory, found = Memory(), dict[object, Moments]()
     slots = [memory.slot(tensor) for tensor in tensors]
     names: list[object] = [(id(slot[0]), slot[1]) if slot else n for n, slot in enumerate(slots)]
@@ -61,7 +62,7 @@ def moments_of(tensors: Sequence[Tensor]) -> list[Moments]:
             found[name] = known
         else:
             missing[name] = number
-    results = computed([tensors[number] for number in missing.values()], "measuring")
+    results = computed([tensors[number] for number in missing.values()], "measuring", context)
     for (name, number), result in zip(missing.items(), results, strict=True):
         found[name] = result
         if slot := slots[number]:
@@ -84,13 +85,13 @@ def even_edges(low: float, high: float, bins: int) -> list[float]:
     return sorted({*inner, high})
 
 
-def histogram(tensors: Sequence[Tensor], edges: list[float]) -> list[int]:
+def histogram(tensors: Sequence[Tensor], edges: list[float], context: ReadContext) -> list[int]:
     """Counts of finite values: below the first edge, in each bin, and above the last edge.
 
     A bin holds its lower edge, and the last one its upper edge too.
     """
     bounds = [-sys.float_info.max, *edges[:-1], nextafter(edges[-1], inf), inf]
     jobs = [(in_storage_order(tensor),) for tensor in tensors]
-    pieces = scan_pieces("ranks", jobs, _added, "counting", edges=bounds)
+    pieces = scan_pieces("ranks", jobs, _added, "counting", context, edges=bounds)
     below = _added([(0,) * len(bounds), *(rows[0] for _, rows in pieces)])
     return [high - low for low, high in pairwise(below)]

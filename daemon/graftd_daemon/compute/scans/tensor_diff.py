@@ -10,6 +10,7 @@ from graftd_daemon.compute.memory.blocks import place_on_device
 from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.scan import scan
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 
@@ -42,8 +43,10 @@ def _merged(rows: list[Row]) -> Distance:
     return Distance(sum(changed), sum(nan), sum(inf), max(largest), hypot(*norms), old, new, cosine)
 
 
-def distances(pairs: Sequence[tuple[Tensor, Tensor]], atol: float, rtol: float) -> list[Distance]:
-    rows = scan("difference", pairs, _merged, "measuring changes", atol=atol, rtol=rtol)
+def distances(
+    pairs: Sequence[tuple[Tensor, Tensor]], atol: float, rtol: float, context: ReadContext
+) -> list[Distance]:
+    rows = scan("difference", pairs, _merged, "measuring changes", context, atol=atol, rtol=rtol)
     return [Distance(*row) for row in rows]
 
 
@@ -67,7 +70,7 @@ def is_untouched(old: AnyTensor, new: AnyTensor) -> bool:
     return layout(old) == layout(new) and all(map(_is_same_view, old.parts, new.parts))
 
 
-def unequal(pairs: Sequence[Pair]) -> set[int]:
+def unequal(pairs: Sequence[Pair], context: ReadContext) -> set[int]:
     """The numbers of the pairs that need arithmetic: all but those with identical bytes."""
     job, local = progress.current(), threading.local()
     found: set[int] = set()
@@ -77,7 +80,8 @@ def unequal(pairs: Sequence[Pair]) -> set[int]:
             continue
         is_dense = isinstance(old, Tensor) and isinstance(new, Tensor)
         if layout(old) != layout(new) or (
-            is_dense and all(place_on_device(t.parts[0].storage.data, 0, 0) for t in (old, new))
+            is_dense
+            and all(place_on_device(t.parts[0].storage.data, 0, 0, context) for t in (old, new))
         ):
             found.add(number)
             continue
@@ -91,14 +95,14 @@ def unequal(pairs: Sequence[Pair]) -> set[int]:
         if not hasattr(local, "buffers"):
             local.buffers = bytearray(_CHUNK_BYTES), memoryview(bytearray(_CHUNK_BYTES))
         (number, old, new, start), (left, right) = span, local.buffers
-        end, before, after = start + size(span), readable(old), readable(new)
+        end, before, after = start + size(span), readable(old, context), readable(new, context)
         for offset in range(start, end, _CHUNK_BYTES):
             if number in found:
                 job.advance(2 * (end - offset))
                 return
             count = min(end - offset, _CHUNK_BYTES)
-            before.read_into(offset, memoryview(left)[:count])
-            after.read_into(offset, right[:count])
+            before.read_into(offset, memoryview(left)[:count], context)
+            after.read_into(offset, right[:count], context)
             if not left.startswith(right[:count]):
                 found.add(number)
             job.advance(2 * count)

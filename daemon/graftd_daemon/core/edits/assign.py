@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.change import Change, Put, Remove, Rewrite, rewrite_tied, tensor_at
 from graftd_daemon.core.edits.edit import Remark
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.fingerprint import fingerprint
@@ -16,14 +17,14 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
-class Premises(Remark, frozen=True):
+class Premises(Remark, frozen=True, tag="Premises"):
     """It records what the values that follow were computed from."""
 
     fingerprints: tuple[tuple[Path, str], ...]
 
     def check_replay(self, root: Node) -> None:
         for path, expected in self.fingerprints:
-            if fingerprint(tree.get(root, path), path) != expected:
+            if fingerprint(tree.get(root, path), path, ReadContext()) != expected:
                 raise ConflictError(f"it was computed from {paths.spell(path)}, which has changed")
 
 
@@ -49,7 +50,7 @@ def _in_place_of(old: AnyTensor, new: AnyTensor) -> AnyTensor:
     )
 
 
-class Substitute(Change, frozen=True):
+class Substitute(Change, frozen=True, tag="Substitute"):
     """Replace tensors by others. Whatever is tied to them follows."""
 
     targets: tuple[Path, ...]
@@ -61,8 +62,8 @@ class Substitute(Change, frozen=True):
         for path, tensor in new.items():
             old = tensor_at(root, path)
             other = first.setdefault(old.tie, path)
-            if other != path and fingerprint(Node(tensor), path) != fingerprint(
-                Node(new[other]), path
+            if other != path and fingerprint(Node(tensor), path, ReadContext()) != fingerprint(
+                Node(new[other]), path, ReadContext()
             ):
                 both = f"{paths.spell(other)} and {paths.spell(path)}"
                 raise UsageError(f"{both} are tied, so they cannot be given different values")
@@ -82,7 +83,7 @@ class Substitute(Change, frozen=True):
         ]
 
 
-class RequireGrad(Rewrite, frozen=True):
+class RequireGrad(Rewrite, frozen=True, tag="RequireGrad"):
     flag: bool
 
     def rewrite(self, tensor: AnyTensor, path: Path) -> AnyTensor:

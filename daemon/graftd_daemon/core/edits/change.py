@@ -22,7 +22,7 @@ from graftd_protocol.units import listed
 Pairs = tuple[tuple[Path, Path], ...]
 
 
-class Change(Stored, frozen=True):
+class Change(Stored, frozen=True, tag="Change"):
     def apply(self, root: Node) -> Node:
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class Change(Stored, frozen=True):
         """Raise if this change must not be made on a newer version of the file."""
 
 
-class Move(Change, frozen=True):
+class Move(Change, frozen=True, tag="Move"):
     """All sources leave before any arrives, so names may swap or shift."""
 
     pairs: Pairs
@@ -72,7 +72,7 @@ def _first_rank(node: Node) -> int:
     return node.rank
 
 
-class Copy(Change, frozen=True):
+class Copy(Change, frozen=True, tag="Copy"):
     """Copies share bytes with their sources, but are not tied to them."""
 
     pairs: Pairs
@@ -92,7 +92,7 @@ class Copy(Change, frozen=True):
         return [f"copy {paths.spell(old)} -> {paths.spell(new)}" for old, new in self.pairs]
 
 
-class Remove(Change, frozen=True):
+class Remove(Change, frozen=True, tag="Remove"):
     targets: tuple[Path, ...]
 
     def apply(self, root: Node) -> Node:
@@ -108,7 +108,7 @@ class Remove(Change, frozen=True):
         return [f"remove {paths.spell(path)}" for path in self.targets]
 
 
-class Put(Change, frozen=True):
+class Put(Change, frozen=True, tag="Put"):
     """New values, as new entries or in the place of those at the `replaced` paths."""
 
     values: tuple[tuple[Path, Node], ...]
@@ -135,7 +135,7 @@ class Put(Change, frozen=True):
             tree.get(root, path)
 
 
-class Rewrite(Change, frozen=True):
+class Rewrite(Change, frozen=True, tag="Rewrite"):
     """Replace tensors by a function of themselves. Whatever is tied to them follows."""
 
     targets: tuple[Path, ...]
@@ -182,7 +182,7 @@ def rewrite_tied(
     return root
 
 
-class Retag(Change, frozen=True):
+class Retag(Change, frozen=True, tag="Retag"):
     """Set the device that is saved. It belongs to the storage, so all its views follow."""
 
     targets: tuple[Path, ...]
@@ -219,7 +219,7 @@ class Retag(Change, frozen=True):
         return [f"{paths.spell(path)} -> {self.device}" for path in self.targets]
 
 
-class Restore(Change, frozen=True):
+class Restore(Change, frozen=True, tag="Restore"):
     """Go back to a whole tree that was read from an earlier version of the file."""
 
     root: Node

@@ -9,7 +9,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 
 
-class Conventions(Stored, frozen=True):
+class Conventions(Stored, frozen=True, tag="Conventions"):
     """As the root container's recipe, this sees every change."""
 
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:

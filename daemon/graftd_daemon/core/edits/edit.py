@@ -13,7 +13,7 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 
-class Remark(Change, frozen=True):
+class Remark(Change, frozen=True, tag="Remark"):
     """Changes nothing. It keeps a fact about its edit in the history and the journal."""
 
     def apply(self, root: Node) -> Node:

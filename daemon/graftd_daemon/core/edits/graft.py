@@ -15,7 +15,7 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
-class Graft(Put, frozen=True):
+class Graft(Put, frozen=True, tag="Graft"):
     """`summary` is the other checkpoint. `versions` are its `_metadata`, by module's new path."""
 
     overwrite: bool = False

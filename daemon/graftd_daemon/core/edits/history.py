@@ -29,7 +29,7 @@ def newest_first(link: Link[Item] | None, until: Link[Item] | None = None) -> It
         link = link.rest
 
 
-class Record(Stored, frozen=True):
+class Record(Stored, frozen=True, tag="Record"):
     """One line of the log, and the unit of the journal."""
 
     revision: int

@@ -133,7 +133,7 @@ def _is_torch_constant(old: Symbol, text: str) -> bool:
     return old.module == "torch" and text.removeprefix("torch.") in dtypes.ITEM_SIZES
 
 
-class Fill(Rewrite, frozen=True):
+class Fill(Rewrite, frozen=True, tag="Fill"):
     """Set a tensor's elements from a number, or from nested lists of its shape."""
 
     literal: Node

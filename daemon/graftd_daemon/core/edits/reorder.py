@@ -48,7 +48,7 @@ def reordered(root: Node, home: Path, order: list[Path]) -> Node:
     return draft.finish()
 
 
-class SortEntries(Change, frozen=True):
+class SortEntries(Change, frozen=True, tag="SortEntries"):
     """Store some of a directory's entries in this order among themselves."""
 
     directory: Path
@@ -86,7 +86,7 @@ def stored_names(directory: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(relative[0] for relative, _ in tree.entries(directory)))
 
 
-class SortLayers(Change, frozen=True):
+class SortLayers(Change, frozen=True, tag="SortLayers"):
     """Store a directory's numbered layers together, in the order of their numbers."""
 
     stack: Path

@@ -1,5 +1,6 @@
 """The changes that give a tensor another shape."""
 
+from collections.abc import Sequence
 from math import prod
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from graftd_daemon.core.edits.change import Rewrite
 from graftd_daemon.core.edits.literals import encode
 from graftd_daemon.core.limits import MAX_RANK, MAX_TENSOR_BYTES
 from graftd_daemon.core.tensor import geometry
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, Repeated
 from graftd_daemon.core.tensor.derived import (
     axis_of,
@@ -29,7 +31,7 @@ from graftd_protocol.paths import Path
 _ELEMENTS_AT_ONCE = 1 << 19
 
 
-class Shaping(Rewrite, frozen=True):
+class Shaping(Rewrite, frozen=True, tag="Shaping"):
     """It only rearranges elements, so it suits a parameter's moments and masks just as well."""
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
@@ -46,7 +48,7 @@ class Shaping(Rewrite, frozen=True):
         return [f"{verb} {paths.spell(path)} {self.summary()}".strip() for path in self.targets]
 
 
-class Slice(Shaping, frozen=True):
+class Slice(Shaping, frozen=True, tag="Slice"):
     index: str
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
@@ -59,7 +61,7 @@ class Slice(Shaping, frozen=True):
         return f"to [{self.index}]"
 
 
-class Transpose(Shaping, frozen=True):
+class Transpose(Shaping, frozen=True, tag="Transpose"):
     """Two axes are swapped. Any other number is the new order of all of them."""
 
     axes: tuple[int, ...]
@@ -85,7 +87,7 @@ class Transpose(Shaping, frozen=True):
         return " ".join(map(str, self.axes))
 
 
-class Reshape(Shaping, frozen=True):
+class Reshape(Shaping, frozen=True, tag="Reshape"):
     shape: tuple[int, ...]
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
@@ -103,33 +105,38 @@ class Reshape(Shaping, frozen=True):
         return f"to {list(self.shape)}"
 
 
-class MeanRows(Data, frozen=True):
+class MeanRows(Data, frozen=True, tag="MeanRows"):
     """The mean of a tensor's rows, over and over."""
 
     tensor: Tensor
     cache: list[bytes]
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        if not self.cache:
-            self.cache[:] = [self._mean()]
-        Repeated(self.nbytes, self.cache[0]).read_into(offset, out)
+    def inputs(self) -> Sequence[Data]:
+        return (self.tensor.storage.data,)
 
-    def _mean(self) -> bytes:
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
+        if not self.cache:
+            self.cache[:] = [self._mean(context)]
+        Repeated(self.nbytes, self.cache[0]).read_into(offset, out, context)
+
+    def _mean(self, context: ReadContext) -> bytes:
         import numpy as np
 
         tensor, dtype = self.tensor, dtypes.to_numpy(self.tensor.dtype)
-        data, rows = readable(tensor), tensor.shape[0]
+        data, rows = readable(tensor, context), tensor.shape[0]
         total = np.zeros(tensor.count // rows)
         step = max(_ELEMENTS_AT_ONCE // len(total), 1) * len(total) * dtype.itemsize
         with np.errstate(all="ignore"):
             for offset in range(0, data.nbytes, step):
                 progress.current().advance()
-                block = np.frombuffer(data.read(offset, step), dtype).reshape(-1, len(total))
+                block = np.frombuffer(data.read(offset, step, context), dtype).reshape(
+                    -1, len(total)
+                )
                 total += block.astype(np.float64).sum(0)
             return (total / rows).astype(dtype).tobytes()
 
 
-class Resize(Shaping, frozen=True):
+class Resize(Shaping, frozen=True, tag="Resize"):
     """`init` is mean, zeros or ones. Only floating-point rows have a mean."""
 
     rows: int

@@ -25,7 +25,7 @@ def _spelled(group: tuple[Path, ...]) -> str:
     return ", ".join(map(paths.spell, group))
 
 
-class Regroup(Change, frozen=True):
+class Regroup(Change, frozen=True, tag="Regroup"):
     """The results take the sources' place. With `groups`, the parts alternate along the axis."""
 
     batches: tuple[Batch, ...]
@@ -86,7 +86,7 @@ class Regroup(Change, frozen=True):
             )
 
 
-class Split(Regroup, frozen=True):
+class Split(Regroup, frozen=True, tag="Split"):
     sizes: tuple[int, ...]  # empty for equal parts
 
     def regrouped(self, tensors: list[Tensor], batch: Batch) -> list[Tensor]:
@@ -105,7 +105,7 @@ class Split(Regroup, frozen=True):
         return pieces_of(tensor, axis, sizes, self.groups)
 
 
-class Concat(Regroup, frozen=True):
+class Concat(Regroup, frozen=True, tag="Concat"):
     def regrouped(self, tensors: list[Tensor], batch: Batch) -> list[Tensor]:
         first, sources = tensors[0], batch[0]
         axis = axis_of(first, self.axis, sources[0])

@@ -12,7 +12,7 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 
-class Tie(Change, frozen=True):
+class Tie(Change, frozen=True, tag="Tie"):
     """A target that does not exist is made."""
 
     source: Path
@@ -40,7 +40,7 @@ class Tie(Change, frozen=True):
         return [f"tie {paths.spell(path)} to {paths.spell(self.source)}" for path in self.targets]
 
 
-class Untie(Change, frozen=True):
+class Untie(Change, frozen=True, tag="Untie"):
     targets: tuple[Path, ...]
 
     def apply(self, root: Node) -> Node:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, Repeated, join
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, Repeated, Wrapper, join
 from graftd_daemon.core.tensor.elements import gathered
 from graftd_daemon.core.tensor.geometry import Box, fills_storage
 from graftd_daemon.core.tensor.tensor import Shape, Tensor, contiguous_strides
@@ -24,17 +25,16 @@ class Compacted(NamedTuple):
         return self.moved[_view(tensor)] if self.moved else (tensor.offset, tensor.strides)
 
 
-class Masked(Data, frozen=True):
+class Masked(Wrapper, frozen=True, tag="Masked"):
     """A span whose views overlap, with the bytes between them read as zeros."""
 
-    source: Data
     start: int
     views: tuple[View, ...]
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         import numpy as np
 
-        self.source.read_into(self.start + offset, out)
+        self.source.read_into(self.start + offset, out, context)
         np.frombuffer(out, np.uint8)[~_mask(self.views, self.start + offset, len(out))] = 0
 
 

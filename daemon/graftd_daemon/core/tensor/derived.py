@@ -1,26 +1,23 @@
 """Tensors whose elements are computed from other tensors' as they are read."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from math import prod
 
 from msgspec.structs import replace
 
-from graftd_daemon.core import progress
 from graftd_daemon.core.dtypes import ITEM_SIZES
-from graftd_daemon.core.tensor.data import Data, Vouched, join
-from graftd_daemon.core.tensor.elements import Gathered, contents, gathered, with_contents
-from graftd_daemon.core.tensor.geometry import Box, fills_storage
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data, Vouched, Wrapper, join
+from graftd_daemon.core.tensor.elements import Gathered, contents, with_contents
+from graftd_daemon.core.tensor.geometry import fills_storage
 from graftd_daemon.core.tensor.tensor import AnyTensor, Shape, Tensor
+from graftd_daemon.core.tensor.tiled import Tile, cropped, tiled, tiles_of
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
-_WIDE_ROW_BYTES = 256 << 10
 _WINDOW_BYTES = 16 << 20
 _PEEK_BYTES = 64 << 10
-
-_windows = threading.local()
 
 
 def require_dense(tensor: AnyTensor, path: Path) -> Tensor:
@@ -44,23 +41,17 @@ def derived(
     return with_contents(like, data, dtype, shape)
 
 
-class Windowed(Data, frozen=True):
+class Windowed(Wrapper, frozen=True, tag="Windowed"):
     """Reads far ahead. Any piece of a transpose costs a pass over its source, so few are best."""
 
-    source: Data
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        owner, start, window = getattr(_windows, "held", (None, 0, b""))
-        if owner is not self or not start <= offset <= start + len(window) - len(out):
-            if not _PEEK_BYTES < len(out) < _WINDOW_BYTES:
-                self.source.read_into(offset, out)
-                return
-            _windows.held = None, 0, b""
-            start, window = offset, bytearray(min(_WINDOW_BYTES, self.nbytes - offset))
-            self.source.read_into(start, memoryview(window))
-        out[:] = memoryview(window)[offset - start : offset - start + len(out)]
-        is_used_up = offset + len(out) == start + len(window)
-        _windows.held = (None, 0, b"") if is_used_up else (self, start, window)
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
+        window = context.recall(self.source, offset, len(out))
+        if window is None and _PEEK_BYTES < len(out) < _WINDOW_BYTES:
+            window = context.keep(self.source, offset, min(_WINDOW_BYTES, self.nbytes - offset))
+        if window is None:
+            self.source.read_into(offset, out, context)
+        else:
+            out[:] = window[: len(out)]
 
 
 def packed(view: Tensor) -> Tensor:
@@ -84,37 +75,6 @@ def unpacked(tensor: Tensor) -> Tensor:
     return replace(tensor, storage=storage, strides=inner.strides, offset=inner.offset)
 
 
-class Interleaved(Data, frozen=True):
-    """Each of its rows is the next row of every piece, side by side."""
-
-    pieces: tuple[Data, ...]
-    rows: int
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        import numpy as np
-
-        widths = [piece.nbytes // self.rows for piece in self.pieces]
-        width = sum(widths)
-        while len(out):
-            progress.current().advance()
-            row, skip = divmod(offset, width)
-            count = 0 if skip or width > _WIDE_ROW_BYTES else len(out) // width
-            if count:
-                block = np.frombuffer(out, np.uint8, count * width).reshape(count, width)
-                parts = [
-                    np.frombuffer(piece.read(row * size, count * size), np.uint8).reshape(count, -1)
-                    for piece, size in zip(self.pieces, widths, strict=True)
-                ]
-                np.concatenate(parts, 1, block)
-                done = count * width
-            else:
-                pairs = zip(self.pieces, widths, strict=True)
-                line = join([piece.part(row * size, size) for piece, size in pairs])
-                done = min(len(out), width - skip)
-                line.read_into(skip, out[:done])
-            out, offset = out[done:], offset + done
-
-
 def axis_of(tensor: Tensor, axis: int, path: Path) -> int:
     rank = len(tensor.shape)
     if not -rank <= axis < rank:
@@ -126,25 +86,42 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def _unvouched(tensor: Tensor) -> Data:
+    data = contents(tensor)
+    return data.source if isinstance(data, Vouched) else data
+
+
+def side_by_side(pieces: Sequence[Data], item_size: int, rows: int) -> Data:
+    """Data each of whose rows is the next row of every piece."""
+    if rows == 1 or len(pieces) < 2:
+        return join(list(pieces))
+    tiles, left = list[Tile](), 0
+    for piece in pieces:
+        width = piece.nbytes // item_size // rows
+        own = tiles_of(piece, item_size, (rows, width))
+        tiles += [replace(tile, corner=(tile.corner[0], tile.corner[1] + left)) for tile in own]
+        left += width
+    return tiled(item_size, (rows, left), tiles)
+
+
 def concatenated(tensors: Sequence[Tensor], axis: int, groups: int = 1) -> Tensor:
-    """With `groups`, each tensor is cut into that many along the axis, and they take turns."""
+    """Join tensors. With `groups`, each is cut into that many along the axis, which take turns."""
     first = tensors[0]
     shape = with_size(first.shape, axis, sum(tensor.shape[axis] for tensor in tensors))
-    pieces = [contents(tensor) for tensor in tensors if tensor.count]
-    rows, data = prod(shape[:axis]) * groups, join(pieces)
-    if rows > 1 and len(pieces) > 1:
-        data = Interleaved(data.nbytes, tuple(pieces), rows)
+    pieces = [_unvouched(tensor) for tensor in tensors if tensor.count]
+    data = side_by_side(pieces, ITEM_SIZES[first.dtype], prod(shape[:axis]) * groups)
     return derived(first, data, first.dtype, shape, tensors[1:])
 
 
 def pieces_of(tensor: Tensor, axis: int, sizes: Sequence[int], groups: int = 1) -> list[Tensor]:
     """The inverse of `concatenated`."""
     rows, inner = prod(tensor.shape[:axis]) * groups, prod(tensor.shape[axis + 1 :])
-    whole, width = contents(tensor), tensor.shape[axis] // groups * inner
+    item_size, width = ITEM_SIZES[tensor.dtype], tensor.shape[axis] // groups * inner
+    whole = tiles_of(_unvouched(tensor), item_size, (rows, width))
     pieces, start = [], 0
     for size in sizes:
-        box = Box(start, (rows, size // groups * inner), (width, 1))
-        data = gathered(whole, ITEM_SIZES[tensor.dtype], box)
+        columns = range(start, start + size // groups * inner)
+        data = tiled(item_size, (rows, len(columns)), cropped(whole, (range(rows), columns)))
         pieces.append(derived(tensor, data, tensor.dtype, with_size(tensor.shape, axis, size)))
-        start += box.shape[1]
+        start = columns.stop
     return pieces

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.data import Data, inline
-from graftd_daemon.core.tensor.elements import readable
+from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import Encoded, Shape, dense
 from graftd_protocol.errors import FormatError
 
@@ -57,7 +57,7 @@ def pack(items: Sequence[bytes], shape: Shape) -> Encoded:
 
 
 def unpack(tensor: Encoded) -> Iterator[bytes]:
-    data = readable(tensor.parts[0])
+    data = contents(tensor.parts[0])
     header, position, lengths = data.read(0, 10 * tensor.count), 0, []
     for _ in range(tensor.count):
         length, position = read_varint(header, position)
@@ -93,5 +93,5 @@ def small_array(tensor: Encoded) -> "NDArray[Any] | None":
         return None
     if tensor.encoding == STRING:
         return to_array(tensor)
-    raw = readable(tensor.parts[0]).read()
+    raw = contents(tensor.parts[0]).read()
     return np.frombuffer(raw, record_type(tensor)).reshape(tensor.shape)

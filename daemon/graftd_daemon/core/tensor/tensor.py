@@ -11,12 +11,13 @@ from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.values import Symbol, Value
 
 if TYPE_CHECKING:
+    from graftd_daemon.core.tensor.encoding import Encoding
     from graftd_daemon.core.tree.node import Node
 
 Shape = tuple[int, ...]
 
 
-class Storage(Stored, frozen=True):
+class Storage(Stored, frozen=True, tag="Storage"):
     """Storages of one identity are one in the saved file. A copy shares only the data."""
 
     identity: int
@@ -24,7 +25,7 @@ class Storage(Stored, frozen=True):
     device: str = "cpu"
 
 
-class Traits(Stored, frozen=True):
+class Traits(Stored, frozen=True, tag="Traits"):
     """What the framework knows of a tensor besides its values."""
 
     family: str = "torch"  # or "numpy"; or "storage" or "untyped storage", pickled on its own
@@ -42,7 +43,7 @@ class Traits(Stored, frozen=True):
 PLAIN = Traits()
 
 
-class Tensor(Value, frozen=True):
+class Tensor(Value, frozen=True, tag="Tensor"):
     """Strides and offset count elements. `identity` is that of the Python object."""
 
     identity: int
@@ -78,7 +79,7 @@ class Tensor(Value, frozen=True):
         return self.storage.identity, self.dtype, self.shape, self.strides, self.offset, flags
 
 
-class Encoded(Value, frozen=True):
+class Encoded(Value, frozen=True, tag="Encoded"):
     """A tensor whose bytes are not its elements: sparse, quantized, or without data."""
 
     identity: int
@@ -88,6 +89,7 @@ class Encoded(Value, frozen=True):
     parts: tuple[Tensor, ...]
     settings: tuple[int | float | str | bool | Shape | None, ...] = ()
     traits: Traits = PLAIN
+    decoder: "Encoding | None" = None  # None if its elements are not numbers
 
     @property
     def count(self) -> int:

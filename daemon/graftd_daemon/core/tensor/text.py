@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import to_array
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 
@@ -23,7 +24,7 @@ _MOST_SHOWN = 1 << 20
 _PREFIX = "tensor("
 
 
-def _shown(tensor: Tensor) -> tuple[NDArray[Any], list[bool]]:
+def _shown(tensor: Tensor, context: ReadContext) -> tuple[NDArray[Any], list[bool]]:
     """The elements to print, and along which axes a middle was left out."""
     cut = [tensor.count > _ABBREVIATE_ABOVE and size > 2 * _EDGE for size in tensor.shape]
     shape: list[int] = []
@@ -31,7 +32,7 @@ def _shown(tensor: Tensor) -> tuple[NDArray[Any], list[bool]]:
     for size, stride, is_cut in zip(tensor.shape, tensor.strides, cut, strict=True):
         shape += (2, _EDGE) if is_cut else (size,)
         strides += ((size - _EDGE) * stride, stride) if is_cut else (stride,)
-    array = to_array(replace(tensor, shape=tuple(shape), strides=tuple(strides)))
+    array = to_array(replace(tensor, shape=tuple(shape), strides=tuple(strides)), context)
     kept = [2 * _EDGE if is_cut else size for size, is_cut in zip(tensor.shape, cut, strict=True)]
     return array.reshape(kept), cut
 
@@ -90,14 +91,14 @@ def _layout(
     return "[" + ("," + "\n" * (len(shape) - 1) + margin).join(blocks) + "]"
 
 
-def _numpy_text(tensor: Tensor) -> str:
-    array, cut = _shown(tensor)
+def _numpy_text(tensor: Tensor, context: ReadContext) -> str:
+    array, cut = _shown(tensor, context)
     for axis in np.flatnonzero(cut):  # give NumPy a middle of its own to leave out
         array = np.insert(array, _EDGE, array.take(0, axis), axis)
     return np.array2string(array, threshold=0 if any(cut) else _ABBREVIATE_ABOVE)
 
 
-def tensor_text(tensor: AnyTensor, notes: tuple[str, ...] = ()) -> str:
+def tensor_text(tensor: AnyTensor, context: ReadContext, notes: tuple[str, ...] = ()) -> str:
     """`notes` are printed after the values, in the place of the dtype."""
     if not isinstance(tensor, Tensor) and (array := strings.small_array(tensor)) is not None:
         return np.array2string(array)
@@ -106,11 +107,11 @@ def tensor_text(tensor: AnyTensor, notes: tuple[str, ...] = ()) -> str:
         device = "" if tensor.device == "cpu" else f"device={tensor.device!r}, "
         return f"tensor(..., {device}size={tensor.shape}, dtype={tensor.dtype})"
     if tensor.traits.family == "numpy":
-        return _numpy_text(tensor)
+        return _numpy_text(tensor, context)
     suffixes = [] if tensor.device == "cpu" else [f"device={tensor.device!r}"]
     implied = ["float32"]
     if tensor.count:
-        array, cut = _shown(tensor)
+        array, cut = _shown(tensor, context)
         cells, width = _cells(array, tensor.dtype)
         text = _PREFIX + _layout(cells, array.shape, cut, len(_PREFIX), width)
         implied += "complex64", "int64", "bool"

@@ -6,6 +6,7 @@ from math import isfinite
 from msgspec.structs import astuple
 
 from graftd_daemon.core.stored import Stored
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, stream
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
@@ -22,7 +23,7 @@ def _essence(value: object) -> object:
         return _essence(value.value), [(n, _essence(c)) for n, c in value.children.items()]
     if isinstance(value, Data):
         digest = hashlib.sha256()
-        for chunk in stream(value, "a value"):
+        for chunk in stream(value, "a value", ReadContext(verify_checksums=False)):
             digest.update(chunk)
         return digest.digest()
     if essence := getattr(value, "essence", None):

@@ -3,6 +3,7 @@
 import hashlib
 
 from graftd_daemon.core import tree
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import stream
 from graftd_daemon.core.tensor.elements import stream_tensor
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
@@ -12,25 +13,25 @@ from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
 
-def sha256(tensor: Tensor, label: str) -> str:
+def sha256(tensor: Tensor, label: str, context: ReadContext) -> str:
     """Of the elements in row-major order, little-endian."""
     digest = hashlib.sha256()
-    for chunk in stream_tensor(tensor, label):
+    for chunk in stream_tensor(tensor, label, context):
         digest.update(chunk)
     return digest.hexdigest()
 
 
-def fingerprint(node: Node, path: Path) -> str:
+def fingerprint(node: Node, path: Path, context: ReadContext) -> str:
     """Equal for subtrees with the same names and values, in whatever file."""
     digest = hashlib.sha256()
     for relative, child in tree.walk(node):
         value, label = child.value, paths.spell(path + relative)
         if isinstance(value, Tensor | Encoded):
             settings = value.settings if isinstance(value, Encoded) else ()
-            digests = [sha256(part, label) for part in value.parts]
+            digests = [sha256(part, label, context) for part in value.parts]
             digest.update(ascii((relative, value.dtype, value.shape, settings, digests)).encode())
         elif isinstance(value, Blob):
-            for chunk in stream(value.data, label):
+            for chunk in stream(value.data, label, context):
                 digest.update(chunk)
         elif value is not None:
             digest.update(ascii((relative, value.describe())).encode())

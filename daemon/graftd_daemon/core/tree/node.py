@@ -25,7 +25,7 @@ from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
 
 
-class Slot(Stored, frozen=True):
+class Slot(Stored, frozen=True, tag="Slot"):
     """How an entry sits in its container."""
 
     role: str = ""  # empty for an item; otherwise which part of an object it is
@@ -39,7 +39,7 @@ ANNOTATION = Slot("annotation", hidden=True)  # a format's own extras, such as `
 NO_CHILDREN: Mapping[str, "Node"] = MappingProxyType({})
 
 
-class Node(Stored, frozen=True):
+class Node(Stored, frozen=True, tag="Node"):
     """Below a container are its entries. Below anything else are longer keys of the same one."""
 
     value: Value | None

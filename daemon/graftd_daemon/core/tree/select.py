@@ -15,10 +15,10 @@ from graftd_daemon.core.limits import (
     MAX_TEXT_GROWTH,
 )
 from graftd_daemon.core.tensor import geometry
-from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.core.tensor.encoding import stand_in
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.encodings import ggml
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -218,7 +218,7 @@ def select_parts(root: Node, text: str) -> list[Located]:
         return found
     views = []
     for path, node in found:
-        tensor = ggml.decoded(node.value)
+        tensor = stand_in(node.value) if isinstance(node.value, Encoded) else node.value
         if not isinstance(tensor, Tensor):
             raise UsageError(f"{paths.spell(path)} is not a dense tensor, so it takes no index")
         views.append((path, Node(geometry.indexed(tensor, index))))

@@ -9,6 +9,7 @@ from graftd_daemon.core import progress, tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.edits import literals
 from graftd_daemon.core.stored import Stored, fresh
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, join, stream
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import build, nested, sequence
@@ -35,7 +36,7 @@ _DEEPEST = 16
 Types = dict[str, tuple[str, str | None]]  # each key's type, and that of its items
 
 
-class GgufArray(Value, frozen=True):
+class GgufArray(Value, frozen=True, tag="GgufArray"):
     """A long array, such as a vocabulary. As nodes it would take 200 bytes an item."""
 
     kind: str
@@ -51,7 +52,7 @@ class GgufArray(Value, frozen=True):
         return f"[{self.first}, ... {self.length:,} items, CRC {self.crc:08x}]"
 
 
-class GgufItems(Stored, frozen=True):
+class GgufItems(Stored, frozen=True, tag="GgufItems"):
     """The recipe of a short array."""
 
     kind: str
@@ -104,7 +105,7 @@ def _value(cursor: Cursor, kind: str, depth: int = 0) -> Node:
         for _ in range(length - shown):
             _value(cursor, kind, depth + 1)
     data, crc = cursor.data.part(start, cursor.position - start), 0
-    for chunk in stream(data, "the metadata"):
+    for chunk in stream(data, "the metadata", ReadContext()):
         crc = zlib_ng.crc32(chunk, crc)
     return Node(GgufArray(kind, length, data, ", ".join(brief(item, 40) for item in items), crc))
 

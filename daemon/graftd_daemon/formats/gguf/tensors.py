@@ -61,7 +61,13 @@ def _tensor(file: Data, name: str, shape: Shape, code: int, start: int) -> AnyTe
     if plain:
         return dense(data, dtype, shape)
     return Encoded(
-        fresh(), ggml.ENCODING, dtype, shape, (dense(data, "uint8", (nbytes,)),), (code,)
+        fresh(),
+        ggml.ENCODING,
+        dtype,
+        shape,
+        (dense(data, "uint8", (nbytes,)),),
+        (code,),
+        decoder=ggml.GgmlBlocks(),
     )
 
 
@@ -148,7 +154,7 @@ def plan(job: Job) -> PlannedFile:
         output.write(described)
         for key, _, tensor in table:
             output.write(bytes(-output.position % alignment))
-            output.write_chunks(stream_tensor(tensor.parts[0], key, output.buffer))
+            output.write_chunks(stream_tensor(tensor.parts[0], key, output.context, output.buffer))
         output.write(bytes(-output.position % alignment))
 
     return PlannedFile(pairs.nbytes + offset, write)

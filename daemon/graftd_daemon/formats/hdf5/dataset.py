@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, stream, swapped, verify
 from graftd_daemon.core.tensor.elements import contents, gathered, readable, stream_tensor
 from graftd_daemon.core.tensor.geometry import Box, covered
@@ -99,12 +100,17 @@ def choose(tensor: AnyTensor, label: str) -> Dataset:
     return Dataset(tensor, label, stored, storage, way if tensor.count else "none")
 
 
-def streamed(dataset: Dataset, buffer: memoryview) -> Iterator[memoryview]:
+def streamed(dataset: Dataset, buffer: memoryview, context: ReadContext) -> Iterator[memoryview]:
     part = dataset.tensor.parts[0]
     if not dataset.type or not dataset.type.big_endian:
-        return stream_tensor(part, dataset.label, buffer)
-    verify(part.storage.data, dataset.label)
-    return stream(swapped(readable(part), dtypes.word_size(part.dtype)), dataset.label, buffer)
+        return stream_tensor(part, dataset.label, context, buffer)
+    verify(part.storage.data, dataset.label, context)
+    return stream(
+        swapped(readable(part, context), dtypes.word_size(part.dtype)),
+        dataset.label,
+        context,
+        buffer,
+    )
 
 
 def _encode_strings(library: Library, path: bytes, tensor: Encoded, label: str) -> None:
@@ -119,23 +125,27 @@ def _encode_strings(library: Library, path: bytes, tensor: Encoded, label: str) 
     progress.current().advance(tensor.nbytes)
 
 
-def _encode_tiles(library: Library, path: bytes, dataset: Dataset) -> None:
+def _encode_tiles(library: Library, path: bytes, dataset: Dataset, context: ReadContext) -> None:
     """Whole chunks at a time, so that each is compressed once."""
-    shape, size, data = dataset.tensor.shape, dataset.item_size, readable(dataset.tensor.parts[0])
+    shape, size, data = (
+        dataset.tensor.shape,
+        dataset.item_size,
+        readable(dataset.tensor.parts[0], context),
+    )
     tile = _grown(dataset.storage.chunks or (1,) * len(shape), shape, CHUNK_BYTES // size)
     strides = contiguous_strides(shape)
     for starts in product(*map(range, (0,) * len(shape), shape, tile)):
         sizes = tuple(min(t, n - s) for t, n, s in zip(tile, shape, starts, strict=True))
         offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        values = gathered(data, size, Box(offset, sizes, strides)).read()
+        values = gathered(data, size, Box(offset, sizes, strides)).read(context=context)
         library.call("write", path, starts, sizes, values)
         progress.current().advance(len(values))
 
 
-def hand_over(library: Library, path: bytes, dataset: Dataset) -> None:
+def hand_over(library: Library, path: bytes, dataset: Dataset, context: ReadContext) -> None:
     """For the ways `copy` and `encode`."""
     tensor, data = dataset.tensor, dataset.tensor.parts[0].storage.data
-    verify(data, dataset.label)
+    verify(data, dataset.label, context)
     if dataset.way == "copy" and isinstance(data, Hdf5Values):
         library.about(data.source, "copy", data.path, path)
         progress.current().advance(tensor.nbytes)
@@ -144,4 +154,4 @@ def hand_over(library: Library, path: bytes, dataset: Dataset) -> None:
     elif isinstance(tensor, Encoded) and tensor.encoding == records.ITEMS:
         library.call("write_items", path, data.read())
     else:
-        _encode_tiles(library, path, dataset)
+        _encode_tiles(library, path, dataset, context)

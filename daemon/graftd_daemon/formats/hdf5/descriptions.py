@@ -14,7 +14,7 @@ UNLIMITED = -1
 NO_FILTER = -1  # in a reply, in the place of an errno
 
 
-class Hdf5Type(Stored, frozen=True):
+class Hdf5Type(Stored, frozen=True, tag="Hdf5Type"):
     """The kind says how values travel.
 
     numbers  as little-endian elements
@@ -33,7 +33,7 @@ class Hdf5Type(Stored, frozen=True):
     big_endian: bool = False
 
 
-class Hdf5Storage(Stored, frozen=True):
+class Hdf5Storage(Stored, frozen=True, tag="Hdf5Storage"):
     chunks: Shape | None = None
     limits: Shape | None = None  # how far each axis may grow, if any may
     filters: tuple[tuple[int, int, Shape], ...] = ()  # code, flags and parameters

@@ -9,10 +9,11 @@
 Each object remembers its origin, so a save can tell what became of it whatever the edits were.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensor.data import Elementwise
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data, Elementwise
 from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
@@ -45,7 +46,7 @@ def bytes_of(text: str) -> bytes:
         return text.encode("utf-8", "surrogatepass")
 
 
-class Hdf5Origin(Stored, frozen=True):
+class Hdf5Origin(Stored, frozen=True, tag="Hdf5Origin"):
     mark: str  # stands for one version of one file
     address: int
     path: Path
@@ -55,14 +56,14 @@ class Hdf5Origin(Stored, frozen=True):
         return f"{self.mark}:{self.address}"
 
 
-class Hdf5Layout(Stored, frozen=True):
+class Hdf5Layout(Stored, frozen=True, tag="Hdf5Layout"):
     origin: Hdf5Origin
     type: Hdf5Type
     shape: Shape
     storage: Hdf5Storage
 
 
-class Hdf5Object(Stored, frozen=True):
+class Hdf5Object(Stored, frozen=True, tag="Hdf5Object"):
     """The recipe of an `.attrs`. A copy's container has another `identity` than this."""
 
     origin: Hdf5Origin
@@ -72,7 +73,7 @@ class Hdf5Object(Stored, frozen=True):
     is_ordered: bool = False
 
 
-class Hdf5Link(Value, frozen=True):
+class Hdf5Link(Value, frozen=True, tag="Hdf5Link"):
     """As an entry, a link that is not followed: to nothing, another file or an enclosing group."""
 
     target: str
@@ -87,7 +88,7 @@ class Hdf5Link(Value, frozen=True):
         return f"<link to {self.target}{f' in {self.file}' if self.file else ''}>"
 
 
-class Hdf5NamedType(Value, frozen=True):
+class Hdf5NamedType(Value, frozen=True, tag="Hdf5NamedType"):
     type: Hdf5Type
 
     def type_label(self) -> str:
@@ -97,7 +98,7 @@ class Hdf5NamedType(Value, frozen=True):
         return f"<datatype {self.type.dtype}>"
 
 
-class Hdf5Attribute(Value, frozen=True):
+class Hdf5Attribute(Value, frozen=True, tag="Hdf5Attribute"):
     """An attribute that no short literal can stand for."""
 
     type: bytes
@@ -112,7 +113,7 @@ class Hdf5Attribute(Value, frozen=True):
         return "<empty>" if self.shape is None else f"<attribute of shape {list(self.shape)}>"
 
 
-class Hdf5Values(Elementwise, frozen=True):
+class Hdf5Values(Elementwise, frozen=True, tag="Hdf5Values"):
     """Elements that the library must decompress, convert or fill in."""
 
     source: Extent
@@ -121,10 +122,13 @@ class Hdf5Values(Elementwise, frozen=True):
     origin: str
     is_written: bool  # false if it is all the fill value
 
+    def inputs(self) -> Sequence[Data]:
+        return (self.source,)
+
     def element_size(self) -> int:
         return self.item_size
 
-    def read_elements(self, first: int, out: memoryview) -> None:
+    def read_elements(self, first: int, out: memoryview, context: ReadContext) -> None:
         step = max(_MOST_AT_ONCE // self.item_size, 1) * self.item_size
         try:
             for start in range(0, len(out), step):

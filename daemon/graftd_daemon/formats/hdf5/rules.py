@@ -19,7 +19,7 @@ from graftd_protocol.units import counted
 _OPTIMIZER = "optimizer_weights"
 
 
-class Hdf5File(conventions.Conventions, frozen=True):
+class Hdf5File(conventions.Conventions, frozen=True, tag="Hdf5File"):
     user_block: Data
     version: int  # of the superblock
     is_keras3: bool
@@ -69,7 +69,7 @@ def _homes(before: Node, moves: dict[Path, Path]) -> dict[Path, Path]:
     return {old: new or () for old, (new, *others) in places.items() if new != old and not others}
 
 
-class AnnotationsMoved(Change, frozen=True):
+class AnnotationsMoved(Change, frozen=True, tag="AnnotationsMoved"):
     """Attributes, link markers and empty groups join what was renamed. The root takes none."""
 
     pairs: tuple[tuple[Path, Path], ...]

@@ -165,7 +165,7 @@ class Planner:
                 )
                 for number, dataset in self._datasets.items():
                     if dataset.way in ("copy", "encode"):
-                        hand_over(library, self._creations[number].path, dataset)
+                        hand_over(library, self._creations[number].path, dataset, self._job.context)
                 if dangling := library.call("finish"):
                     progress.warn(
                         f"what {counted(dangling, 'reference')} led to is gone, so each is null"
@@ -188,13 +188,15 @@ class Planner:
             holes = {offsets[n] or 0: d for n, d in self._datasets.items() if d.way == "stream"}
 
             def chunks() -> Iterator[memoryview]:
-                yield from stream(user_block, "the user block", buffer)
+                yield from stream(user_block, "the user block", self._job.context, buffer)
                 position = user_block.nbytes
                 for offset, dataset in sorted(holes.items()):
-                    yield from stream(skeleton.extent(position, offset - position), "", buffer)
-                    yield from streamed(dataset, buffer)
+                    yield from stream(
+                        skeleton.extent(position, offset - position), "", self._job.context, buffer
+                    )
+                    yield from streamed(dataset, buffer, self._job.context)
                     position = offset + dataset.tensor.nbytes
-                yield from stream(skeleton.extent(position), "", buffer)
+                yield from stream(skeleton.extent(position), "", self._job.context, buffer)
 
             progress.current().total += skeleton.size - sum(d.tensor.nbytes for d in holes.values())
             yield skeleton.size, chunks()

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.stored import Stored, fresh
-from graftd_daemon.core.tensor.data import Checksum, Data, inline, stream
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Checksum, Data, Wrapper, inline, stream
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.node import ANNOTATION, Node
@@ -30,17 +31,17 @@ _MOST_CONFIG_BYTES = 64 << 20
 _verifying = threading.Lock()
 
 
-class KerasWeights(Stored, frozen=True):
+class KerasWeights(Stored, frozen=True, tag="KerasWeights"):
     """The zip has one CRC for all the weights, so it is computed once for all of them."""
 
     member: Data
     verdict: list[bool]
 
-    def is_whole(self) -> bool:
+    def is_whole(self, context: ReadContext) -> bool:
         with _verifying:
             if not self.verdict:
                 try:
-                    for _ in stream(self.member, KERAS_WEIGHTS):
+                    for _ in stream(self.member, KERAS_WEIGHTS, context):
                         pass
                     self.verdict.append(True)
                 except ChecksumError:
@@ -57,16 +58,12 @@ class _SharedCrc(Checksum):
     def update(self, chunk: memoryview) -> None:
         pass
 
-    def matches(self) -> bool:
-        return self._weights.is_whole()
+    def matches(self, context: ReadContext) -> bool:
+        return self._weights.is_whole(context)
 
 
-class KerasBytes(Data, frozen=True):
-    source: Data
+class KerasBytes(Wrapper, frozen=True, tag="KerasBytes"):
     weights: KerasWeights
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.source.read_into(offset, out)
 
     def checksum(self) -> Checksum:
         return _SharedCrc(self.weights)
@@ -76,7 +73,7 @@ def _in_one_piece(file: SourceFile, member: Data) -> Extent:
     if isinstance(member, archive.Member):
         return file.extent(member.start(), member.nbytes)
     with tempfile.TemporaryFile() as unpacked:  # the library needs random access
-        for chunk in stream(member, KERAS_WEIGHTS):
+        for chunk in stream(member, KERAS_WEIGHTS, ReadContext()):
             unpacked.write(chunk)
         unpacked.flush()
         return SourceFile(file.path, unpacked.fileno()).extent()
@@ -86,7 +83,7 @@ def _parsed(config: Data) -> Any:
     if config.nbytes > _MOST_CONFIG_BYTES:
         raise FormatError(f"{CONFIG} is over the limit of {_MOST_CONFIG_BYTES:,} bytes")
     try:
-        return json.loads(b"".join(map(bytes, stream(config, CONFIG))))
+        return json.loads(b"".join(map(bytes, stream(config, CONFIG, ReadContext()))))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{CONFIG} is damaged: {error}") from None
 

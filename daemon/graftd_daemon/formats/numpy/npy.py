@@ -2,7 +2,7 @@
 
 import ast
 import pickle as op
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.limits import MAX_HEADER_BYTES, MAX_RANK
 from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Checksum, Data, inline, stream, swapped, verify
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.geometry import box_of
@@ -56,14 +57,17 @@ class Stream(NamedTuple):
     chunks: Iterator[bytes | memoryview]  # reads nothing until it is iterated
 
 
-class AfterHeader(Data, frozen=True):
+class AfterHeader(Data, frozen=True, tag="AfterHeader"):
     """The elements in a zip member, whose CRC also covers the header."""
 
     member: Data
     header: bytes
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.member.read_into(len(self.header) + offset, out)
+    def inputs(self) -> Sequence[Data]:
+        return (self.member,)
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
+        self.member.read_into(len(self.header) + offset, out, context)
 
     def checksum(self) -> Checksum | None:
         checksum = self.member.checksum()
@@ -111,7 +115,7 @@ def _other_type(descr: Any) -> tuple[str, int]:
 
 def _read_objects(data: Data, start: int, shape: Shape) -> tuple[Node, Pickled]:
     if data.nbytes <= MAX_HEADER_BYTES:
-        verify(data, "its pickle")
+        verify(data, "its pickle", ReadContext())
     if isinstance(data, archive.Deflated):  # the reader steps back, which deflate cannot
         if data.nbytes > MAX_HEADER_BYTES:
             raise FormatError(f"its pickle expands to more than {MAX_HEADER_BYTES:,} bytes")
@@ -172,7 +176,7 @@ def holds(tensor: AnyTensor) -> bool:
     )
 
 
-def tensor_stream(tensor: AnyTensor, label: str) -> Stream:
+def tensor_stream(tensor: AnyTensor, label: str, context: ReadContext) -> Stream:
     stored, word = tensor.parts[0], 1
     if isinstance(tensor, Encoded):
         descr, fortran = str(tensor.settings[0]), bool(tensor.settings[1])
@@ -187,10 +191,10 @@ def tensor_stream(tensor: AnyTensor, label: str) -> Stream:
 
     def chunks() -> Iterator[bytes | memoryview]:
         yield header
-        data = swapped(readable(stored), word)
+        data = swapped(readable(stored, context), word)
         if data is not stored.storage.data:
-            verify(stored.storage.data, label)
-        yield from stream(data, label)
+            verify(stored.storage.data, label, context)
+        yield from stream(data, label, context)
 
     return Stream(len(header) + stored.nbytes, chunks())
 
@@ -224,7 +228,7 @@ def object_stream(job: Job, pickled: Pickled) -> Stream:
     header = _header("'|O'", False, shape)
 
     def chunks() -> Iterator[bytes | memoryview]:
-        body = inner.chunks()
+        body = inner.chunks(job.context)
         yield header + next(body) + before
         left = inner.nbytes - 3  # all but its PROTO and STOP
         while left:
@@ -242,7 +246,7 @@ def plan(job: Job) -> PlannedFile:
             kind = value.encoding if isinstance(value, Encoded) else value.dtype
             job.lose((), f"{kind} tensor")
             return PlannedFile(0, _refuse)
-        made = tensor_stream(value, ".".join(job.origin) or "the array")
+        made = tensor_stream(value, ".".join(job.origin) or "the array", job.context)
     elif isinstance(details, Pickled) and not job.origin:
         made = object_stream(job, details)
     else:

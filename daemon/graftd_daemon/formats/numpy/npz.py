@@ -66,14 +66,16 @@ def _members(job: Job, others: dict[object, npy.Pickled | None]) -> dict[str, np
                 part = dataclasses.replace(job, root=alone, origin=job.origin + relative)
                 members[key + ".npy"] = npy.object_stream(part, pickled)
             elif isinstance(child.value, Blob):
-                members[key] = npy.Stream(child.value.data.nbytes, stream(child.value.data, key))
+                members[key] = npy.Stream(
+                    child.value.data.nbytes, stream(child.value.data, key, job.context)
+                )
         job = dataclasses.replace(job, root=build(root.value, rest))
     table = flat_table.flatten(job, npy.holds)
     flat_table.notice_copied_ties(table)
     for key, _, tensor in table:
         if key + ".npy" in members or "\0" in key or len(key) > 16_000:
             raise Error(f"a .npz file cannot have a member named {key[:100]!r}; rename it")
-        members[key + ".npy"] = npy.tensor_stream(tensor, key)
+        members[key + ".npy"] = npy.tensor_stream(tensor, key, job.context)
     return dict(
         sorted(members.items(), key=lambda m: order.get(m[0].removesuffix(".npy"), 1 << 62))
     )

@@ -5,6 +5,7 @@ from math import prod
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, dense
 from graftd_daemon.formats.onnx import schema
@@ -53,9 +54,11 @@ def decode(fields: Fields, label: str) -> tuple[AnyTensor, Fields] | None:
     return dense(data, dtype, shape), others
 
 
-def encode(tensor: AnyTensor, others: Fields, label: str, is_external: bool) -> Fields:
+def encode(
+    tensor: AnyTensor, others: Fields, label: str, is_external: bool, context: ReadContext
+) -> Fields:
     """An external tensor is marked so, and has raw data until `external.Spill` takes that."""
-    values = elements.value_fields(tensor, "onnx", 9, _STRINGS, label)
+    values = elements.value_fields(tensor, "onnx", 9, _STRINGS, label, context)
     if is_external and tensor.dtype != strings.STRING:
         values = (schema.RAW_DATA, contents(tensor.parts[0])), (schema.DATA_LOCATION, 1)
     if is_external or wire.last(others, schema.DATA_LOCATION, 0):

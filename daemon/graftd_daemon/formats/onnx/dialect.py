@@ -19,7 +19,7 @@ LAST = 2**62  # the order of a declaration that an edit added
 _CASTS_SINCE = {"bfloat16": 13, "float8": 19}
 
 
-class OnnxDialect(GraphConventions, frozen=True):
+class OnnxDialect(GraphConventions, frozen=True, tag="OnnxDialect"):
     """`model` is the model without its graph, and `graph` what belongs to none of its nodes."""
 
     format = "onnx"

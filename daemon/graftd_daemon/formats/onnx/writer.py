@@ -8,6 +8,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats.api import FolderPlan, Job, Plan
 from graftd_daemon.formats.onnx import constants, external, schema
 from graftd_daemon.formats.onnx.dialect import LAST, OnnxDialect
@@ -22,29 +23,29 @@ from graftd_protocol.units import format_size, listed
 _TAGS = {role: tag for tag, role in schema.ROLES.items()}
 
 
-def _tensor(vertex: Vertex, spills: bool) -> Fields:
+def _tensor(vertex: Vertex, spills: bool, context: ReadContext) -> Fields:
     operation, tensor = vertex.operation, vertex.tensor
     if tensor is None:
         return operation.tensor_fields
     was_external = wire.last(operation.tensor_fields, schema.DATA_LOCATION, 0) == 1
     is_external = tensor.nbytes > 0 and (was_external or (spills and tensor.nbytes > wire.LONG))
-    return constants.encode(tensor, operation.tensor_fields, operation.label, is_external)
+    return constants.encode(tensor, operation.tensor_fields, operation.label, is_external, context)
 
 
 def _named(tensor: Fields, name: str) -> Fields:
     return wire.in_order(*wire.without(tensor, (8,)), (schema.TENSOR_NAME, name))
 
 
-def _entry(vertex: Vertex, spills: bool) -> wire.Field:
+def _entry(vertex: Vertex, spills: bool, context: ReadContext) -> wire.Field:
     operation, fields = vertex.operation, vertex.operation.fields
     if operation.op == schema.INITIALIZER_OP:
-        return schema.INITIALIZER, _named(_tensor(vertex, spills), operation.outputs[0])
+        return schema.INITIALIZER, _named(_tensor(vertex, spills, context), operation.outputs[0])
     if operation.op == schema.SPARSE_OP:
         values = _named(wire.parse(wire.last(fields, schema.SPARSE_VALUES)), operation.outputs[0])
         others = wire.without(fields, (1,))
         return schema.SPARSE_INITIALIZER, ((schema.SPARSE_VALUES, values), *others)
     if vertex.tensor is not None:
-        held = schema.HELD_TENSOR, _tensor(vertex, spills)
+        held = schema.HELD_TENSOR, _tensor(vertex, spills, context)
         fields = tuple(
             (tag, wire.in_order(*value, held) if tag == schema.ATTRIBUTE else value)
             for tag, value in fields
@@ -75,11 +76,13 @@ def _declarations(vertex: Vertex, dialect: OnnxDialect) -> Iterator[Declaration]
         yield dialect.declaration(INPUT, LAST, operation.outputs[0], signal)
 
 
-def _model(graph: Graph, spills: bool) -> Fields:
+def _model(graph: Graph, spills: bool, context: ReadContext) -> Fields:
     dialect = graph.dialect
     assert isinstance(dialect, OnnxDialect)
     ordered = graph.ordered(graph.vertices)[0]
-    entries = [_entry(vertex, spills) for vertex in ordered if vertex.operation.kind != INPUT]
+    entries = [
+        _entry(vertex, spills, context) for vertex in ordered if vertex.operation.kind != INPUT
+    ]
     declared = [each for vertex in graph.vertices for each in _declarations(vertex, dialect)]
     entries += [
         (_TAGS[each.role], ((schema.NAME, each.name), *each.fields))
@@ -113,7 +116,7 @@ def plan(job: Job) -> Plan:
     graph, (folder, name) = graph_save.graph_to_write(job, "onnx"), os.path.split(job.destination)
     data_name = _data_name(job)
     for spills in (False, True):
-        model, spill = _model(graph, spills), external.Spill(folder, data_name)
+        model, spill = _model(graph, spills, job.context), external.Spill(folder, data_name)
         pieces = wire.encode(spill.detach(model))
         if (size := wire.size_of(pieces)) <= wire.MOST_BYTES:
             break

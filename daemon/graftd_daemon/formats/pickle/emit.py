@@ -6,6 +6,7 @@ from _compat_pickle import NAME_MAPPING
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, stream
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats.pickle import latin1
@@ -36,7 +37,7 @@ class Emitter:
         sizes = (len(p) if isinstance(p, bytearray) else p.nbytes for p in self._pieces)
         return 3 + sum(sizes)
 
-    def chunks(self) -> Iterator[bytes | memoryview]:
+    def chunks(self, context: ReadContext) -> Iterator[bytes | memoryview]:
         yield op.PROTO + bytes([self.needs])
         for piece in self._pieces:
             if isinstance(piece, bytearray):
@@ -44,7 +45,7 @@ class Emitter:
             elif isinstance(piece, _Latin1Text):
                 yield from latin1.encoded(piece.data)
             else:
-                yield from stream(piece, "an array in the pickle")
+                yield from stream(piece, "an array in the pickle", context)
         yield op.STOP
 
     def _stream(self, piece: Data | _Latin1Text) -> None:
@@ -181,4 +182,4 @@ class Emitter:
 def dumps(value: object, protocol: int) -> bytes:
     emitter = Emitter(protocol)
     emitter.literal(value)
-    return b"".join(emitter.chunks())
+    return b"".join(emitter.chunks(ReadContext()))

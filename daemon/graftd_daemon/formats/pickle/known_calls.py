@@ -27,6 +27,8 @@ from graftd_daemon.core.tensor.tensor import (
 )
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, NumpyScalar, Python2String, Scalar, Symbol, Value
+from graftd_daemon.encodings.sparse import Sparse
+from graftd_daemon.encodings.torch_quantized import TorchQuantized
 from graftd_daemon.formats.pickle import latin1
 from graftd_daemon.formats.pickle.recipes import NUMPY_DTYPES, QUANTIZED, STORAGE_DTYPES
 from graftd_daemon.formats.pickle.vm import NO_STATE, Call, Pairs
@@ -261,7 +263,10 @@ class Recogniser:
             return None
         packed_layout = (args[1], args[3]) if packing > 1 else (None, None)
         settings = (scheme.name, *packed_layout, *settings)
-        return Encoded(fresh(), "quantized", dtype, args[2], (integers, *parts), settings)
+        stored = (integers, *parts)
+        return Encoded(
+            fresh(), "quantized", dtype, args[2], stored, settings, PLAIN, TorchQuantized()
+        )
 
     def _sparse(self, call: Call) -> Value | None:
         if len(call.args) != 2 or name_of(call.args[0]) != "torch.serialization._get_layout":
@@ -277,7 +282,9 @@ class Recogniser:
             size = size.args[0]
         if parts is None or not _is_shape(size) or any(type(flag) is not bool for flag in extra):
             return None
-        return Encoded(fresh(), f"sparse_{kind}", parts[-1].dtype, size, parts, extra)
+        return Encoded(
+            fresh(), f"sparse_{kind}", parts[-1].dtype, size, parts, extra, PLAIN, Sparse()
+        )
 
     def _meta(self, call: Call) -> Value | None:
         if len(call.args) != 4 or not (dtype := _torch_name(call.args[0])):

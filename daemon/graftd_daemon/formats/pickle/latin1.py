@@ -1,9 +1,10 @@
 """Protocol 2 has no bytes, so it stores them as text: each byte a character, in UTF-8."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data
 from graftd_protocol.errors import FormatError
 
@@ -30,11 +31,14 @@ def _blocks(text: Data) -> list[tuple[int, int]]:
     return marks
 
 
-class Latin1(Data, frozen=True):
+class Latin1(Data, frozen=True, tag="Latin1"):
     text: Data
     marks: list[tuple[int, int]]  # filled by the first read, so that opening stays cheap
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def inputs(self) -> Sequence[Data]:
+        return (self.text,)
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         if not self.marks:
             self.marks[:] = _blocks(self.text)
         if self.marks[-1][0] != self.nbytes:

@@ -57,7 +57,7 @@ def dump_tree(job: Job, protocol: int) -> Emitter:
         if storage.key in written:
             emitter.out += written[storage.key]
             return
-        verify(storage.original, storage.label)
+        verify(storage.original, storage.label, job.context)
         emitter.symbol(_LOAD)
         emitter.binary(torch_legacy.lone_storage(storage))
         emitter.out += op.TUPLE1 + op.REDUCE
@@ -71,7 +71,7 @@ def plan(job: Job) -> PlannedFile:
     rest = None if job.exporting else storages.extras_of(job.source, "pickle")
 
     def write(output: Output) -> None:
-        output.write_chunks(emitter.chunks())
+        output.write_chunks(emitter.chunks(job.context))
         if isinstance(rest, Data):
             output.copy(rest, "the end of the file")
 

@@ -4,7 +4,7 @@ from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.values import Symbol
 
 
-class Construction(Stored, frozen=True):
+class Construction(Stored, frozen=True, tag="Construction"):
     """The rest of an object is in its node's children, told apart by their roles:
 
     (none)      its items, its elements, or for a record such as a named tuple its arguments

@@ -12,7 +12,7 @@ from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
 
 
-class Reclass(Change, frozen=True):
+class Reclass(Change, frozen=True, tag="Reclass"):
     """`old` is a whole name, or a module or package that several are in."""
 
     old: str

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, verify
 from graftd_daemon.core.tensor.tensor import Storage
 from graftd_daemon.formats.api import Checkpoint, Job
@@ -56,8 +57,8 @@ def extras_of(source: Checkpoint, format_name: str) -> object:
     return source.details.extras if own and isinstance(source.details, PickleDetails) else None
 
 
-def verified(storage: PlannedStorage) -> Data:
+def verified(storage: PlannedStorage, context: ReadContext) -> Data:
     """A storage's bytes. If they are not the original whole, its checksum is verified now."""
     if storage.data is not storage.original:
-        verify(storage.original, storage.label)
+        verify(storage.original, storage.label, context)
     return storage.data

@@ -1,12 +1,13 @@
 """A constant's elements, which both formats store either as raw bytes or as a list of numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.core.tensor import strings
-from graftd_daemon.core.tensor.data import Data, Repeated, inline, join, verify
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data, Repeated, Wrapper, inline, join, verify
 from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.protobuf import wire
@@ -25,22 +26,21 @@ class Listing(NamedTuple):
     width: int = 0
 
 
-class ListedElements(Data, frozen=True):
+class ListedElements(Wrapper, frozen=True, tag="ListedElements"):
     """Remembers how its file spelled it, so one value that stands for a million stays one."""
 
-    source: Data
     form: tuple[str, str, Shape]  # the format, dtype and shape that `fields` are right for
     fields: Fields
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.source.read_into(offset, out)
 
-
-class VarintRun(Data, frozen=True):
+class VarintRun(Data, frozen=True, tag="VarintRun"):
     packed: Data
     item_size: int
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def inputs(self) -> Sequence[Data]:
+        return (self.packed,)
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         import numpy as np
 
         raw = np.frombuffer(self.packed.read(), np.uint8)
@@ -121,7 +121,9 @@ def listed_strings(tensor: Fields, field: int, form: tuple[str, str, Shape], lab
     return ListedElements(data.nbytes, data, form, fields)
 
 
-def value_fields(tensor: AnyTensor, format: str, raw: int, texts: int, label: str) -> Fields:
+def value_fields(
+    tensor: AnyTensor, format: str, raw: int, texts: int, label: str, context: ReadContext
+) -> Fields:
     """The fields that hold a tensor's values: as they came, or else in field `raw` or `texts`."""
     part = tensor.parts[0]
     data = contents(part)
@@ -130,5 +132,5 @@ def value_fields(tensor: AnyTensor, format: str, raw: int, texts: int, label: st
     if tensor is not part and tensor.dtype == strings.STRING:
         return tuple((wire.block(texts), item) for item in strings.unpack(tensor))  # type: ignore[arg-type]
     if data is not part.storage.data:
-        verify(part.storage.data, label)
+        verify(part.storage.data, label, context)
     return ((wire.block(raw), data),)

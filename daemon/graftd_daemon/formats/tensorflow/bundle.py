@@ -8,12 +8,12 @@ from typing import Any
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tensor.data import Data, inline, stream, swapped
-from graftd_daemon.core.tensor.elements import contents, stream_tensor
+from graftd_daemon.core.tensor.elements import stream_tensor
 from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.api import Candidate, PlannedFile
 from graftd_daemon.formats.tensorflow import messages, slices, tables, types
 from graftd_daemon.formats.tensorflow.checksums import BundleBytes, Crc32c
-from graftd_daemon.formats.tensorflow.slices import SlicedVariable, VariableSlice
+from graftd_daemon.formats.tensorflow.slices import SliceBytes
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError, TruncatedError
@@ -102,7 +102,8 @@ def read(near: Candidate, prefix: str) -> tuple[Variables, list[SourceFile]]:
             if stored is None:
                 raise FormatError(f"the index lacks a slice of {name}")
             sizes = tuple(map(len, slices.bounds_of(extents, shape, name)))
-            pieces.append(VariableSlice(extents, shards.data(name, stored, dtype, sizes)))
+            data = shards.data(name, stored, dtype, sizes)
+            pieces.append(SliceBytes(data.nbytes, data, extents))
         if not shards.is_lost(name):
             variables[name] = slices.assemble(name, dtype, shape, pieces)
     shards.check()
@@ -134,19 +135,18 @@ def plan(stem: str, variables: Variables) -> dict[str, PlannedFile]:
     def write_data(output: Output) -> None:
         for name, tensor in sorted(variables.items()):
             key, dtype, shape = name.encode("utf-8", "surrogateescape"), tensor.dtype, tensor.shape
-            data = contents(tensor.parts[0])
-            if not isinstance(data, SlicedVariable) or data.shape != shape:
-                chunks = stream_tensor(tensor.parts[0], name, output.buffer)
+            if not (pieces := slices.slices_of(tensor)):
+                chunks = stream_tensor(tensor.parts[0], name, output.context, output.buffer)
                 entries[key] = _append(output, dtype, shape, chunks)
                 continue
             entries[key] = whole = _entry(dtype, shape)
-            for piece in data.slices:
+            for piece in pieces:
                 described = whole.slices.add()
                 for start, length in piece.extents:
                     is_whole = length == slices.WHOLE_AXIS
                     described.extent.add(start=start, length=None if is_whole else length)
                 sizes = tuple(map(len, slices.bounds_of(piece.extents, shape, name)))
-                chunks = stream(piece.data, name, output.buffer)
+                chunks = stream(piece, name, output.context, output.buffer)
                 entries[slices.key_of(key, piece.extents)] = _append(output, dtype, sizes, chunks)
 
     def write_index(output: Output) -> None:

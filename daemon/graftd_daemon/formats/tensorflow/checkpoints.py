@@ -5,6 +5,7 @@ import os
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, verify
 from graftd_daemon.formats import flat_table
 from graftd_daemon.formats.api import Candidate, Checkpoint, FolderPlan, Job, PlannedFile
@@ -74,7 +75,7 @@ def variables_of(job: Job) -> tuple[Variables, dict[str, str | None]]:
         if len(keys) != len(known.stored) or any(new != old for new, old in keys.items()):
             from graftd_daemon.formats.tensorflow import object_graph
 
-            verify(graph.parts[0].storage.data, OBJECT_GRAPH)
+            verify(graph.parts[0].storage.data, OBJECT_GRAPH, ReadContext())
             graph = strings.pack([object_graph.rewritten(next(strings.unpack(graph)), keys)], ())
         variables[OBJECT_GRAPH] = graph
     return variables, origins

@@ -1,12 +1,10 @@
 """TensorFlow's checksums, and data that carries them."""
 
-from collections.abc import Iterable
-
 import google_crc32c
 
-from graftd_daemon.core.tensor.data import Checksum, Data, stream
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Checksum, Wrapper
 from graftd_daemon.core.tensor.strings import masked
-from graftd_protocol.errors import ChecksumError
 
 _PIECE = 256 << 10  # the library takes only bytes, and a copy of this size stays in the cache
 
@@ -51,39 +49,14 @@ class Crc32c(Checksum):
     def value(self) -> int:
         return masked(self._crc)
 
-    def matches(self) -> bool:
+    def matches(self, context: ReadContext) -> bool:
         return self.value == self._expected
 
 
-class BundleBytes(Data, frozen=True):
-    source: Data
+class BundleBytes(Wrapper, frozen=True, tag="BundleBytes"):
     crc: int
     dtype: str = ""
     count: int = 0
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.source.read_into(offset, out)
-
     def checksum(self) -> Checksum:
         return Crc32c(self.crc, self.dtype, self.count)
-
-
-class SecondPass(Checksum):
-    """For data whose checksums cover other ranges than its own, which are read again."""
-
-    name = "checksum"
-
-    def __init__(self, ranges: Iterable[Data]) -> None:
-        self._ranges = ranges
-
-    def update(self, chunk: memoryview) -> None:
-        pass
-
-    def matches(self) -> bool:
-        try:
-            for data in self._ranges:
-                for _ in stream(data, "") if data.checksum() else ():
-                    pass
-        except ChecksumError:
-            return False
-        return True

@@ -6,6 +6,7 @@ import time
 
 import google_crc32c
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.strings import masked
 from graftd_daemon.formats.api import PlannedFile
 from graftd_daemon.formats.protobuf import wire
@@ -50,10 +51,10 @@ def _foreign_node(graph: Graph, vertex: Vertex) -> Fields:
     return writer.node_fields(name(vertex), op, inputs, fields)
 
 
-def of_graph(graph: Graph, step: int) -> bytes:
+def of_graph(graph: Graph, step: int, context: ReadContext) -> bytes:
     """Without the values of long constants, which TensorBoard would not show."""
     if graph.dialect.format == "graphdef":
-        pieces = writer.encode(graph, long_values=False)
+        pieces = writer.encode(graph, context, long_values=False)
     else:
         pieces = wire.encode((NODE, _foreign_node(graph, vertex)) for vertex in graph.vertices)
     return _event(_GRAPH, wire.joined(pieces), step)
@@ -90,5 +91,5 @@ def write(folder: str, events: list[bytes]) -> str:
         for event in (_event(_FILE_VERSION, "brain.Event:2", 0), *events)
     )
     plan = PlannedFile(0, lambda output: output.write(content))
-    execute(plan, file, lambda _: None, read_back=False)
+    execute(plan, file, lambda _: None, read_back=False, context=ReadContext())
     return file

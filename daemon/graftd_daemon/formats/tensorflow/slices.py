@@ -1,22 +1,19 @@
 """Variables that are stored in pieces, each under a key of its own."""
 
-from itertools import combinations
 from math import prod
 from typing import Any
 
-from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensor import strings
-from graftd_daemon.core.tensor.data import Checksum, Data, Elementwise, verify
-from graftd_daemon.core.tensor.elements import gathered
-from graftd_daemon.core.tensor.geometry import Box, covered
-from graftd_daemon.core.tensor.tensor import AnyTensor, Shape, contiguous_strides
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Checksum, Wrapper, verify
+from graftd_daemon.core.tensor.elements import contents
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
+from graftd_daemon.core.tensor.tiled import Tile, Tiled, any_overlap, tiled
 from graftd_daemon.formats.tensorflow import types
-from graftd_daemon.formats.tensorflow.checksums import SecondPass
 from graftd_protocol.errors import FormatError
 
 Extents = tuple[tuple[int, int], ...]  # a start and a length for each axis
 WHOLE_AXIS = -1
-_MOST_COMPARED = 500
 
 
 def extents_of(proto: Any) -> Extents:
@@ -49,77 +46,47 @@ def bounds_of(extents: Extents, shape: Shape, name: str) -> list[range]:
     return bounds
 
 
-def _overlap(first: list[range], second: list[range]) -> list[range] | None:
-    both = [
-        range(max(a.start, b.start), min(a.stop, b.stop))
-        for a, b in zip(first, second, strict=True)
-    ]
-    return both if all(both) else None
+class SliceBytes(Wrapper, frozen=True, tag="SliceBytes"):
+    """The bytes of one piece, with its place as the index spells it."""
 
-
-def _within(inner: list[range], outer: list[range]) -> tuple[slice, ...]:
-    return tuple(
-        slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)
-    )
-
-
-class VariableSlice(Stored, frozen=True):
     extents: Extents
-    data: Data
+
+    def checksum(self) -> Checksum | None:
+        return self.source.checksum()
 
 
-class SlicedVariable(Elementwise, frozen=True):
-    item_size: int
-    shape: Shape
-    slices: tuple[VariableSlice, ...]
-
-    def element_size(self) -> int:
-        return self.item_size
-
-    def checksum(self) -> Checksum:
-        return SecondPass(piece.data for piece in self.slices)
-
-    def read_elements(self, first: int, out: memoryview) -> None:
-        import numpy as np
-
-        flat = np.frombuffer(out, f"V{self.item_size}")
-        whole = Box(0, self.shape, contiguous_strides(self.shape))
-        for box in whole.cover(first, first + len(flat)):
-            wanted = covered(box, self.shape)
-            target, flat = flat[: box.size].reshape(list(map(len, wanted))), flat[box.size :]
-            for piece in self.slices:
-                held = bounds_of(piece.extents, self.shape, "")
-                if (shared := _overlap(wanted, held)) is None:
-                    continue
-                strides, sizes = contiguous_strides(tuple(map(len, held))), tuple(map(len, shared))
-                offset = sum(
-                    a.start * b for a, b in zip(_within(shared, held), strides, strict=True)
-                )
-                raw = gathered(piece.data, self.item_size, Box(offset, sizes, strides)).read()
-                target[_within(shared, wanted)] = np.frombuffer(raw, flat.dtype).reshape(sizes)
+def slices_of(tensor: AnyTensor) -> list[SliceBytes]:
+    """The pieces that a variable was stored in, unless its values or its shape have changed."""
+    data = contents(tensor.parts[0])
+    if not isinstance(data, Tiled) or not data.is_stored or data.shape != tensor.shape:
+        return []
+    return [tile.source for tile in data.tiles if isinstance(tile.source, SliceBytes)]
 
 
-def assemble(name: str, dtype: str, shape: Shape, pieces: list[VariableSlice]) -> AnyTensor:
-    bounds = [bounds_of(piece.extents, shape, name) for piece in pieces]
-    count = sum(prod(map(len, axes)) for axes in bounds)
-    pairs = combinations(bounds[:_MOST_COMPARED], 2)
-    if count != prod(shape) or any(_overlap(*pair) is not None for pair in pairs):
+def tile_of(piece: SliceBytes, shape: Shape, name: str) -> Tile:
+    axes = bounds_of(piece.extents, shape, name)
+    return Tile.of(piece, tuple(axis.start for axis in axes), tuple(map(len, axes)))
+
+
+def assemble(name: str, dtype: str, shape: Shape, pieces: list[SliceBytes]) -> AnyTensor:
+    tiles = [tile_of(piece, shape, name) for piece in pieces]
+    count = sum(prod(tile.shape) for tile in tiles)
+    if count != prod(shape) or any_overlap(tiles):
         raise FormatError(
             f"the slices of {name} do not cover it once: "
             f"they hold {count:,} of its {prod(shape):,} elements"
         )
     if len(pieces) == 1:
-        return types.tensor_over(pieces[0].data, dtype, shape)
+        return types.tensor_over(pieces[0].source, dtype, shape)
     if size := types.item_size(dtype):
-        data = SlicedVariable(count * size, size, shape, tuple(pieces))
+        data = tiled(size, shape, tiles, is_stored=True)
         return types.tensor_over(data, dtype, shape)
     if dtype != strings.STRING:
         raise FormatError(f"{name} is a {dtype} tensor in slices, which graftd cannot join")
     import numpy as np
 
     items = np.empty(shape, object)
-    for piece, axes in zip(pieces, bounds, strict=True):
-        verify(piece.data, name)
-        part = strings.to_array(strings.over(piece.data, tuple(map(len, axes))))
-        items[tuple(slice(axis.start, axis.stop) for axis in axes)] = part
+    for tile in tiles:
+        verify(tile.source, name, ReadContext())
+        items[tile.index] = strings.to_array(strings.over(tile.source, tile.shape))
     return strings.pack(list(items.flat), shape)

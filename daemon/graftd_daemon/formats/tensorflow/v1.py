@@ -1,20 +1,21 @@
 """The V1 format: each file is one table, of a list of its tensors and a message for each slice."""
 
 import os
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
 
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
-from graftd_daemon.core.tensor.data import Checksum, Data, inline, verify
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Checksum, Data, SecondPass, inline, verify
 from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.strings import read_varint
 from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats.tensorflow import messages, slices, tables, types
 from graftd_daemon.formats.tensorflow.bundle import Variables, text_of
-from graftd_daemon.formats.tensorflow.checksums import SecondPass
-from graftd_daemon.formats.tensorflow.slices import VariableSlice
+from graftd_daemon.formats.tensorflow.slices import SliceBytes
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 
@@ -49,15 +50,19 @@ def _decoded(message: Data, dtype: str, shape: Shape) -> Data:
     raise FormatError(f"a {dtype} tensor of shape {list(shape)} has the wrong number of values")
 
 
-class V1Values(Data, frozen=True):
+class V1Values(Data, frozen=True, tag="V1Values"):
     message: Data
     packed: Data | None
     dtype: str
     shape: Shape
     block: Data | None
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        (self.packed or _last_decoded(self.message, self.dtype, self.shape)).read_into(offset, out)
+    def inputs(self) -> Sequence[Data]:
+        return [data for data in (self.message, self.packed, self.block) if data]
+
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
+        values = self.packed or _last_decoded(self.message, self.dtype, self.shape)
+        values.read_into(offset, out, context)
 
     def checksum(self) -> Checksum | None:
         return SecondPass([self.block]) if self.block else None
@@ -70,7 +75,7 @@ def _values(name: str, value: Data, block: Data | None, dtype: str, shape: Shape
     message, size = _field(_field(value, 2), 3), types.item_size(dtype)
     if size is None:
         if block:
-            verify(block, name)
+            verify(block, name, ReadContext())
         return _decoded(message, dtype, shape)
     packed, nbytes = _field(message, _PACKED.get(dtype, 4)), size * prod(shape)
     return V1Values(
@@ -85,7 +90,7 @@ def read(paths: list[str]) -> tuple[Variables, list[SourceFile]]:
                 f"{os.path.basename(path)} is missing; put it beside the other shards"
             )
     files = [SourceFile(path) for path in paths]
-    found: dict[tuple[str, str, Shape], list[VariableSlice]] = {}
+    found: dict[tuple[str, str, Shape], list[SliceBytes]] = {}
     for file in files:
         table = {key: rest for key, *rest in tables.read(file.extent(), file.name, lazily=True)}
         listing: Any = table.get(b"") or [inline(b""), None]
@@ -93,7 +98,7 @@ def read(paths: list[str]) -> tuple[Variables, list[SourceFile]]:
         if not saved.HasField("meta"):
             raise FormatError(f"{file.name} is a sorted table, but not a TensorFlow checkpoint")
         if listing[1]:
-            verify(listing[1], f"the first block of {file.name}")
+            verify(listing[1], f"the first block of {file.name}", ReadContext())
         for tensor in saved.meta.tensor:
             name, dtype = text_of(tensor.name), types.dtype_of(tensor.type)
             shape = types.shape_of(tensor.shape)
@@ -104,5 +109,5 @@ def read(paths: list[str]) -> tuple[Variables, list[SourceFile]]:
                     raise FormatError(f"{file.name} lacks the values of {name}")
                 sizes = tuple(map(len, slices.bounds_of(extents, shape, name)))
                 data = _values(name, stored[0], stored[1], dtype, sizes)
-                pieces.append(VariableSlice(extents, data))
+                pieces.append(SliceBytes(data.nbytes, data, extents))
     return {key[0]: slices.assemble(*key, pieces) for key, pieces in found.items()}, files

@@ -46,7 +46,7 @@ def named_tensors(node: Node, path: Path = ()) -> Iterator[tuple[Path, str, AnyT
         yield at, name_at(at, tree.get(node, at[len(path) :])), tensor
 
 
-class TensorFlowNames(conventions.Conventions, frozen=True):
+class TensorFlowNames(conventions.Conventions, frozen=True, tag="TensorFlowNames"):
     """What the file said of its variables, by the names that they had in the tree."""
 
     stored: Mapping[str, tuple[str, str, Shape]]  # key, dtype and shape
@@ -127,7 +127,7 @@ def renamed(before: Node, move: Move) -> "VariablesRenamed":
     return VariablesRenamed(names)
 
 
-class VariablesRenamed(Change, frozen=True):
+class VariablesRenamed(Change, frozen=True, tag="VariablesRenamed"):
     names: Mapping[str, str]
 
     def apply(self, root: Node) -> Node:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, join
 from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.pickle import simplify, storage_views, storages, to_tree, vm
@@ -86,7 +87,7 @@ def lone_storage(storage: PlannedStorage) -> Data:
     """A whole file that holds one storage, which is how a plain pickle embeds it."""
     emitter = Emitter(2)
     _emit_id(emitter, storage)
-    pickles = _preamble(2) + b"".join(emitter.chunks()) + dumps([storage.key], 2)
+    pickles = _preamble(2) + b"".join(emitter.chunks(ReadContext())) + dumps([storage.key], 2)
     return join([inline(pickles + storage.elements.to_bytes(8, "little")), storage.data])
 
 
@@ -100,10 +101,10 @@ def plan(job: Job) -> PlannedFile:
 
     def write(output: Output) -> None:
         output.write(_preamble(protocol))
-        output.write_chunks(dumper.emitter.chunks())
+        output.write_chunks(dumper.emitter.chunks(job.context))
         output.write(dumps([storage.key for storage in dumper.storages], protocol))
         for storage in dumper.storages:
             output.write(storage.elements.to_bytes(8, "little"))
-            output.copy(storages.verified(storage), storage.label)
+            output.copy(storages.verified(storage, output.context), storage.label)
 
     return PlannedFile(dumper.emitter.nbytes + sum(s.data.nbytes for s in dumper.storages), write)

@@ -25,7 +25,7 @@ _REASON = (
 _READ_CODE_BELOW = 256 << 10
 
 
-class ScriptRules(Conventions, frozen=True):
+class ScriptRules(Conventions, frozen=True, tag="ScriptRules"):
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
         raise UsageError(_REASON)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, swapped, verify
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive, repeats
@@ -74,7 +75,7 @@ def read_pickle(records: dict[str, Data], name: str = "data") -> tuple[Node, int
 def pickle_problems(records: dict[str, Data]) -> tuple[str, ...]:
     try:
         if records["data.pkl"].nbytes < _VERIFY_PICKLE_BELOW:
-            verify(records["data.pkl"], "data.pkl")
+            verify(records["data.pkl"], "data.pkl", ReadContext())
     except ChecksumError:
         return ("CRC mismatch in data.pkl: names, shapes or plain values may be damaged",)
     return ()
@@ -114,11 +115,15 @@ def plan(job: Job) -> PlannedFile:
 
     def write(output: Output) -> None:
         writer = archive.Writer(output, alignment)
-        writer.add_chunks(f"{folder}/data.pkl", pickle.nbytes, pickle.chunks())
+        writer.add_chunks(f"{folder}/data.pkl", pickle.nbytes, pickle.chunks(job.context))
         for name, text in notes.items():
             writer.add(f"{folder}/{name}", inline(text.encode()), name)
         for storage in dumper.storages:
-            writer.add(f"{folder}/data/{storage.key}", storages.verified(storage), storage.label)
+            writer.add(
+                f"{folder}/data/{storage.key}",
+                storages.verified(storage, output.context),
+                storage.label,
+            )
         for name, data in others.items():
             writer.add(f"{folder}/{name}", data, name)
         writer.finish()

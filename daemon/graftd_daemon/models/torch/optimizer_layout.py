@@ -17,7 +17,7 @@ from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
 
-class Seat(Stored, frozen=True):
+class Seat(Stored, frozen=True, tag="Seat"):
     """One parameter. Its state is that of `sources`, with `moments` rearranged as it was."""
 
     key: int | str
@@ -53,7 +53,7 @@ def _with_list(group: Node, name: str, items: list[object]) -> Node:
     return replace(group, children={**group.children, name: new})
 
 
-class Reseat(Change, frozen=True):
+class Reseat(Change, frozen=True, tag="Reseat"):
     """A group that has lost its last parameter goes too."""
 
     optimizer: Path

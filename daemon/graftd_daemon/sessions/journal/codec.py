@@ -1,6 +1,6 @@
 """`Stored` records as plain data, for the journal.
 
-Records are listed children first, each as `[class name, {field: value}]`, so that sharing
+Records are listed children first, each as `[tag, {field: value}]`, so that sharing
 survives and depth costs no nesting. Within a field, a list is a tagged value:
 
     ["@", n]        record n of this list        ["t", ...]   a tuple
@@ -11,12 +11,13 @@ survives and depth costs no nesting. Within a field, a list is a tagged value:
 
 import contextlib
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import graftd_daemon
 from graftd_daemon.core.stored import Stored
+from graftd_daemon.sessions.journal.migrations import MIGRATIONS
 from graftd_protocol.errors import Error
 
 _OTHER_PROCESSES = frozenset(("__main__", "kernels", "library", "runners"))
@@ -56,7 +57,7 @@ def encode(value: object, external: External) -> list[Any]:
                 records.append(["", ["x", *[visit(part) for part in location]]])
             elif isinstance(value, Stored):
                 fields = {name: visit(getattr(value, name)) for name in value.__struct_fields__}
-                records.append([type(value).__name__, fields])
+                records.append([tag_of(type(value)), fields])
             else:
                 raise TypeError(f"a {type(value).__name__} cannot be written to the journal")
             seen[id(value)] = ["@", len(records) - 1]
@@ -64,6 +65,10 @@ def encode(value: object, external: External) -> list[Any]:
 
     top = visit(value)
     return [records, top]
+
+
+def tag_of(kind: type[Stored]) -> str:
+    return str(kind.__struct_config__.tag)
 
 
 def stored_classes() -> list[type[Stored]]:
@@ -83,16 +88,16 @@ def import_all() -> None:
                 importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
 
 
-def _classes_for(names: set[str]) -> dict[str, type[Stored]]:
-    """Modules are imported at first need, and a journal may come before that need."""
-    if not names <= {kind.__name__ for kind in stored_classes()}:
+def builders(tags: set[str]) -> dict[str, Callable[..., object]]:
+    """What makes the record of each tag. A journal may name a class that is not imported yet."""
+    if not tags <= {*MIGRATIONS, *map(tag_of, stored_classes())}:
         import_all()
-    return {kind.__name__: kind for kind in stored_classes()}
+    return {**{tag_of(kind): kind for kind in stored_classes()}, **MIGRATIONS}
 
 
 def decode(encoded: list[Any], external: External) -> Any:
     records, top = encoded
-    classes = _classes_for({name for name, _ in records if name})
+    classes = builders({name for name, _ in records if name})
     made: list[object] = []
 
     def visit(value: Any) -> Any:

@@ -19,9 +19,10 @@ from msgspec.structs import replace
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.change import tensor_at
 from graftd_daemon.core.edits.edit import Remark
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Checksum, Data
+from graftd_daemon.core.tensor.encoding import stand_in
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
-from graftd_daemon.encodings import ggml
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import open_checkpoint
 from graftd_daemon.storage.output import Output
@@ -96,7 +97,7 @@ class Loan:
         path, number, nbytes = place
         stored = tensor_at(checkpoint.root, path)
         data = stored.parts[number].storage.data
-        if data.nbytes != nbytes and isinstance(dense := ggml.decoded(stored), Tensor):
+        if data.nbytes != nbytes and isinstance(dense := stand_in(stored), Tensor):
             data = dense.storage.data
         if data.nbytes != nbytes:
             raise self.loss()
@@ -109,29 +110,29 @@ class Loan:
         )
 
 
-class Borrowed(Data, frozen=True):
+class Borrowed(Data, frozen=True, tag="Borrowed"):
     loan: Loan
     number: int
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         loan = self.loan
         if not loan.storages:
             raise loan.loss()
         storage = loan.storages[self.number]
         try:
-            storage.read_into(offset, out)
+            storage.read_into(offset, out, context)
         except SourceChangedError:
             if loan.storages[self.number] is storage:
                 loan.state = "lost"
                 raise loan.loss() from None
-            self.read_into(offset, out)  # the copy took over during the read
+            self.read_into(offset, out, context)  # the copy took over during the read
 
     def checksum(self) -> Checksum | None:
         storages = self.loan.storages
         return storages[self.number].checksum() if storages else None
 
 
-class Borrowing(Remark, frozen=True):
+class Borrowing(Remark, frozen=True, tag="Borrowing"):
     """Says which loan its edit depends on."""
 
     loan: Loan

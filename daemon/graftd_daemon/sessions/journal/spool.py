@@ -4,21 +4,19 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Mapping
 from typing import Any
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.edits.change import tensor_at
-from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.data import Data, walk
 from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.sessions.journal.loans import Copies, Loan
 from graftd_daemon.storage import system
 from graftd_daemon.storage.output import Output
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.storage.sources import Extent, SourceFile
 from graftd_protocol.paths import Path
 from graftd_protocol.units import format_size
 
@@ -57,6 +55,7 @@ class Spool:
         self._outputs: dict[str, tuple[str, Output]] = {}
         self._named: list[str] = []
         self._copied = 0
+        self._reproducible: dict[Data, bool] = {}
         self._files: dict[str, SourceFile] = {}
 
     @property
@@ -71,16 +70,17 @@ class Spool:
                 places |= {old: places[new] for old, new in moved if new in places}
         return self._places
 
-    def _is_reproducible(self, value: object) -> bool:
-        if isinstance(value, Data) and (value in self._known or value in self._pending):
-            return True
-        if isinstance(value, Stored):
-            return all(self._is_reproducible(getattr(value, f)) for f in value.__struct_fields__)
-        if isinstance(value, tuple | Mapping):
-            return all(
-                map(self._is_reproducible, value.values() if isinstance(value, Mapping) else value)
-            )
-        return value is None or isinstance(value, int | float | complex | str | bytes | list | Loan)
+    def _is_reproducible(self, top: Data) -> bool:
+        """Whether the journal can hold how some data is computed, and need not copy its bytes."""
+
+        def is_settled(data: Data) -> bool:
+            return data in self._reproducible or data in self._known or data in self._pending
+
+        for data in walk(top, is_opaque=is_settled):
+            if not is_settled(data):
+                inside = (self._reproducible.get(source, True) for source in data.inputs())
+                self._reproducible[data] = not isinstance(data, Extent) and all(inside)
+        return self._reproducible[top]
 
     def locate(self, value: object) -> list[Any] | None:
         if isinstance(value, Loan):
@@ -132,6 +132,7 @@ class Spool:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         self._outputs, self._pending, self.loans, self._named, self._copied = {}, {}, [], [], 0
+        self._reproducible = {}
 
     def fetch(self, location: list[Any]) -> object:
         if location[0] == "loan":

@@ -28,3 +28,9 @@ def operand(buffer: torch.Tensor, place: list[Any], dtype: str) -> torch.Tensor:
     number, start, nbytes = place
     raw = (buffer if number is None else held(number))[start : start + nbytes]
     return raw.view(dtype_named(dtype))
+
+
+def operands(buffer: torch.Tensor, places: list[Any], types: list[str]) -> list[torch.Tensor]:
+    """Several operands, all on the device where the first one is."""
+    found = [operand(buffer, place, dtype) for place, dtype in zip(places, types, strict=True)]
+    return [tensor.to(found[0].device) for tensor in found]

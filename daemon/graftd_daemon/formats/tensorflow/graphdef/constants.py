@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import prod
 
 from graftd_daemon.core.tensor import strings
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Shape
 from graftd_daemon.formats.protobuf import elements, wire
 from graftd_daemon.formats.protobuf.elements import Listing
@@ -54,7 +55,13 @@ def decode(fields: Fields, label: str) -> tuple[AnyTensor, Fields] | None:
     return types.tensor_over(data, dtype, shape), wire.without(fields, _OWN_FIELDS)
 
 
-def encode(tensor: AnyTensor, others: Fields, label: str, with_values: bool = True) -> Fields:
-    values = elements.value_fields(tensor, "graphdef", 4, _STRINGS, label) if with_values else ()
+def encode(
+    tensor: AnyTensor, others: Fields, label: str, context: ReadContext, with_values: bool = True
+) -> Fields:
+    values = (
+        elements.value_fields(tensor, "graphdef", 4, _STRINGS, label, context)
+        if with_values
+        else ()
+    )
     code, shape = attributes.dtype_code(tensor.dtype), attributes.shape_fields(tensor.shape)
     return wire.in_order((_DTYPE, code), (_SHAPE, shape), *values, *others)

@@ -26,7 +26,7 @@ def typed(key: str, dtype: str | None) -> wire.Field:
     return wire.flat(attribute(key, (attributes.TYPE, attributes.dtype_code(dtype))))[0]
 
 
-class GraphDefDialect(GraphConventions, frozen=True):
+class GraphDefDialect(GraphConventions, frozen=True, tag="GraphDefDialect"):
     """`fields` are all of the GraphDef but its nodes: versions, functions and the unknown."""
 
     format = "graphdef"

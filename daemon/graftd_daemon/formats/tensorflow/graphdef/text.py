@@ -50,7 +50,10 @@ def read(candidate: Candidate) -> Checkpoint:
 def plan(job: Job) -> Plan:
     from google.protobuf import message, text_format
 
-    pieces, graph = writer.encode(graph_save.graph_to_write(job, "graphdef")), _empty_graph()
+    pieces, graph = (
+        writer.encode(graph_save.graph_to_write(job, "graphdef"), job.context),
+        _empty_graph(),
+    )
     if wire.size_of(pieces) > MAX_HEADER_BYTES // 4:  # a byte can take four characters
         raise LossyError(_too_long())
     try:

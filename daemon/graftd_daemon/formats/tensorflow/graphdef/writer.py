@@ -1,5 +1,6 @@
 """A graph as a GraphDef."""
 
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats.api import Job, Plan
 from graftd_daemon.formats.protobuf import graph_save, wire
 from graftd_daemon.formats.tensorflow.graphdef import attributes, constants
@@ -20,12 +21,14 @@ def node_fields(name: str, op: str, inputs: list[str], fields: Fields) -> Fields
     )
 
 
-def _node(vertex: Vertex, long_values: bool) -> Fields:
+def _node(vertex: Vertex, long_values: bool, context: ReadContext) -> Fields:
     operation, tensor = vertex.operation, vertex.tensor
     fields = operation.fields
     if tensor is not None:
         with_values = long_values or tensor.nbytes <= wire.LONG
-        held = constants.encode(tensor, operation.tensor_fields, operation.name, with_values)
+        held = constants.encode(
+            tensor, operation.tensor_fields, operation.name, context, with_values
+        )
         own: dict[bytes | None, wire.Field] = {
             b"dtype": typed("dtype", tensor.dtype),
             b"value": attributes.attribute("value", (attributes.TENSOR, held)),
@@ -35,9 +38,9 @@ def _node(vertex: Vertex, long_values: bool) -> Fields:
     return node_fields(operation.name, operation.op, inputs, fields)
 
 
-def encode(graph: Graph, long_values: bool = True) -> wire.Pieces:
+def encode(graph: Graph, context: ReadContext, long_values: bool = True) -> wire.Pieces:
     assert isinstance(graph.dialect, GraphDefDialect)
-    nodes = wire.encode((NODE, _node(vertex, long_values)) for vertex in graph.vertices)
+    nodes = wire.encode((NODE, _node(vertex, long_values, context)) for vertex in graph.vertices)
     pieces = nodes + wire.encode(graph.dialect.fields)
     if (size := wire.size_of(pieces)) > wire.MOST_BYTES:
         raise LossyError(
@@ -48,4 +51,4 @@ def encode(graph: Graph, long_values: bool = True) -> wire.Pieces:
 
 
 def plan(job: Job) -> Plan:
-    return wire.planned(encode(graph_save.graph_to_write(job, "graphdef")))
+    return wire.planned(encode(graph_save.graph_to_write(job, "graphdef"), job.context))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graftd_daemon.core import dtypes
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_RANK
+from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.core.values import Symbol
@@ -251,4 +252,4 @@ def dump(items: list[Item], extras: Extras) -> Iterator[bytes | memoryview]:
         with writer.mapping():
             for item in items:
                 writer.places(item)
-    return writer.chunks()
+    return writer.chunks(ReadContext())

@@ -1,19 +1,21 @@
 """Read a distributed checkpoint into the nested state dict that was saved."""
 
 import os
-from math import prod
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.limits import MAX_NODES
 from graftd_daemon.core.stored import fresh
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import PLAIN, Traits, dense
+from graftd_daemon.core.tensor.tiled import tiled
 from graftd_daemon.core.tree.build import build, nested, sequence
 from graftd_daemon.core.tree.node import Node, Slot
 from graftd_daemon.core.values import Container, Scalar, Value, new_dict
 from graftd_daemon.formats.api import Candidate, Checkpoint, Job, inside
 from graftd_daemon.formats.torch.dcp import index
-from graftd_daemon.formats.torch.dcp.chunks import DcpChunk, Sharded, check_tiling, read_record
+from graftd_daemon.formats.torch.dcp.chunks import check_tiling, read_record, tile_of
 from graftd_daemon.formats.torch.dcp.index import Item
 from graftd_daemon.storage.sources import SourceFile, truncated
 from graftd_protocol.errors import FormatError
@@ -25,7 +27,7 @@ _GRADIENT = Traits(requires_grad=True)
 class Layout(NamedTuple):
     folder: str
     files: dict[str, SourceFile]
-    tensors: dict[Sharded, Item]
+    tensors: dict[Data, Item]
     values: dict[object, tuple[Node, Item]]  # those that are pickled whole, by `mark`
     extras: index.Extras = index.Extras()
 
@@ -59,17 +61,17 @@ def _open_files(near: Candidate, folder: str, items: list[Item]) -> dict[str, So
 
 def _node(item: Item, layout: Layout) -> Node:
     progress.current().advance()
-    chunks = tuple(
-        DcpChunk(offsets, sizes, layout.files[place.file].extent(place.start, place.nbytes), [])
-        for offsets, sizes, place in item.pieces
-    )
+    records = [layout.files[at.file].extent(at.start, at.nbytes) for _, _, at in item.pieces]
     if item.dtype is None:
-        node = read_record(chunks[0].record, item.name)
+        node = read_record(records[0], item.name, ReadContext())
         layout.values[mark(node.value)] = node, item
         return node
-    check_tiling(item)
-    nbytes = prod(item.shape) * dtypes.ITEM_SIZES[item.dtype]
-    data = Sharded(nbytes, item.name, item.dtype, item.shape, chunks)
+    tiles = [
+        tile_of(record, item.name, item.dtype, piece.offsets, piece.sizes)
+        for record, piece in zip(records, item.pieces, strict=True)
+    ]
+    check_tiling(item.name, item.shape, tiles)
+    data = tiled(dtypes.ITEM_SIZES[item.dtype], item.shape, tiles, is_stored=True)
     layout.tensors[data] = item
     traits = _GRADIENT if item.requires_grad else PLAIN
     return Node(dense(data, item.dtype, item.shape, traits=traits))

@@ -25,7 +25,7 @@ from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_daemon.formats.torch.dcp import index
-from graftd_daemon.formats.torch.dcp.chunks import Sharded
+from graftd_daemon.formats.torch.dcp.chunks import Chunk, chunks_of
 from graftd_daemon.formats.torch.dcp.index import Item, Keys, Piece, Place
 from graftd_daemon.formats.torch.dcp.reader import Layout, mark
 from graftd_daemon.storage.output import Output
@@ -90,8 +90,8 @@ def _as_torch_file(job: Job, path: Path, node: Node) -> PlannedFile:
     )
 
 
-def _old_chunk(job: Job, path: Path, data: Sharded, number: int) -> PlannedFile:
-    return _as_torch_file(job, path, Node(data.tensor_of(data.chunks[number])))
+def _old_chunk(job: Job, path: Path, chunk: Chunk) -> PlannedFile:
+    return _as_torch_file(job, path, Node(chunk.tensor(job.context)))
 
 
 def _new_chunk(job: Job, path: Path, tensor: Tensor, piece: Piece) -> PlannedFile:
@@ -99,7 +99,7 @@ def _new_chunk(job: Job, path: Path, tensor: Tensor, piece: Piece) -> PlannedFil
     start = piece.offsets[0] * prod(tensor.shape[1:]) * size if tensor.shape else 0
     data = contents(tensor).part(start, prod(piece.sizes) * size)
     if data is not tensor.storage.data:
-        verify(tensor.storage.data, job.spell(path))
+        verify(tensor.storage.data, job.spell(path), job.context)
     return _as_torch_file(job, path, Node(dense(data, tensor.dtype, piece.sizes)))
 
 
@@ -125,10 +125,10 @@ def _records(job: Job, old: Layout, at: Keys, path: Path, node: Node) -> list[_R
         return [_Record(item, 0, planned.nbytes, lambda: planned)]
     data = contents(value)
     item = Item(name, at, [], value.dtype, value.shape, value.traits.requires_grad)
-    if isinstance(data, Sharded) and data.chunks and (data.dtype, data.shape) == item[3:5]:
-        pieces = [Piece(chunk.offsets, chunk.sizes, _NOWHERE) for chunk in data.chunks]
+    if chunks := chunks_of(value):
+        pieces = [Piece(corner, chunk.shape, _NOWHERE) for corner, chunk in chunks]
         item.pieces.extend(old.tensors[data].pieces if data in old.tensors else pieces)
-        plans = [partial(_old_chunk, job, path, data, number) for number in range(len(pieces))]
+        plans = [partial(_old_chunk, job, path, chunk) for _, chunk in chunks]
     else:
         item.pieces.extend(_by_rows(value.shape, value.nbytes))
         plans = [partial(_new_chunk, job, path, value, piece) for piece in item.pieces]

@@ -1,0 +1,43 @@
+"""`Expression`: elementwise arithmetic as plain data, which a journal keeps and the worker runs."""
+
+from typing import Literal
+
+from graftd_daemon.core.stored import Stored
+
+Operation = Literal["operand", "to", "times", "over", "plus", "equals", "both", "where"]
+Step = tuple[Operation, str | int | float | None]  # an operation, and its constant
+
+
+class Expression(Stored, frozen=True, tag="Expression"):
+    """Steps for a stack machine. They are flat, so a sum of a thousand terms does not nest."""
+
+    steps: tuple[Step, ...]
+
+    def _then(self, step: Step, *others: "Expression") -> "Expression":
+        return Expression((*self.steps, *(s for other in others for s in other.steps), step))
+
+    def to(self, dtype: str) -> "Expression":
+        return self._then(("to", dtype))
+
+    def __mul__(self, factor: float) -> "Expression":
+        return self._then(("times", factor))
+
+    def __truediv__(self, divisor: float) -> "Expression":
+        return self._then(("over", divisor))
+
+    def plus(self, other: "Expression", factor: float = 1) -> "Expression":
+        """This, plus `factor` times the other."""
+        return self._then(("plus", factor), other)
+
+    def equals(self, other: "Expression") -> "Expression":
+        return self._then(("equals", None), other)
+
+    def __and__(self, other: "Expression") -> "Expression":
+        return self._then(("both", None), other)
+
+    def where(self, condition: "Expression", otherwise: "Expression") -> "Expression":
+        return self._then(("where", None), condition, otherwise)
+
+
+def operand(number: int) -> Expression:
+    return Expression((("operand", number),))

@@ -1,0 +1,56 @@
+"""`Merge`: the change that replaces tensors by a function of themselves and of others."""
+
+from functools import cache
+
+from graftd_daemon.compute.expression import Expression
+from graftd_daemon.compute.map import mapped
+from graftd_daemon.core.edits.change import Change, rewrite_tied
+from graftd_daemon.core.stored import Stored
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.core.tree.node import Node
+from graftd_protocol import paths
+from graftd_protocol.errors import ConflictError
+from graftd_protocol.paths import Path
+
+
+def require_shape(tensor: AnyTensor, shape: tuple[int, ...], path: Path) -> Tensor:
+    """Refuse a tensor of another shape. A command has checked this, but `reload` may meet one."""
+    if tensor.shape != shape:
+        raise ConflictError(f"{paths.spell(path)} is now {list(tensor.shape)}, not {list(shape)}")
+    return require_dense(tensor, path)
+
+
+class Method(Stored, frozen=True, tag="Method"):
+    """A way to merge, with its settings. Operand 0 is the session's own tensor."""
+
+    def verb(self) -> str:
+        raise NotImplementedError
+
+    def expression(self, dtype: str) -> Expression:
+        """The arithmetic for a result of this dtype."""
+        raise NotImplementedError
+
+
+class Merge(Change, frozen=True, tag="Merge"):
+    """Each target has a tensor of every other checkpoint."""
+
+    operands: tuple[tuple[Path, tuple[Tensor, ...]], ...]
+    method: Method
+
+    def apply(self, root: Node) -> Node:
+        others, expression = dict(self.operands), cache(self.method.expression)
+
+        def merge(tensor: AnyTensor, path: Path) -> AnyTensor:
+            own = require_shape(tensor, others[path][0].shape, path)
+            may_overflow = any(other.dtype != own.dtype for other in others[path])
+            label = paths.spell(path) if may_overflow else ""
+            return mapped(expression(own.dtype), (own, *others[path]), own.dtype, label)
+
+        return rewrite_tied(root, tuple(others), merge)
+
+    def touched(self) -> list[Path]:
+        return [path for path, _ in self.operands]
+
+    def describe(self) -> list[str]:
+        return [f"{self.method.verb()} {paths.spell(path)}" for path in self.touched()]

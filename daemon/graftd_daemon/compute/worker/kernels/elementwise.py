@@ -1,0 +1,78 @@
+"""The kernel of `Map`. torch does the arithmetic, so the bits are the same as a script's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graftd_daemon.compute.expression import Operation, Step
+from graftd_daemon.compute.worker.kernels.operands import dtype_named, operands
+
+# How many tensors each operation takes. It is also given its constant, and where it may write.
+_OPERATIONS: dict[Operation, tuple[int, Callable[..., torch.Tensor]]] = {
+    "to": (1, lambda a, dtype, out: a.to(dtype_named(dtype))),
+    "times": (1, lambda a, factor, out: torch.mul(a, factor, out=out)),
+    "over": (1, lambda a, divisor, out: torch.div(a, divisor, out=out)),
+    "plus": (2, lambda a, b, factor, out: torch.add(a, b, alpha=factor, out=out)),
+    "equals": (2, lambda a, b, _, out: a == b),
+    "both": (2, lambda a, b, _, out: a & b),
+    "where": (3, lambda a, condition, b, _, out: torch.where(condition, a, b)),
+}
+
+
+def _run(steps: list[Step], inputs: list[torch.Tensor]) -> torch.Tensor:
+    stack: list[torch.Tensor] = []
+    borrowed = set(map(id, inputs))  # an input may be resident, so only temporaries are overwritten
+    for operation, constant in steps:
+        if operation == "operand":
+            assert isinstance(constant, int)
+            stack.append(inputs[constant])
+            continue
+        count, function = _OPERATIONS[operation]
+        first, *rest = stack[-count:]
+        is_spare = id(first) not in borrowed and all(t.dtype == first.dtype for t in rest)
+        stack[-count:] = [function(first, *rest, constant, first if is_spare else None)]
+    return stack.pop()
+
+
+def evaluate(
+    buffer: torch.Tensor,
+    steps: list[Step],
+    places: list[Any],
+    types: list[str],
+    dtype: str,
+    checked: bool,
+) -> int:
+    """Write the result at the start of the buffer. If `checked`, return how many overflowed."""
+    values, target = _run(steps, operands(buffer, places, types)), dtype_named(dtype)
+    result = buffer[: values.numel() * target.itemsize].view(target)
+    result.copy_(values if values.is_cpu else values.to(target))
+    return _overflows(values, result) if checked else 0
+
+
+def _range(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -torch.finfo(dtype).max, torch.finfo(dtype).max
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def _overflows(values: torch.Tensor, result: torch.Tensor) -> int:
+    dtype = result.dtype
+    if torch.bool in (dtype, values.dtype) or dtype.is_complex or values.is_complex():
+        return 0
+    (least, most), (own_least, own_most) = _range(dtype), _range(values.dtype)
+    is_rounded = values.is_floating_point() and not dtype.is_floating_point
+    if least <= own_least and own_most <= most and not is_rounded:
+        return 0
+    is_native = values.is_floating_point() and values.itemsize > 1
+    values = values if is_native else values.double()
+    low, high = torch.aminmax(values)
+    if least <= float(low) and float(high) <= most:
+        return 0
+    wide = values.double().cpu()
+    if not dtype.is_floating_point:  # NaN fails both comparisons, and has no integer either
+        return int((~((wide.trunc() >= least) & (wide < float(most + 1)))).sum())
+    # Some float8 types saturate instead of reaching infinity. Rounding down to the limit is fine.
+    made = result.double()
+    lost = ~made.isfinite() | (wide.abs() > most * (1 + torch.finfo(dtype).eps))
+    return int((lost & ~wide.isnan() & (made != wide)).sum())
