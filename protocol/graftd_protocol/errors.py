@@ -47,6 +47,15 @@ class ExistsError(Error):
     """The destination is taken. `force` replaces it."""
 
     code = 1002
+    # Set where only a file is in the way, so that a client may ask and then send `force`.
+    obstacle: str | None = None
+
+    @classmethod
+    def for_file(cls, obstacle: str) -> "ExistsError":
+        """The error for a file in the way, from a clause such as "a.pt already exists"."""
+        error = cls(f"{obstacle}; add -f to overwrite")
+        error.obstacle = obstacle
+        return error
 
 
 class FormatError(Error):

@@ -119,10 +119,8 @@ class Interpreter:
             result: Json = self.attachment.run(command, params)
         except ExistsError as error:
             self.console.end_progress()
-            writes_file = any(parameter.word == "file" for parameter in command.parameters)
-            what, offered, _ = str(error).partition("; add -f to overwrite")
-            may_ask = writes_file and offered and not params.get("dryRun")
-            if not (may_ask and self._confirm(f"{what}. Overwrite?")):
+            may_ask = error.obstacle and not params.get("dryRun")
+            if not (may_ask and self._confirm(f"{error.obstacle}. Overwrite?")):
                 raise
             result = self.attachment.run(command, params | {"force": True})
         return result

@@ -1,31 +1,54 @@
 """Results as text.
 
-A command's renderer is the function `show_NAME(console, params, result)` in the module named after
-its group in `help`. An edit without one is silent, unless it is a dry run.
+Each group in `help` has a module, whose `RENDERERS` maps a command's name to the function that
+prints its result. An edit without one is silent, unless it is a dry run.
 """
 
 from __future__ import annotations
 
-import sys
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from graftd.render.console import Console
     from graftd.transport.connection import Json
     from graftd_protocol.table import Command
 
+    Renderer = Callable[[Console, Json, Json], None]  # takes the parameters, then the result
 
-def _call(verb: str, command: Command, *arguments: object) -> None:
-    module = f"graftd.render.{str(command.group).lower()}"
-    __import__(module)
-    function = getattr(sys.modules[module], f"{verb}_{command.name.replace('-', '_')}", None)
-    if function is not None:
-        function(*arguments)
+
+def renderers(group: str | None) -> dict[str, Renderer]:
+    """Import one group's renderers and no others, to keep a one-shot call fast."""
+    match group:
+        case "Browse":
+            from graftd.render.browse import RENDERERS
+        case "Measure":
+            from graftd.render.measure import RENDERERS
+        case "Inspect":
+            from graftd.render.inspect import RENDERERS
+        case "Edit":
+            from graftd.render.edit import RENDERERS
+        case "Tensors":
+            from graftd.render.tensors import RENDERERS
+        case "Graphs":
+            from graftd.render.graphs import RENDERERS
+        case "History":
+            from graftd.render.history import RENDERERS
+        case "Files":
+            from graftd.render.files import RENDERERS
+        case "Session":
+            from graftd.render.session import RENDERERS
+        case _:
+            return {}
+    return RENDERERS
 
 
 def prepare(console: Console, command: Command, params: Json) -> None:
-    """Let a view add what depends on the terminal, by `prepare_NAME(console, params)`."""
-    _call("prepare", command, console, params)
+    """Add the parameters that depend on the terminal."""
+    if command.name == "heatmap":
+        from graftd.render.charts import heatmap_room
+
+        params["room"] = heatmap_room(console)
 
 
 def show(console: Console, command: Command, params: Json, result: Json) -> None:
@@ -33,5 +56,5 @@ def show(console: Console, command: Command, params: Json, result: Json) -> None
         console.lines(
             [f"would {effect}" for effect in result["effects"]] or ["would change nothing"]
         )
-        return
-    _call("show", command, console, params, result)
+    elif renderer := renderers(command.group).get(command.name):
+        renderer(console, params, result)

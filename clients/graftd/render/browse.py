@@ -7,6 +7,7 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Cell, Console
     from graftd.transport.connection import Json
 
@@ -102,3 +103,13 @@ def show_shape(console: Console, params: Json, result: Json) -> None:
     console.lines(
         f"{t['path']} : {t['shape']}" if tensors[1:] else str(t["shape"]) for t in tensors
     )
+
+
+RENDERERS: dict[str, Renderer] = {
+    "ls": show_ls,
+    "find": show_find,
+    "tree": show_tree,
+    "pwd": show_pwd,
+    "cat": show_cat,
+    "shape": show_shape,
+}

@@ -6,6 +6,7 @@ from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Cell, Console
     from graftd.transport.connection import Json
 
@@ -58,3 +59,9 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
     console.write(f"{verdict}: {result['matched']:,} matching{tally}")
     if not params.get("apply") and (sure := sum(item["sure"] for item in result["renames"])):
         console.write(f"--apply makes the {counted(sure, 'rename')} that it is sure of")
+
+
+RENDERERS: dict[str, Renderer] = {
+    "device": show_device,
+    "fit": show_fit,
+}

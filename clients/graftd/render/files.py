@@ -7,6 +7,7 @@ from graftd_protocol.units import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Console
     from graftd.transport.connection import Json
 
@@ -31,8 +32,12 @@ def show_save(console: Console, params: Json, result: Json) -> None:
     console.write(f"saved {console.disk_path(result['file'])} ({written})")
 
 
-show_export = show_save
-
-
 def show_where(console: Console, params: Json, result: Json) -> None:
     console.write(printable(result["file"]))
+
+
+RENDERERS: dict[str, Renderer] = {
+    "save": show_save,
+    "export": show_save,
+    "where": show_where,
+}

@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from graftd.render import Renderer
     from graftd.render.console import Cell, Console
     from graftd.transport.connection import Json
 
@@ -122,3 +123,11 @@ def show_compare(console: Console, params: Json, result: Json) -> None:
                     row += [name, f"{found['score']:.6g}"] if found else ["", ""]
             console.write("")
             console.table(table)
+
+
+RENDERERS: dict[str, Renderer] = {
+    "node": show_node,
+    "graph": show_graph,
+    "tensorboard": show_tensorboard,
+    "compare": show_compare,
+}

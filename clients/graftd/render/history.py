@@ -9,6 +9,7 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Console
     from graftd.transport.connection import Json
 
@@ -22,9 +23,6 @@ _DEPENDENCIES = {
 
 def show_undo(console: Console, params: Json, result: Json) -> None:
     console.lines(result["effects"])
-
-
-show_redo = show_revert = show_undo
 
 
 def show_status(console: Console, params: Json, result: Json) -> None:
@@ -58,3 +56,12 @@ def show_log(console: Console, params: Json, result: Json) -> None:
         ],
         right=[0],
     )
+
+
+RENDERERS: dict[str, Renderer] = {
+    "undo": show_undo,
+    "redo": show_undo,
+    "revert": show_undo,
+    "status": show_status,
+    "log": show_log,
+}

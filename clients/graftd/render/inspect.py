@@ -10,6 +10,7 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Cell, Console
     from graftd.transport.connection import Json
 
@@ -86,10 +87,6 @@ def show_hist(console: Console, params: Json, result: Json) -> None:
     console.write(f"{console.paint(result['path'], 'bold')}  {what}{scale}")
     charts.histogram(console, result, bool(params.get("log")))
     console.lines(_facts(console, figures, (*_MEASURES, "zeros")))
-
-
-def prepare_heatmap(console: Console, params: Json) -> None:
-    params["room"] = charts.heatmap_room(console)
 
 
 def show_heatmap(console: Console, params: Json, result: Json) -> None:
@@ -209,3 +206,13 @@ def show_salvage(console: Console, params: Json, result: Json) -> None:
     )
     if result["unverified"]:
         console.write(f"{result['unverified']:,} of the rescued had no checksum to vouch for them")
+
+
+RENDERERS: dict[str, Renderer] = {
+    "stats": show_stats,
+    "hist": show_hist,
+    "heatmap": show_heatmap,
+    "diff": show_diff,
+    "check": show_check,
+    "salvage": show_salvage,
+}

@@ -6,6 +6,7 @@ from graftd_protocol.units import counted, format_size, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Cell, Console
     from graftd.transport.connection import Json
 
@@ -76,3 +77,11 @@ def show_info(console: Console, params: Json, result: Json) -> None:
             for n, line in enumerate(lines)
         ]
     )
+
+
+RENDERERS: dict[str, Renderer] = {
+    "parameters": show_parameters,
+    "hash": show_hash,
+    "du": show_du,
+    "info": show_info,
+}

@@ -6,6 +6,7 @@ from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Console
     from graftd.transport.connection import Json
 
@@ -44,4 +45,11 @@ def show_load(console: Console, params: Json, result: Json) -> None:
     console.write(f"resident: {', '.join(held) or 'nothing'}")
 
 
-show_unload = show_load
+RENDERERS: dict[str, Renderer] = {
+    "help": show_help,
+    "who": show_who,
+    "reload": show_reload,
+    "recover": show_recover,
+    "load": show_load,
+    "unload": show_load,
+}

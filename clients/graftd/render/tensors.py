@@ -7,6 +7,7 @@ from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graftd.render import Renderer
     from graftd.render.console import Console
     from graftd.transport.connection import Json
 
@@ -27,3 +28,9 @@ def show_merge_lora(console: Console, params: Json, result: Json) -> None:
     console.table([[path, "taken from the adapter"] for path in result["replaced"]] + rows)
     rule = "alpha / sqrt(rank)" if result["rankStabilised"] else "alpha / rank"
     console.write(f"merged {counted(len(result['layers']), 'layer')}; the scale is {rule}")
+
+
+RENDERERS: dict[str, Renderer] = {
+    "avg": show_avg,
+    "merge-lora": show_merge_lora,
+}

@@ -6,7 +6,7 @@ import json
 import socket
 
 from graftd_protocol import framing, locations
-from graftd_protocol.errors import CancelledError, DaemonError, UsageError, from_code
+from graftd_protocol.errors import CancelledError, DaemonError, ExistsError, UsageError, from_code
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -111,7 +111,10 @@ class Connection:
         if reply is None:
             raise _lost()
         if "error" in reply:
-            raise from_code(reply["error"]["code"], reply["error"]["message"])
+            error = from_code(reply["error"]["code"], reply["error"]["message"])
+            if isinstance(error, ExistsError):
+                error.obstacle = reply["error"]["data"].get("obstacle")
+            raise error
         return reply["result"]
 
     def _exchange(self, identifier: int, request: Json) -> Json | None:

@@ -14,7 +14,7 @@ def vet(file: str, force: bool) -> None:
     if not file.lower().endswith(".png"):
         raise UsageError(f"pictures are saved as PNG, so {file} needs a name that ends in .png")
     if os.path.lexists(file) and not force:
-        raise ExistsError(f"{file} already exists; add -f to overwrite")
+        raise ExistsError.for_file(f"{file} already exists")
 
 
 def save(file: str, png: bytes, force: bool) -> None:

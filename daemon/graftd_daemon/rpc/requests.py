@@ -24,6 +24,7 @@ from graftd_protocol import locations, paths, urls
 from graftd_protocol.errors import (
     DeviceError,
     Error,
+    ExistsError,
     InternalError,
     UsageError,
     VersionError,
@@ -126,14 +127,20 @@ def _explained(error: Exception) -> Error:
     )
 
 
-def _refusal(error: Exception) -> JsonRpcException:
-    explained = _explained(error)
-    text = _LONG_WORD.sub(lambda word: f"({len(word[0]):,} characters)", str(explained))
+def _fit_to_send(text: str) -> str:
+    """Shorten an error's text, and take out credentials and control characters."""
+    text = _LONG_WORD.sub(lambda word: f"({len(word[0]):,} characters)", text)
     if len(text) > _LONGEST_MESSAGE:
         text = " ".join([*text[:_LONGEST_MESSAGE].split(" ")[:-1], "..."])
-    lines = urls.without_credentials(text).split("\n")
-    message = "\n".join(map(paths.printable, lines))
-    return JsonRpcException(message, explained.code, {"kind": type(explained).__name__})
+    return "\n".join(map(paths.printable, urls.without_credentials(text).split("\n")))
+
+
+def _refusal(error: Exception) -> JsonRpcException:
+    explained = _explained(error)
+    data = {"kind": type(explained).__name__}
+    if isinstance(explained, ExistsError) and explained.obstacle:
+        data["obstacle"] = _fit_to_send(explained.obstacle)
+    return JsonRpcException(_fit_to_send(str(explained)), explained.code, data)
 
 
 def _as_task(job: Task, work: Callable[[], Result]) -> Result | JsonRpcException:

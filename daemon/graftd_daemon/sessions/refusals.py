@@ -94,10 +94,10 @@ def _check_replacing(
             if os.path.isdir(destination)
             else f"{destination} already exists"
         )
-        raise ExistsError(f"{what}; add -f to overwrite")
+        raise ExistsError.for_file(what)
     for path in () if force else replaced:
         if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise ExistsError(f"{path} is read-only; add -f to overwrite")
+            raise ExistsError.for_file(f"{path} is read-only")
 
 
 def check(
@@ -115,6 +115,7 @@ def check(
     except (ExistsError, SourceChangedError) as error:
         if not reasons:
             raise
-        reasons.append(str(error).removesuffix("; add -f to overwrite"))
+        obstacle = error.obstacle if isinstance(error, ExistsError) else None
+        reasons.append(obstacle or str(error))
     if reasons:
         raise harms[0].error(". Also, ".join(reasons) + ". Add -f to write anyway")
