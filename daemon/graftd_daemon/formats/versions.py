@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from graftd_daemon.formats import parts
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.hf import settings
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.units import listed
@@ -25,6 +27,12 @@ def value_files(checkpoint: Checkpoint) -> list[SourceFile]:
     if len(checkpoint.sources) == 1:
         return list(checkpoint.sources)
     return [file for file in checkpoint.sources if not file.name.endswith(_DESCRIPTIONS)]
+
+
+def earlier_sources(checkpoint: Checkpoint) -> tuple[SourceFile, ...]:
+    """The sources that journals of version 0.1.0 list: of a folder's settings, only the config."""
+    later = {name for entry, name in settings.FILES.items() if entry != CONFIG}
+    return tuple(file for file in checkpoint.sources if file.name not in later)
 
 
 def mark_partial_save(old: Checkpoint, new: Checkpoint) -> None:

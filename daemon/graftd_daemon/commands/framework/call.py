@@ -153,6 +153,7 @@ class Call:
         if self.follows:
             edit.follow()
             companions.notice_stale_config(self.session.checkpoint, edit)
+        companions.notice_overridden(self.session.checkpoint, edit)
         if self.dry_run:
             effects = [line for change in edit.trail.changes for line in change.describe()]
             rest = len(effects) - _MOST_EFFECTS

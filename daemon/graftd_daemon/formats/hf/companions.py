@@ -1,18 +1,17 @@
 """The files of a model folder that are not its weights: config, tokenizer, model card."""
 
-import json
 import os
 import re
 from typing import Any
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.edit import Edit
-from graftd_daemon.core.tree import keys
-from graftd_daemon.formats import side_files, signatures
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
-from graftd_daemon.formats.hf.reader import CONFIG_FILE, Folder, read_index, read_json
-from graftd_daemon.formats.remote import RemoteCandidate
+from graftd_daemon.formats import side_files
+from graftd_daemon.formats.api import Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.hf import settings_files
+from graftd_daemon.formats.hf.reader import CONFIG_FILE, folder_of, read_index, remote_folder
 from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.config import updates
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error
@@ -31,21 +30,6 @@ def is_weights(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name)) or bool(_DISTRIBUTED.fullmatch(name))
 
 
-def folder_of(source: Checkpoint) -> str | None:
-    """The model folder that a checkpoint is, or that it is the only weights file of."""
-    if isinstance(source.details, Folder):
-        return source.details.path
-    folder, name = os.path.split(source.path)
-    configs = (os.path.join(folder, config) for config in (CONFIG_FILE, "adapter_config.json"))
-    return (
-        folder if name in signatures.HF_ENTRY_FILES and any(map(os.path.isfile, configs)) else None
-    )
-
-
-def _remote_folder(source: Checkpoint) -> RemoteCandidate | None:
-    return source.details.remote if isinstance(source.details, Folder) else None
-
-
 def weight_files(folder: str, entry: str) -> list[str]:
     """An entry file and the shards that it lists, as far as they are there."""
     try:
@@ -60,22 +44,17 @@ def weight_files(folder: str, entry: str) -> list[str]:
     return [name for name in (entry, *shards) if name in present]
 
 
-def json_file(value: object) -> PlannedFile:
-    text = (json.dumps(value, indent=2) + "\n").encode()
-    return PlannedFile(0, lambda output: output.write(text))
-
-
 def stored_config(source: Checkpoint) -> dict[str, Any] | None:
-    near, folder = _remote_folder(source) or Candidate(source.path), folder_of(source)
-    try:
-        config = read_json(near.beside(os.path.join(folder, CONFIG_FILE)).file) if folder else None
-    except Error:
-        return None
-    return config if isinstance(config, dict) else None
+    return settings_files.stored(source, CONFIG)
+
+
+def notice_overridden(source: Checkpoint, edit: Edit) -> None:
+    """Warn of an edit to a setting that the loader takes from another file."""
+    settings_files.notice_ignored_template(source, edit.trail.before, edit.root)
 
 
 def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
-    """A weights file that was opened by itself has no config in its tree to follow an edit."""
+    """Warn if an edit outdates the config beside a weights file that was opened by itself."""
     folder = None if CONFIG in edit.root.children else folder_of(source)
     if (config := folder and stored_config(source)) and (
         stale := updates(config, edit.trail, edit.root)
@@ -96,30 +75,10 @@ def notice_stale_optimizer(job: Job, folder: str) -> None:
             progress.warn(f"{listed(names)} is as it was, and may not fit the edited weights")
 
 
-def config_of(job: Job) -> dict[str, Any] | None:
-    """The config to be saved, with the session's edits and the dtype of the weights."""
-    node = job.root.children.get(CONFIG)
-    if node is not None and node.slot.role == "annotation":
-        try:
-            config: Any = keys.to_python(node)
-            json.dumps(config)
-        except (keys.NotLiteralError, TypeError) as error:
-            raise Error(f"/{CONFIG} holds something that JSON cannot: {error}") from None
-    else:
-        config = None if job.origin else stored_config(job.source)
-    if isinstance(config, dict) and job.dtype in ("float16", "bfloat16", "float32", "float64"):
-        sections = [config, *(part for part in config.values() if isinstance(part, dict))]
-        for section in sections:
-            section.update(
-                {name: job.dtype for name in ("dtype", "torch_dtype") if name in section}
-            )
-    return config if isinstance(config, dict) else None
-
-
 def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
     """Everything else in the source's folder, except other copies of the weights."""
-    own = {source.path for source in job.source.sources if source.name != CONFIG_FILE}
-    if remote := _remote_folder(job.source):
+    own = {file.path for file in job.source.sources if file.name not in settings.FILES.values()}
+    if remote := remote_folder(job.source):
         others = remote.other_files(
             lambda name: os.path.join(folder, name) not in own and not _WEIGHTS.fullmatch(name)
         )

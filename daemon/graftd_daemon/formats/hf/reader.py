@@ -17,12 +17,13 @@ from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 from graftd_protocol.units import counted, listed
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE = settings.FILES[CONFIG]
 
 
 class Shard(NamedTuple):
@@ -40,6 +41,28 @@ class Folder(NamedTuple):
     shard_index: dict[str, Any] | None
     shards: list[Shard]
     remote: RemoteCandidate | None = None  # the folder, if it is on a server
+
+
+def folder_of(source: Checkpoint) -> str | None:
+    """The model folder that a checkpoint is, or that it is the only weights file of."""
+    if isinstance(source.details, Folder):
+        return source.details.path
+    folder, name = os.path.split(source.path)
+    configs = (settings.FILES[entry] for entry in (CONFIG, settings.ADAPTER_CONFIG))
+    is_model = name in signatures.HF_ENTRY_FILES and any(
+        os.path.isfile(os.path.join(folder, config)) for config in configs
+    )
+    return folder if is_model else None
+
+
+def remote_folder(source: Checkpoint) -> RemoteCandidate | None:
+    return source.details.remote if isinstance(source.details, Folder) else None
+
+
+def candidate_in(source: Checkpoint, name: str) -> Candidate | None:
+    """A file of the checkpoint's model folder, on disk or on its server. It may not exist."""
+    near, folder = remote_folder(source) or Candidate(source.path), folder_of(source)
+    return near.beside(os.path.join(folder, name)) if folder else None
 
 
 def read_json(file: SourceFile) -> Any:
@@ -148,7 +171,7 @@ def _entry_file(candidate: Candidate) -> tuple[str, str]:
 def read(candidate: Candidate) -> Checkpoint:
     folder, entry = _entry_file(candidate)
     sources, index, problems = [], None, list[str]()
-    first, config = (candidate.beside(os.path.join(folder, name)) for name in (entry, CONFIG_FILE))
+    first = candidate.beside(os.path.join(folder, entry))
     if entry.endswith(".json"):
         sources.append(first.file)
         index, listing = read_index(sources[0])
@@ -168,10 +191,10 @@ def read(candidate: Candidate) -> Checkpoint:
         container = original.root.value
         if table := module_metadata.table_of(original.root):
             entries.append(nested(module_metadata.NAME, table, table.slot))
-    if config.is_optional_file:
-        sources.append(config.file)
+    for name, file in _settings_files(candidate, folder).items():
+        sources.append(file)
         try:
-            entries.append(nested(CONFIG, _config_node(sources[-1]), ANNOTATION))
+            entries.append(nested(name, _settings_node(file), ANNOTATION))
         except FormatError as error:
             problems.append(str(error))
     remote = candidate.beside(folder) if isinstance(candidate, RemoteCandidate) else None
@@ -180,7 +203,18 @@ def read(candidate: Candidate) -> Checkpoint:
     return Checkpoint(root, "hf", candidate.path, tuple(sources), details, tuple(problems))
 
 
-def _config_node(file: SourceFile) -> Node:
+def _settings_files(near: Candidate, folder: str) -> dict[str, SourceFile]:
+    """The settings files that the folder has, by the name of their hidden entry."""
+
+    def find(name: str) -> SourceFile | None:
+        candidate = near.beside(os.path.join(folder, name))
+        return candidate.file if candidate.is_optional_file else None
+
+    found = zip(settings.FILES, near.map(find, settings.FILES.values()), strict=True)
+    return {entry: file for entry, file in found if file}
+
+
+def _settings_node(file: SourceFile) -> Node:
     config = read_json(file)
     if not isinstance(config, dict):
         raise FormatError(f"{file.name} is not a JSON object")

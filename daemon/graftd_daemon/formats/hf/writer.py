@@ -1,7 +1,6 @@
 """Plan a folder: which tensors go in which shard, and which files need writing at all."""
 
 import dataclasses
-import json
 import os
 import re
 
@@ -14,12 +13,13 @@ from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import flat_table, safetensors, signatures
 from graftd_daemon.formats.api import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
-from graftd_daemon.formats.hf import companions
-from graftd_daemon.formats.hf.reader import CONFIG_FILE, Folder, Shard
+from graftd_daemon.formats.hf import companions, settings_files
+from graftd_daemon.formats.hf.reader import Folder, Shard, folder_of
 from graftd_daemon.formats.pickle.tensor_calls import can_dump
 from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_daemon.models.anatomy import CONFIG, HEADS
+from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
 from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
@@ -159,9 +159,10 @@ def plan(job: Job) -> FolderPlan:
     if job.shard_format not in (None, "torch", "safetensors"):
         raise UsageError("the shards of a folder can be safetensors or torch")
     torch = job.shard_format == "torch" if job.shard_format else was_torch
-    config = companions.config_of(job)
+    config = settings_files.to_save(job, CONFIG)
     table = flat_table.flatten(job, can_dump if torch else safetensors.holds, keeps_torch=torch)
-    flat_table.notice_dropped_annotations(job.root, (CONFIG, "" if torch else safetensors.METADATA))
+    kept = (*settings.FILES, "" if torch else safetensors.METADATA)
+    flat_table.notice_dropped_annotations(job.root, kept)
     if not torch:
         table = (
             _without_tied_heads(table) if config and config.get("tie_word_embeddings") else table
@@ -180,13 +181,11 @@ def plan(job: Job) -> FolderPlan:
         names, entry = _file_names(source, torch, len(parts))
     groups = {name: part for name, part in zip(names, parts, strict=True) if part} or {names[0]: []}
 
-    origin = None if job.origin else companions.folder_of(job.source)
+    origin = None if job.origin else folder_of(job.source)
     files = companions.plan_copies(job, origin) if origin and origin != folder else {}
     if origin:
         companions.notice_stale_optimizer(job, origin)
-    stored = companions.stored_config(job.source) if origin else None
-    if config is not None and json.dumps(config) != json.dumps(stored):
-        files[CONFIG_FILE] = companions.json_file(config)
+    files |= settings_files.plan(job)
     for name, group in groups.items():
         old = olds.get(name)
         metadata = {} if torch else _shard_metadata(job, source, old)
@@ -207,7 +206,7 @@ def plan(job: Job) -> FolderPlan:
             and len(files) <= 1
             and job.source.is_current
         ):
-            files[entry] = companions.json_file(index)
+            files[entry] = settings_files.json_file(index)
     own_entry = source.entry if source and own else None
     superseded = _superseded(folder, entry, {*groups, entry}, own_entry)
     like = origin if origin and not urls.is_url(origin) else None

@@ -14,8 +14,9 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.versions import earlier_sources
 from graftd_daemon.sessions.journal import frame_file
-from graftd_daemon.storage.sources import Stamp
+from graftd_daemon.storage.sources import SourceFile, Stamp
 from graftd_protocol import locations, locks, urls
 from graftd_protocol.errors import Error
 from graftd_protocol.units import format_size
@@ -45,12 +46,20 @@ class Base(NamedTuple):
     file: str
     versions: Versions
     inodes: str  # NFS shows every machine the same numbers, and a copy has others
+    earlier: "Base | None" = None  # the same files, as version 0.1.0 listed them
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Base":
-        stamps = {source.name: source.stamp for source in checkpoint.sources}
-        inodes = _digest(sorted(stamp.inode for stamp in stamps.values()))
-        return Base(checkpoint.path, versions(stamps), inodes)
+        def over(sources: tuple[SourceFile, ...]) -> Base:
+            stamps = {source.name: source.stamp for source in sources}
+            inodes = _digest(sorted(stamp.inode for stamp in stamps.values()))
+            return Base(checkpoint.path, versions(stamps), inodes)
+
+        return over(checkpoint.sources)._replace(earlier=over(earlier_sources(checkpoint)))
+
+    def listed_as(self, listed: Versions) -> "Base":
+        """This base in the form that a journal's header has it, for comparing the two."""
+        return self.earlier if self.earlier and self.earlier.versions == listed else self
 
     @property
     def label(self) -> dict[str, str]:
@@ -123,6 +132,7 @@ class Summary(NamedTuple):
         """Another machine's edits are taken for this file's only if it is the very same file."""
         if self.host is None or urls.is_url(base.file) or self.is_saved_in(base):
             return True
+        base = base.listed_as(self.versions)
         return (self.versions, self.inodes) == (base.versions, base.inodes)
 
 

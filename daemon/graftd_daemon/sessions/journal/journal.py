@@ -355,7 +355,7 @@ class Journal:
             if torn:
                 _cut_torn_tail(self._folder)
             self._appendable = True
-        same_files = header["sources"] == self._base.versions
+        same_files = header["sources"] == self._base.listed_as(header["sources"]).versions
         return Found(header["revision"], records, same_files, None)
 
     def set_aside(self, reason: str) -> str:

@@ -25,6 +25,7 @@ from graftd_daemon.core.tensor.encoding import stand_in
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import open_checkpoint
+from graftd_daemon.formats.versions import earlier_sources
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error, SourceChangedError
@@ -40,7 +41,8 @@ LoanState = Literal["held", "copying", "copied", "lost"]
 
 
 def _versions(checkpoint: Checkpoint) -> Versions:
-    return tuple(sorted((s.name, s.stamp.size, s.stamp.modified) for s in checkpoint.sources))
+    files = earlier_sources(checkpoint)  # the others hold no tensors, so they may change
+    return tuple(sorted((s.name, s.stamp.size, s.stamp.modified) for s in files))
 
 
 class Loan:
