@@ -16,6 +16,8 @@ MAX_TEXT_GROWTH = 100_000_000  # the characters that braces or a replacement may
 MAX_PATTERN_SECONDS = 5  # of processor time, for each run of a regular expression
 NAMES_PER_PATTERN_RUN = 10_000
 MAX_REQUEST_VALUES = 2_000_000
+MAX_BUILD_SECONDS = 30  # for transformers to build the model of a config, without its values
+MAX_BUILD_BYTES = 4 << 30
 
 # A level of the tree costs a few Python frames. The daemon's threads are sized to match.
 RECURSION_LIMIT = 12 * MAX_DEPTH

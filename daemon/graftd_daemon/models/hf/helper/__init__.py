@@ -1,0 +1,1 @@
+"""The process that imports transformers, and the code that runs in it."""
