@@ -1,5 +1,8 @@
-"""Casting and averaging, saved and synced."""
+"""Casting and averaging, saved and synced, and long chains of edits."""
 
+import numpy as np
+
+import graftd
 from benchmarks.harness import row
 
 _SAVE = """
@@ -42,3 +45,23 @@ def cast_and_average(bench):
         )
         bench.limit(f"memory added by {title}", added, 150, "MB")
     bench.remove("out.pt")
+
+
+@row
+def splits_and_concats(bench):
+    """Two columns at a time are cut out of a matrix of 64 MB, as attention heads are pruned."""
+    file = bench.file("matrix.npz")
+    np.savez(file, w=np.random.default_rng(0).random((4096, 4096), np.float32))
+
+    def pruned(rounds):
+        ckpt = graftd.open(file, private=True)
+        for number in range(rounds):
+            left, width = 17 * number + 1, 4096 - 2 * number
+            ckpt.split("w", ["a", "x", "b"], dim=1, sizes=[left, 2, width - left - 2])
+            ckpt.rm("x")
+            ckpt.concat(["a", "b"], "w", dim=1)
+        return lambda: ckpt.hash("w")
+
+    title = "Read a tensor after 200 rounds of `split` and `concat` on axis 1"
+    bench.compare(title, pruned(200), "the same after 20", pruned(20), 12)
+    bench.remove("matrix.npz")

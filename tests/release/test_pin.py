@@ -1,9 +1,12 @@
 """Journals name classes and fields, so those of a release stay, and a new one is a decision."""
 
+import ast
 import inspect
+from pathlib import Path
 
 import pytest
 
+import graftd_daemon
 from graftd_daemon.sessions.journal import codec
 from release import frames, pin
 from release.promises import RELEASES
@@ -68,3 +71,18 @@ def test_each_released_class_is_in_a_journal_or_has_a_reason_not_to_be(release):
     journals = release.glob("journals/*/session/journal")
     written = {name for journal in journals for name in frames.classes(journal.read_bytes())}
     assert pin.read(release / "classes.txt").keys() - written == _unwritten(release)
+
+
+def test_every_stored_class_states_its_tag():
+    """The journal finds a class that is not imported yet by that word in its module."""
+    stored = {kind.__name__ for kind in pin.classes()}
+    untagged = [
+        node.name
+        for file in Path(graftd_daemon.__file__).parent.rglob("*.py")
+        for node in ast.parse(file.read_bytes()).body
+        if isinstance(node, ast.ClassDef)
+        and stored & {ast.unparse(base) for base in node.bases}
+        and "frozen" in {keyword.arg for keyword in node.keywords}
+        and "tag" not in {keyword.arg for keyword in node.keywords}
+    ]
+    assert untagged == []

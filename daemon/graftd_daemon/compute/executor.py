@@ -1,12 +1,16 @@
-"""Independent pieces of one task, spread over the cores."""
+"""The executors, which run independent pieces of one task: on threads, or in other processes."""
 
 import contextlib
+import copyreg
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
+from types import MappingProxyType
 from typing import TypeVar
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.context import Executor, ReadContext, Work
 
 Piece = TypeVar("Piece")
 Outcome = TypeVar("Outcome")
@@ -21,26 +25,28 @@ def thread_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> list[Outcome]:
-    """Like `map`. The first error stops the rest, and is raised once they have stopped."""
-    job, numbers = progress.current(), iter(range(len(pieces)))
+def in_parallel(
+    work: Callable[[Piece], Outcome], pieces: Sequence[Piece], most_threads: int = _MOST_THREADS
+) -> list[Outcome]:
+    """Map over threads. The first error stops the rest, and is raised once they have stopped."""
+    task, numbers = progress.current(), iter(range(len(pieces)))
     outcomes: dict[int, Outcome] = {}
     errors: list[BaseException] = []
 
     def drain() -> None:
-        with job.running():
+        with task.running():
             try:
                 for number in numbers:
                     if errors:
                         return
-                    job.advance()
+                    task.advance()
                     outcomes[number] = work(pieces[number])
             except BaseException as error:
                 errors.append(error)
 
     threads = []
     with contextlib.suppress(RuntimeError):  # the system has no more threads, and fewer will do
-        for _ in range(min(thread_count(), len(pieces)) - 1):
+        for _ in range(min(thread_count(), len(pieces), most_threads) - 1):
             thread = threading.Thread(target=drain)
             thread.start()
             threads.append(thread)
@@ -52,20 +58,64 @@ def in_parallel(work: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> li
     return [outcomes[number] for number in range(len(pieces))]
 
 
-def by_size(
-    work: Callable[[Piece], Outcome], pieces: Sequence[Piece], size: Callable[[Piece], int]
-) -> list[Outcome]:
-    """Like `in_parallel`, for pieces of very different sizes in bytes.
+class Threads(Executor):
+    def run(
+        self, works: Sequence[Work[Outcome]], context: ReadContext, per_process: int
+    ) -> list[Outcome]:
+        return in_parallel(lambda work: work(context), works, per_process)
+
+
+def _reported(
+    work: Work[Outcome], context: ReadContext
+) -> tuple[Outcome, int, list[str], list[str]]:
+    """Run work in another process, and return what it would have told the request's task."""
+    task = progress.Task()
+    with task.running():
+        return work(context), task.done, task.notices, task.warnings
+
+
+def _read_only(children: dict[str, object]) -> MappingProxyType[str, object]:
+    return MappingProxyType(children)
+
+
+class Pool(Executor):
+    """Sends work to other processes, which must see the same files."""
+
+    def __init__(self, pool: futures.Executor) -> None:
+        self._pool = pool
+        copyreg.pickle(MappingProxyType, lambda children: (_read_only, (dict(children),)))
+
+    def run(
+        self, works: Sequence[Work[Outcome]], context: ReadContext, per_process: int
+    ) -> list[Outcome]:
+        task, outcomes = progress.current(), []
+        sent = [self._pool.submit(_reported, work, context) for work in works]
+        try:
+            for future in sent:
+                while not futures.wait([future], 0.1).done:
+                    task.advance()
+                outcome, nbytes, notices, warnings = future.result()
+                outcomes.append(outcome)
+                task.advance(nbytes)
+                for text in notices:
+                    (task.warn if text in warnings else task.notice)(text)
+        finally:
+            for future in sent:
+                future.cancel()
+        return outcomes
+
+
+def by_size(works: Sequence[tuple[int, Work[Outcome]]], context: ReadContext) -> list[Outcome]:
+    """Run pieces of work, each given with the bytes that it reads. Returns outcomes in order.
 
     The largest go first, so that no core is left with one at the end. Tiny ones are all
     interpreter time, and stay on this thread, since more would only fight over the GIL.
     """
-    sizes, job = list(map(size, pieces)), progress.current()
-    large = [number for number, nbytes in enumerate(sizes) if nbytes >= _TINY_BYTES]
-    large.sort(key=lambda number: -sizes[number])
-    done = dict(zip(large, in_parallel(work, [pieces[number] for number in large]), strict=True))
-    outcomes = []
-    for number, piece in enumerate(pieces):
-        job.advance()
-        outcomes.append(done[number] if number in done else work(piece))
+    large = [number for number, (nbytes, _) in enumerate(works) if nbytes >= _TINY_BYTES]
+    large.sort(key=lambda number: -works[number][0])
+    done = dict(zip(large, context.run([works[number][1] for number in large]), strict=True))
+    task, outcomes = progress.current(), []
+    for number, (_, work) in enumerate(works):
+        task.advance()
+        outcomes.append(done[number] if number in done else work(context))
     return outcomes

@@ -23,7 +23,7 @@ def notice_overflow(label: str, dtype: str) -> None:
 
 
 class Map(Elementwise, frozen=True, tag="Map"):
-    """The result is rounded once, to `dtype`. With a `label`, overflow in that is reported."""
+    """An expression over operands, rounded once to `dtype`. A `label` reports overflow."""
 
     expression: Expression
     operands: tuple[Data, ...]

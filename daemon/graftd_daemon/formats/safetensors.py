@@ -10,7 +10,6 @@ from graftd_daemon.core import tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.limits import MAX_HEADER_BYTES, MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensor.elements import stream_tensor
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, Tensor, dense
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import Entry, build, leaf, nested
@@ -19,7 +18,7 @@ from graftd_daemon.core.values import Container, Scalar, new_dict
 from graftd_daemon.formats import flat_table, repeats
 from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Pieces
 from graftd_daemon.storage.sources import Extent, SourceFile, truncated
 from graftd_protocol.errors import Error, FormatError
 
@@ -216,14 +215,8 @@ def plan_table(table: list[Named], metadata: dict[str, str] | None) -> PlannedFi
     if len(text) > _LOADER_HEADER_LIMIT:
         raise Error("safetensors would refuse a header this large; save to a folder with --shard")
 
-    def write(output: Output) -> None:
-        output.write(len(text).to_bytes(8, "little") + text)
-        for entry in ordered:
-            output.write_chunks(
-                stream_tensor(entry.tensor.parts[0], entry.key, output.context, output.buffer)
-            )
-
-    return PlannedFile(position, write)
+    tensors = [(entry.tensor.parts[0], entry.key) for entry in ordered]
+    return PlannedFile(position, Pieces(len(text).to_bytes(8, "little") + text, tensors))
 
 
 def plan(job: Job) -> PlannedFile:

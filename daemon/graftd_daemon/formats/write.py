@@ -14,7 +14,7 @@ from graftd_daemon.formats.protobuf.graph_save import keep_weights
 from graftd_daemon.formats.protobuf.rows import ROWS as GRAPHS
 from graftd_daemon.formats.staged import Overlay, StagedCandidate
 from graftd_daemon.storage import commit, space
-from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt
+from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt, write_all
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol.errors import (
     DiskError,
@@ -118,9 +118,8 @@ def execute(
     job.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
     try:
         with closing(_destination(plan, destination)) as place:
-            receipts = [
-                place.create(name, f.like).write(f.write, context) for name, f in files.items()
-            ]
+            staged = [(place.create(name, f.like), f.write) for name, f in files.items()]
+            receipts = write_all(staged, context)
             stamps = {receipt.name: receipt.stamp for receipt in receipts}
             checkpoint = _read_back(plan, destination, place, receipts) if read_back else None
 

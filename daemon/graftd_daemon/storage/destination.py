@@ -6,6 +6,7 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from graftd_daemon.core import progress
@@ -14,10 +15,12 @@ from graftd_daemon.storage import commit, lock, output, space, system
 from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.commit import Commit, Record
 from graftd_daemon.storage.lock import Claim
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Pieces
 from graftd_daemon.storage.sources import Stamp, stamp_at
 from graftd_protocol.errors import DiskError, SourceChangedError
 from graftd_protocol.units import listed
+
+_WRITERS = 4  # each has buffers of its own, and a disk gains little from more
 
 
 class Receipt(NamedTuple):
@@ -42,6 +45,20 @@ class StagedFile(NamedTuple):
             file.name(self.path)
         self.access.apply(self.path)
         return Receipt(self.name, self.path, Stamp.of(os.stat(self.path)))
+
+
+def write_all(
+    files: list[tuple[StagedFile, Callable[[Output], None]]], context: ReadContext
+) -> list[Receipt]:
+    """Write files, and return their receipts in order.
+
+    Those that are plain data go to the executor. The rest are written here in turn, since an
+    index may be made from what was written before it.
+    """
+    plain = {file: content for file, content in files if isinstance(content, Pieces)}
+    works = [partial(file.write, content) for file, content in plain.items()]
+    done = dict(zip(plain, context.run(works, _WRITERS), strict=True))
+    return [done.get(file) or file.write(content, context) for file, content in files]
 
 
 class Contents(NamedTuple):

@@ -5,10 +5,13 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, stream
+from graftd_daemon.core.tensor.elements import stream_tensor
+from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.storage import system
 
 _WRITEBACK_BYTES = 16 << 20
@@ -177,3 +180,16 @@ class Output:
         os.close(self.descriptor)
         if self._name is not None:
             remove(self._name)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A file's contents as plain data, so that any executor can write it."""
+
+    head: bytes
+    tensors: Sequence[tuple[Tensor, str]] = ()  # each with its name, for errors
+
+    def __call__(self, output: Output) -> None:
+        output.write(self.head)
+        for tensor, label in self.tensors:
+            output.write_chunks(stream_tensor(tensor, label, output.context, output.buffer))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.command_line import command_line
 from graftd_daemon.commands.framework.declare import Command, Edited, Result
+from graftd_daemon.compute.executor import Threads
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.edits.history import History
@@ -78,7 +79,8 @@ class Call:
     def context(self) -> ReadContext:
         """How this call reads tensors: from the session's resident copies, where it has them."""
         session = vars(self).get("session")
-        return ReadContext(resident_copy=session.residency.copy_of) if session else ReadContext()
+        copy_of = session.residency.copy_of if session else lambda data: None
+        return ReadContext(resident_copy=copy_of, executor=Threads())
 
     @cached_property
     def edit(self) -> Edit:

@@ -1,10 +1,10 @@
 """`hash`: a digest of each tensor's values."""
 
+from functools import partial
 from typing import Any
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Here, Record, Result, query
-from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.tensor.encoding import decoded
@@ -46,7 +46,7 @@ def hash_tensors(call: Call, path: Here = "/") -> Digests:
     digests = dict(
         zip(
             work,
-            in_parallel(lambda item: sha256(*item, call.context), list(work.values())),
+            call.context.run([partial(sha256, *item) for item in work.values()]),
             strict=True,
         )
     )

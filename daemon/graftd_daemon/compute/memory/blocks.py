@@ -43,7 +43,7 @@ class Block:
 
 
 class HostBlock(Block):
-    """Sealed once it is filled, so a client can only map it copy-on-write."""
+    """Shared memory. It is sealed once it is filled, so a client can only map it copy-on-write."""
 
     descriptor = -1
 

@@ -145,7 +145,7 @@ class Residency:
                     self._replace(self._copies | self._new_block(staying, block.device))
 
     def carry_over(self, twins: dict[Data, Data]) -> None:
-        """After a save, the same bytes are known by their place in the new file."""
+        """Keep copies resident across a save, under the data of the new file."""
         with self._lock:
             self._copies = self._copies | {
                 twins[data]: copy for data, copy in self._copies.items() if data in twins

@@ -9,7 +9,7 @@ from graftd_daemon.core import dtypes
 
 
 class Linear(Method, frozen=True, tag="Linear"):
-    """Summed in float64, so that no sum overflows and equal inputs come back unchanged."""
+    """The weighted mean, in float64 so that no sum overflows and equal inputs are unchanged."""
 
     weights: tuple[float, ...]
 

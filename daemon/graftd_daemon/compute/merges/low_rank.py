@@ -25,7 +25,7 @@ _OPERAND_BYTES = messages.BUFFER_BYTES // 4
 
 
 class Delta(Stored, frozen=True, tag="Delta"):
-    """`scale * left @ right`, with the target as a matrix of its first axis by all the others."""
+    """The update `scale * left @ right`, to a tensor seen as its first axis by all the others."""
 
     left: Tensor
     right: Tensor

@@ -33,7 +33,7 @@ class Method(Stored, frozen=True, tag="Method"):
 
 
 class Merge(Change, frozen=True, tag="Merge"):
-    """Each target has a tensor of every other checkpoint."""
+    """Merge tensors. `operands` gives each target its counterpart in every other checkpoint."""
 
     operands: tuple[tuple[Path, tuple[Tensor, ...]], ...]
     method: Method

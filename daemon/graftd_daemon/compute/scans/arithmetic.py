@@ -5,9 +5,10 @@
 
 from collections.abc import Callable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Row = tuple[Any, ...]
+Figures = Literal["moments", "ranks", "difference"]
 
 
 class Operand(NamedTuple):
@@ -27,14 +28,14 @@ def _scale(xp: Any, peak: Any) -> Any:
 
 
 def real(xp: Any, operand: Operand) -> Any:
-    """Complex numbers count by their magnitude."""
+    """Return an operand as real numbers: complex ones give their magnitude."""
     if operand.kind != "complex":
         return operand.wide
     return xp.where(xp.isnan(operand.wide), float("nan"), abs(operand.wide))
 
 
 def moments(xp: Any, operand: Operand) -> list[Row]:
-    """The fields of `statistics.Moments`."""
+    """Compute the fields of `statistics.Moments` for each row."""
     values = real(xp, operand)
     finite = xp.isfinite(values)
     count = finite.sum(1)
@@ -43,7 +44,7 @@ def moments(xp: Any, operand: Operand) -> list[Row]:
         xp.amax(xp.where(finite, values, -inf), 1),
     )
     scale = _scale(xp, xp.maximum(-low, high))
-    scaled, divisor = xp.where(finite, values, 0.0) / scale[:, None], count + (count == 0)
+    scaled, divisor = xp.where(finite, values, 0.0) / scale[:, None], xp.where(count == 0, 1, count)
     mean = xp.where(low == high, low / scale, scaled.sum(1) / divisor)
     centred = xp.where(finite, scaled - mean[:, None], 0.0)
     std = xp.sqrt((centred * centred).sum(1) / divisor)
@@ -73,7 +74,7 @@ def _norm(xp: Any, values: Any) -> tuple[Any, Any]:
 
 
 def difference(xp: Any, before: Operand, after: Operand, atol: float, rtol: float) -> list[Row]:
-    """The fields of `comparing.Distance`."""
+    """Compute the fields of `tensor_diff.Distance` for each row."""
     old, new = before.wide, after.wide
     old_nan, new_nan = xp.isnan(old), xp.isnan(new)
     finite = xp.isfinite(old) & xp.isfinite(new)
@@ -94,7 +95,7 @@ def difference(xp: Any, before: Operand, after: Operand, atol: float, rtol: floa
     return _rows(*counts, largest, gap_norm, old_norm, new_norm, cosine)
 
 
-REDUCTIONS: dict[str, Callable[..., list[Row]]] = {
+REDUCTIONS: dict[Figures, Callable[..., list[Row]]] = {
     "moments": moments,
     "ranks": ranks,
     "difference": difference,

@@ -1,7 +1,7 @@
 """Read every stored byte once: verify checksums, and find NaN, Inf and tensors of only zeros."""
 
-import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "floa
 
 
 class Condition(NamedTuple):
-    """`damage` says why the bytes cannot be trusted. `finite` is false if that is not known."""
+    """What reading some data showed. `finite` is true only if all of it is known to be finite."""
 
     damage: str | None
     checksums: int
@@ -40,9 +40,12 @@ def _reason(error: FormatError) -> str:
     )
 
 
-def _condition(
-    data: Data, dtype: str | None, buffer: memoryview, context: ReadContext
-) -> Condition:
+def _buffer() -> memoryview:
+    return memoryview(bytearray(_CHUNK_BYTES))
+
+
+def _condition(data: Data, dtype: str | None, context: ReadContext) -> Condition:
+    buffer = context.for_thread(_buffer)
     covers = checksummed(data)
     limit, size = _INFINITY.get(dtype or ""), dtypes.ITEM_SIZES.get(dtype or "", 1)
     highest = highest_unsigned = 0
@@ -69,16 +72,10 @@ def _condition(
 
 
 def survey(stored: dict[Data, str | None], context: ReadContext) -> dict[Data, Condition]:
-    """Each data is tested as an array of the dtype that is given with it."""
-    local = threading.local()
-
-    def inspect(data: Data) -> Condition:
-        if not hasattr(local, "buffer"):
-            local.buffer = memoryview(bytearray(_CHUNK_BYTES))
-        return _condition(data, stored[data], local.buffer, context)
-
+    """Find the condition of each data, as an array of the dtype that is given with it."""
     progress.current().begin("checking", sum(data.nbytes for data in stored))
-    return dict(zip(stored, by_size(inspect, list(stored), lambda data: data.nbytes), strict=True))
+    works = [(data.nbytes, partial(_condition, data, dtype)) for data, dtype in stored.items()]
+    return dict(zip(stored, by_size(works, context), strict=True))
 
 
 def first_indices(tensors: Sequence[tuple[Tensor, str]], context: ReadContext) -> list[list[int]]:

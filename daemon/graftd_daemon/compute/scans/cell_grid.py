@@ -27,7 +27,7 @@ _SPAN_ELEMENTS = 32 * CHUNK_ELEMENTS
 
 
 class Cells(NamedTuple):
-    """A value is NaN where its cell has no finite element."""
+    """A heatmap's cells. A value is NaN where its cell has no finite element."""
 
     values: Any
     nan: Any
@@ -65,16 +65,19 @@ def _cuts(bounds: Any, start: int, length: int) -> tuple[slice, Any]:
 def pool(
     tensor: Tensor, rows: list[int], columns: list[int], how: str, peak: float, context: ReadContext
 ) -> Cells:
-    """`rows` and `columns` are the cells' edges, and `peak` is the largest finite magnitude."""
+    """Reduce a tensor to cells.
+
+    `rows` and `columns` are the cells' edges, and `peak` is the largest finite magnitude.
+    """
     (join, start), shape = _JOINS[how], (len(rows) - 1, len(columns) - 1)
     cells = Cells(np.full(shape, start), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
     down, across = np.array(rows), np.array(columns)
     scale = peak if peak and not 1e-100 < peak < 1e100 else 1.0  # keeps squares in range
     data, job = readable(tensor, context), progress.current()
-    lock, local = threading.Lock(), threading.local()
+    lock = threading.Lock()
 
     def add(top: int, left: int, height: int, width: int) -> None:
-        operand = local.scratch.read(
+        operand = context.for_thread(Scratch).read(
             data, tensor.dtype, top * columns[-1] + left, height * width, context
         )
         block = real(np, operand).reshape(height, width)
@@ -97,8 +100,6 @@ def pool(
         job.advance(block.size * dtypes.ITEM_SIZES[tensor.dtype])
 
     def span(first: int) -> None:
-        if not hasattr(local, "scratch"):
-            local.scratch = Scratch()
         end = min(first + _SPAN_ELEMENTS, tensor.count)
         with np.errstate(all="ignore"):
             for rectangle in _rectangles(first, end, columns[-1]):

@@ -35,7 +35,7 @@ def numeric(tensor: AnyTensor, exact: bool = False) -> Tensor | None:
 
 
 def in_storage_order(tensor: Tensor) -> Tensor:
-    """With its axes permuted so that it reads quickly, for work that ignores the order."""
+    """Permute a tensor's axes so that it reads quickly, for work that ignores the order."""
     if len(tensor.shape) < 2 or tensor.strides[-1] == 1:
         return tensor
     strides, shape = zip(*sorted(zip(tensor.strides, tensor.shape, strict=True))[::-1], strict=True)
@@ -64,7 +64,7 @@ class Scratch:
         self._double = np.empty(2 * CHUNK_ELEMENTS, np.float64)
 
     def equals(self, other: "Scratch", nbytes: int) -> bool:
-        """`startswith` is the one way to reach memcmp: `==` on views compares item by item."""
+        """Compare the first bytes of two buffers. `startswith` uses memcmp, and `==` does not."""
         return self._bytes.startswith(other.raw[:nbytes])
 
     def _exact(self, dtype: str, count: int) -> Any:
@@ -104,7 +104,7 @@ class Scratch:
         return self._single[:count]
 
     def operand(self, dtype: str, count: int, rows: int = 1) -> Operand:
-        """The first `count` elements of `raw`."""
+        """Convert the first `count` elements of `raw` to numbers."""
         exact, kind = self._exact(dtype, count), kind_of(dtype)
         wide = (self._double.view(np.complex128) if kind == "complex" else self._double)[:count]
         wide[:] = exact

@@ -1,6 +1,7 @@
 """Pair the leaves of two trees: by name, and then tensors by content."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple, cast
 
 from graftd_daemon.compute.executor import by_size
@@ -23,7 +24,7 @@ _SAMPLE_BYTES = 256
 
 
 class Side(NamedTuple):
-    """`inner` are compared only if both sides have them: directories, and objects' hidden parts."""
+    """One side of a diff. `inner` (directories, hidden parts) counts only if both sides have it."""
 
     leaves: Leaves
     inner: Leaves
@@ -57,7 +58,7 @@ def side_of(top: Node, with_hidden: bool) -> Side:
 
 
 def take_pairs(old: Leaves, new: Leaves, key: Key) -> list[Pair]:
-    """Remove from both sides those with equal keys, pairing repeats in order. None is no key."""
+    """Pair and remove the leaves that have equal keys, in order. A key of None pairs nothing."""
     waiting: dict[Hashable, list[Path]] = {}
     for path in reversed(old):
         waiting.setdefault(key(path, old[path]), []).append(path)
@@ -77,7 +78,7 @@ def _tensors(leaves: Leaves) -> dict[Node, AnyTensor]:
 def _by_likeness(
     old: Leaves, new: Leaves, content: dict[Node, Hashable]
 ) -> list[tuple[Path, Path]]:
-    """Equal tensors are common, such as norms of all ones: the longest shared ending decides."""
+    """Pair equal tensors. Where several are equal, the longest shared end of a path decides."""
     renames: list[tuple[Path, Path]] = []
     depth = max((len(path) for path, node in old.items() if node in content), default=-1)
     for length in range(depth, -1, -1):
@@ -101,16 +102,16 @@ def _take_renames(old: Leaves, new: Leaves, context: ReadContext) -> list[tuple[
     work = [(node, t) for node, t in (before | after).items() if t.parts and layout(t) in shared]
     progress.current().begin("looking for renames", sum(tensor.nbytes for _, tensor in work))
 
-    def digest(item: tuple[Node, AnyTensor]) -> tuple[Node, Hashable]:
-        node, tensor = item
-        return node, (layout(tensor), *(sha256(part, "a tensor", context) for part in tensor.parts))
-
-    digests = dict(by_size(digest, work, lambda item: item[1].nbytes))
+    parts = [part for _, tensor in work for part in tensor.parts]
+    sums = iter(by_size([(p.nbytes, partial(sha256, p, "a tensor")) for p in parts], context))
+    digests: dict[Node, Hashable] = {
+        node: (layout(tensor), *(next(sums) for _ in tensor.parts)) for node, tensor in work
+    }
     return renames + _by_likeness(old, new, digests)
 
 
 def _sample(node: Node, context: ReadContext) -> Hashable:
-    """Equal for equal tensors. None if that may be chance: a counter, or one value repeated."""
+    """Return a cheap fingerprint of a tensor, or None if others may share it by chance."""
     if not isinstance(node.value, Tensor):
         return None
     head = readable(node.value, context).read(0, _SAMPLE_BYTES, context)
@@ -158,7 +159,7 @@ def _moved_with_siblings(
 
 
 class Matched(NamedTuple):
-    """`differing` have one name and other bytes. What found no partner is left in the leaves."""
+    """How two sides' tensors correspond. `differing` have one name and other bytes."""
 
     identical: list[Pair]
     differing: list[Pair]
@@ -166,7 +167,7 @@ class Matched(NamedTuple):
 
 
 def match_tensors(old: Leaves, new: Leaves, pairs: list[Pair], context: ReadContext) -> Matched:
-    """`pairs` are the tensors that both sides have under one name."""
+    """Find changed and renamed tensors, given the `pairs` that have one name on both sides."""
     numbers = unequal(
         [cast("tuple[AnyTensor, AnyTensor]", (p[1].value, p[3].value)) for p in pairs], context
     )

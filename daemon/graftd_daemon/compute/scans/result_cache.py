@@ -56,7 +56,7 @@ def _recipe(top: Data, files: list[SourceFile]) -> Hashable:
 
 
 class Memory:
-    """The results as one request sees them. It asks each file once whether it has changed."""
+    """One request's view of the cache. It asks each file once whether it has changed."""
 
     def __init__(self) -> None:
         self._intact: dict[SourceFile, bool] = {}

@@ -4,15 +4,14 @@ Large tensors are cut into spans, and each span into chunks. Small tensors of on
 are stacked as the rows of one chunk.
 """
 
-import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.compute.memory.blocks import place_on_device
-from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Operand, Row
+from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Figures, Operand, Row
 from graftd_daemon.compute.scans.numbers import (
     CHUNK_ELEMENTS,
     NARROW,
@@ -22,8 +21,7 @@ from graftd_daemon.compute.scans.numbers import (
 from graftd_daemon.compute.scans.shortcuts import SHORTCUTS, narrow_moments
 from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.core import dtypes, progress
-from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tensor.context import ReadContext, Work
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import Tensor
 
@@ -34,22 +32,34 @@ _MOST_ROWS = 1024
 _ON_DEVICE = dtypes.FLOATS | {"bool", "uint8", "int8", "int16", "int32", "int64", "complex64"}
 
 Operands = tuple[Tensor, ...]  # one tensor, or two of the same size
-Merge = Callable[[list[Row]], Row]
+
+
+class Reduction(NamedTuple):
+    """One of `arithmetic.REDUCTIONS`, its parameters, and how to join the rows of one tensor."""
+
+    figures: Figures
+    merge: Callable[[list[Row]], Row]
+    params: dict[str, Any]
+
+    def of(self, operands: list[Operand], rows: int) -> list[Row]:
+        shortcut = SHORTCUTS.get(self.figures) if rows == 1 else None
+        quick = shortcut(*operands, **self.params) if shortcut else None
+        return quick or REDUCTIONS[self.figures](np, *operands, **self.params)
 
 
 class Piece(NamedTuple):
-    """The same range of elements from each of some jobs."""
+    """The same range of elements from each of some of a scan's items."""
 
-    jobs: list[int]
+    numbers: list[int]
     first: int
     size: int
 
 
-def _pieces(jobs: Sequence[Operands]) -> tuple[list[Piece], list[Piece]]:
-    """The spans of large tensors, and the stacks of small ones."""
+def _pieces(items: Sequence[Operands]) -> tuple[list[Piece], list[Piece]]:
+    """Return the spans of large tensors, and the stacks of small ones."""
     spans: list[Piece] = []
     alike: dict[tuple[int, str, str], list[int]] = {}
-    for number, operands in enumerate(jobs):
+    for number, operands in enumerate(items):
         count = operands[0].count
         if count >= _STACK_BELOW:
             starts = range(0, count, _SPAN_ELEMENTS)
@@ -63,127 +73,108 @@ def _pieces(jobs: Sequence[Operands]) -> tuple[list[Piece], list[Piece]]:
     return spans, stacks
 
 
-class _Scan:
-    def __init__(
-        self,
-        name: str,
-        jobs: Sequence[Operands],
-        merge: Merge,
-        params: dict[str, Any],
-        context: ReadContext,
-    ) -> None:
-        self._context = context
-        self._name, self._jobs, self._merge, self._params = name, jobs, merge, params
-        self._local = threading.local()
+def _two_scratches() -> tuple[Scratch, Scratch]:
+    return Scratch(), Scratch()
 
-    def run(self, piece: Piece) -> list[Row]:
-        sides = list(zip(*(self._jobs[number] for number in piece.jobs), strict=True))
-        types = [side[0].dtype for side in sides]
-        sources = [[readable(tensor, self._context) for tensor in side] for side in sides]
-        on_device = _ON_DEVICE.issuperset(types) and all(
-            place_on_device(data, 0, 0, self._context) for side in sources for data in side
-        )
-        if on_device:
-            step, compute = _DEVICE_ELEMENTS, self._on_device
-        elif self._name == "moments" and types[0] in NARROW and len(piece.jobs) == 1:
-            step, compute = NARROW_CHUNK_ELEMENTS, self._narrow
-        else:
-            step, compute = CHUNK_ELEMENTS, self._on_host
-        width = len(piece.jobs) * sum(dtypes.ITEM_SIZES[dtype] for dtype in types)
-        job, end, results = progress.current(), piece.first + piece.size, []
-        with np.errstate(all="ignore"):
-            for first in range(piece.first, end, step):
-                count = min(step, end - first)
-                results.append(compute(sources, types, first, count))
-                job.advance(count * width)
-        return [self._merge([rows[0] for rows in results])] if results[1:] else results[0]
 
-    def _buffers(self, count: int) -> list[Scratch]:
-        if not hasattr(self._local, "buffers"):
-            self._local.buffers = [Scratch() for _ in range(count)]
-        buffers: list[Scratch] = self._local.buffers
-        return buffers
+class _Reader:
+    """Reduces chunks of some items. Each side of a comparison has a row of data for each item."""
 
-    def _narrow(
-        self, sources: list[list[Data]], types: list[str], first: int, count: int
-    ) -> list[Row]:
-        """A long chunk that the shortcut declines is done as ordinary ones, without rereading."""
-        [[data]], [dtype], [scratch] = sources, types, self._buffers(1)
-        size, raw = dtypes.ITEM_SIZES[dtype], scratch.raw
-        data.read_into(first * size, raw[: count * size], self._context)
+    def __init__(self, reduction: Reduction, items: list[Operands], context: ReadContext) -> None:
+        sides = list(zip(*items, strict=True))
+        self.reduction, self.context = reduction, context
+        self.types = [side[0].dtype for side in sides]
+        self.sizes = [dtypes.ITEM_SIZES[dtype] for dtype in self.types]
+        self.sources = [[readable(tensor, context) for tensor in side] for side in sides]
+
+    def method(self) -> tuple[int, Callable[[int, int], list[Row]]]:
+        """Choose the length of a chunk, and the way to reduce it."""
+        every = [data for side in self.sources for data in side]
+        if _ON_DEVICE.issuperset(self.types) and all(
+            place_on_device(data, 0, 0, self.context) for data in every
+        ):
+            return _DEVICE_ELEMENTS, self._on_device
+        if self.reduction.figures == "moments" and self.types[0] in NARROW and len(every) == 1:
+            return NARROW_CHUNK_ELEMENTS, self._narrow
+        return CHUNK_ELEMENTS, self._on_host
+
+    def _narrow(self, first: int, count: int) -> list[Row]:
+        """Reduce a long chunk by the shortcut, or else as ordinary chunks, without rereading."""
+        [[data]], [dtype], [size] = self.sources, self.types, self.sizes
+        scratch = self.context.for_thread(Scratch)
+        data.read_into(first * size, scratch.raw[: count * size], self.context)
         if found := narrow_moments(scratch.unordered(dtype, count)):
             return found
         rows = []
         for start in range(0, count, CHUNK_ELEMENTS):
             part = min(CHUNK_ELEMENTS, count - start)
-            raw[: part * size] = raw[start * size : (start + part) * size]
-            rows += self._reduced([scratch.operand(dtype, part)], 1)
-        return [self._merge(rows)] if rows[1:] else rows
+            scratch.raw[: part * size] = scratch.raw[start * size : (start + part) * size]
+            rows += self.reduction.of([scratch.operand(dtype, part)], 1)
+        return [self.reduction.merge(rows)] if rows[1:] else rows
 
-    def _on_host(
-        self, sources: list[list[Data]], types: list[str], first: int, count: int
-    ) -> list[Row]:
-        buffers, rows = self._buffers(len(sources)), len(sources[0])
-        for side, dtype, scratch in zip(sources, types, buffers, strict=True):
-            size = dtypes.ITEM_SIZES[dtype]
-            nbytes, raw = count * size, scratch.raw
+    def _on_host(self, first: int, count: int) -> list[Row]:
+        types, rows, context = self.types, len(self.sources[0]), self.context
+        buffers = context.for_thread(_two_scratches) if types[1:] else [context.for_thread(Scratch)]
+        for side, size, scratch in zip(self.sources, self.sizes, buffers, strict=True):
+            nbytes = count * size
             for row, data in enumerate(side):
-                data.read_into(first * size, raw[row * nbytes : (row + 1) * nbytes], self._context)
+                data.read_into(first * size, scratch.raw[row * nbytes :][:nbytes], context)
         operands = [buffers[0].operand(types[0], rows * count, rows)]
-        if sources[1:]:
+        if types[1:]:
             is_same = types[0] == types[1] and buffers[0].equals(buffers[1], rows * nbytes)
             operands.append(
                 operands[0] if is_same else buffers[1].operand(types[1], rows * count, rows)
             )
-        return self._reduced(operands, rows)
+        return self.reduction.of(operands, rows)
 
-    def _reduced(self, operands: list[Operand], rows: int) -> list[Row]:
-        shortcut = SHORTCUTS.get(self._name) if rows == 1 else None
-        quick = shortcut(*operands, **self._params) if shortcut else None
-        return quick or REDUCTIONS[self._name](np, *operands, **self._params)
-
-    def _on_device(
-        self, sources: list[list[Data]], types: list[str], first: int, count: int
-    ) -> list[Row]:
-        sizes = [dtypes.ITEM_SIZES[dtype] for dtype in types]
+    def _on_device(self, first: int, count: int) -> list[Row]:
         places = [
-            [place_on_device(data, first * size, count * size, self._context) for data in side]
-            for side, size in zip(sources, sizes, strict=True)
+            [place_on_device(data, first * size, count * size, self.context) for data in side]
+            for side, size in zip(self.sources, self.sizes, strict=True)
         ]
+        name, _, params = self.reduction
         with WORKER.channel() as channel:
             rows: list[Row] = channel.call(
-                "scans.reduce", name=self._name, places=places, types=types, params=self._params
+                "scans.reduce", name=name, places=places, types=self.types, params=params
             )
         return rows
 
 
+def _reduce(
+    reduction: Reduction, items: list[Operands], elements: range, context: ReadContext
+) -> list[Row]:
+    reader, task, results = _Reader(reduction, items, context), progress.current(), []
+    step, compute = reader.method()
+    with np.errstate(all="ignore"):
+        for first in elements[::step]:
+            count = min(step, elements.stop - first)
+            results.append(compute(first, count))
+            task.advance(count * len(items) * sum(reader.sizes))
+    return [reduction.merge([rows[0] for rows in results])] if results[1:] else results[0]
+
+
 def scan_pieces(
-    name: str,
-    jobs: Sequence[Operands],
-    merge: Merge,
-    title: str,
-    context: ReadContext,
-    **params: Any,
+    reduction: Reduction, items: Sequence[Operands], title: str, context: ReadContext
 ) -> list[tuple[Piece, list[Row]]]:
-    """What one of `arithmetic.REDUCTIONS` gives for each piece. `merge` joins rows of one job."""
-    progress.current().begin(title, sum(tensor.nbytes for operands in jobs for tensor in operands))
-    run, (spans, stacks) = _Scan(name, jobs, merge, params, context).run, _pieces(jobs)
+    """Return each piece with its rows."""
+
+    def work(piece: Piece) -> Work[list[Row]]:
+        elements = range(piece.first, piece.first + piece.size)
+        return partial(_reduce, reduction, [items[number] for number in piece.numbers], elements)
+
+    progress.current().begin(title, sum(tensor.nbytes for item in items for tensor in item))
+    spans, stacks = _pieces(items)
     # Reading tiny tensors is all interpreter time, and threads would only fight over the GIL.
-    results = in_parallel(run, spans) + [run(stack) for stack in stacks]
+    results = context.run(list(map(work, spans))) + [work(stack)(context) for stack in stacks]
     return list(zip(spans + stacks, results, strict=True))
 
 
 def scan(
-    name: str,
-    jobs: Sequence[Operands],
-    merge: Merge,
-    title: str,
-    context: ReadContext,
-    **params: Any,
+    reduction: Reduction, items: Sequence[Operands], title: str, context: ReadContext
 ) -> list[Row]:
-    """One row for each job."""
-    found: list[list[Row]] = [[] for _ in jobs]
-    for piece, rows in scan_pieces(name, jobs, merge, title, context, **params):
-        for number, row in zip(piece.jobs, rows, strict=True):
+    """Return one row for each item."""
+    found: list[list[Row]] = [[] for _ in items]
+    for piece, rows in scan_pieces(reduction, items, title, context):
+        for number, row in zip(piece.numbers, rows, strict=True):
             found[number].append(row)
-    return [rows[0] if len(rows) == 1 else merge(rows) for rows in found]
+    return [rows[0] if len(rows) == 1 else reduction.merge(rows) for rows in found]

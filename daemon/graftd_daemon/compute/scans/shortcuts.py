@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graftd_daemon.compute.scans.arithmetic import Operand, Row
+from graftd_daemon.compute.scans.arithmetic import Figures, Operand, Row
 
 # Short dot products keep BLAS from starting threads, and many of them make NumPy release the GIL.
 _RUN = 128
@@ -21,7 +21,7 @@ _NARROW_TINY, _NARROW_HUGE = 1e-25, 1e25
 
 
 def _dot(left: Any, right: Any = None) -> float:
-    """Without `right`, the sum."""
+    """Return the dot product, or without `right` the sum."""
     whole = len(left) - len(left) % _RUN
     columns = _ONES if right is None else right[:whole].reshape(-1, _RUN, 1)
     total = float((left[:whole].reshape(-1, 1, _RUN) @ columns).sum())
@@ -39,7 +39,7 @@ def moments(operand: Operand) -> list[Row] | None:
         return None
     low, high = exact.min().item(), exact.max().item()
     if low == high:
-        return [(count, low, high, float(low), 0.0, count * (low == 0), 0, 0)]
+        return [(count, low, high, float(low), 0.0, 0 if low else count, 0, 0)]
     mean = _dot(wide) / count
     variance = squares / count - mean * mean
     if squares < _TINY or variance < _CANCELLATION * squares / count:
@@ -49,7 +49,7 @@ def moments(operand: Operand) -> list[Row] | None:
 
 
 def narrow_moments(values: Any) -> list[Row] | None:
-    """For values of at most 11 significant bits, whose short sums float32 holds almost exactly."""
+    """Compute moments in float32, which is almost exact for values of up to 11 significant bits."""
     if len(values) % _NARROW_RUN:
         return None
     runs, count = values.reshape(-1, _NARROW_RUN), len(values)
@@ -83,7 +83,7 @@ def difference(before: Operand, after: Operand, atol: float, rtol: float) -> lis
     return [(changed, 0, 0, float(gap.max()), sqrt(_dot(gap, gap)), old_norm, new_norm, cosine)]
 
 
-SHORTCUTS: dict[str, Callable[..., list[Row] | None]] = {
+SHORTCUTS: dict[Figures, Callable[..., list[Row] | None]] = {
     "moments": moments,
     "difference": difference,
 }

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.numbers import in_storage_order
 from graftd_daemon.compute.scans.result_cache import Memory
-from graftd_daemon.compute.scans.scan import scan, scan_pieces
+from graftd_daemon.compute.scans.scan import Reduction, scan, scan_pieces
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Tensor
 
 
 class Moments(NamedTuple):
-    """`low`, `high`, `mean` and `std` are of the finite values, and mean nothing without any."""
+    """A tensor's statistics. `low`, `high`, `mean` and `std` are of its finite values, if any."""
 
     finite: int
     low: float
@@ -47,9 +47,9 @@ def merged(rows: Sequence[Row]) -> Moments:
 
 
 def computed(tensors: Sequence[Tensor], title: str, context: ReadContext) -> list[Moments]:
-    """From the bytes themselves, whatever is remembered."""
-    jobs = [(in_storage_order(tensor),) for tensor in tensors]
-    return [Moments(*row) for row in scan("moments", jobs, merged, title, context)]
+    """Compute moments from the bytes themselves, without the result cache."""
+    items = [(in_storage_order(tensor),) for tensor in tensors]
+    return [Moments(*row) for row in scan(Reduction("moments", merged, {}), items, title, context)]
 
 
 def moments_of(tensors: Sequence[Tensor], context: ReadContext) -> list[Moments]:
@@ -91,7 +91,7 @@ def histogram(tensors: Sequence[Tensor], edges: list[float], context: ReadContex
     A bin holds its lower edge, and the last one its upper edge too.
     """
     bounds = [-sys.float_info.max, *edges[:-1], nextafter(edges[-1], inf), inf]
-    jobs = [(in_storage_order(tensor),) for tensor in tensors]
-    pieces = scan_pieces("ranks", jobs, _added, "counting", context, edges=bounds)
+    items = [(in_storage_order(tensor),) for tensor in tensors]
+    pieces = scan_pieces(Reduction("ranks", _added, {"edges": bounds}), items, "counting", context)
     below = _added([(0,) * len(bounds), *(rows[0] for _, rows in pieces)])
     return [high - low for low, high in pairwise(below)]

@@ -1,16 +1,17 @@
 """Whether two tensors of one shape differ, and by how much."""
 
-import threading
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
 from math import hypot
 from typing import NamedTuple
 
 from graftd_daemon.compute.executor import by_size
 from graftd_daemon.compute.memory.blocks import place_on_device
 from graftd_daemon.compute.scans.arithmetic import Row
-from graftd_daemon.compute.scans.scan import scan
+from graftd_daemon.compute.scans.scan import Reduction, scan
 from graftd_daemon.core import progress
-from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.context import ReadContext, Work
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 
@@ -21,7 +22,7 @@ Pair = tuple[AnyTensor, AnyTensor]
 
 
 class Distance(NamedTuple):
-    """The last five are over the positions that are finite on both sides."""
+    """How two tensors differ. The last five figures leave out NaN and Inf on either side."""
 
     changed: int
     new_nan: int
@@ -46,12 +47,13 @@ def _merged(rows: list[Row]) -> Distance:
 def distances(
     pairs: Sequence[tuple[Tensor, Tensor]], atol: float, rtol: float, context: ReadContext
 ) -> list[Distance]:
-    rows = scan("difference", pairs, _merged, "measuring changes", context, atol=atol, rtol=rtol)
+    reduction = Reduction("difference", _merged, {"atol": atol, "rtol": rtol})
+    rows = scan(reduction, pairs, "measuring changes", context)
     return [Distance(*row) for row in rows]
 
 
 def layout(tensor: AnyTensor) -> tuple[object, ...]:
-    """What must match before equal bytes mean equal values."""
+    """Return what must match before equal bytes mean equal values."""
     if isinstance(tensor, Encoded):
         parts = tuple(map(layout, tensor.parts))
         return tensor.dtype, tensor.shape, tensor.encoding, tensor.settings, parts
@@ -70,11 +72,29 @@ def is_untouched(old: AnyTensor, new: AnyTensor) -> bool:
     return layout(old) == layout(new) and all(map(_is_same_view, old.parts, new.parts))
 
 
+def _two_buffers() -> tuple[bytearray, memoryview]:
+    return bytearray(_CHUNK_BYTES), memoryview(bytearray(_CHUNK_BYTES))
+
+
+def _differs(old: Tensor, new: Tensor, span: range, context: ReadContext) -> bool:
+    task, (left, right) = progress.current(), context.for_thread(_two_buffers)
+    before, after = readable(old, context), readable(new, context)
+    for offset in span[::_CHUNK_BYTES]:
+        count = min(span.stop - offset, _CHUNK_BYTES)
+        before.read_into(offset, memoryview(left)[:count], context)
+        after.read_into(offset, right[:count], context)
+        if not left.startswith(right[:count]):
+            task.advance(2 * (span.stop - offset))
+            return True
+        task.advance(2 * count)
+    return False
+
+
 def unequal(pairs: Sequence[Pair], context: ReadContext) -> set[int]:
     """The numbers of the pairs that need arithmetic: all but those with identical bytes."""
-    job, local = progress.current(), threading.local()
     found: set[int] = set()
-    spans: list[tuple[int, Tensor, Tensor, int]] = []
+    owners: list[int] = []
+    works: list[tuple[int, Work[bool]]] = []
     for number, (old, new) in enumerate(pairs):
         if is_untouched(old, new):
             continue
@@ -86,27 +106,9 @@ def unequal(pairs: Sequence[Pair], context: ReadContext) -> set[int]:
             found.add(number)
             continue
         for left, right in zip(old.parts, new.parts, strict=True):
-            spans += [(number, left, right, at) for at in range(0, left.nbytes, _SPAN_BYTES)]
-
-    def size(span: tuple[int, Tensor, Tensor, int]) -> int:
-        return min(span[1].nbytes - span[3], _SPAN_BYTES)
-
-    def compare(span: tuple[int, Tensor, Tensor, int]) -> None:
-        if not hasattr(local, "buffers"):
-            local.buffers = bytearray(_CHUNK_BYTES), memoryview(bytearray(_CHUNK_BYTES))
-        (number, old, new, start), (left, right) = span, local.buffers
-        end, before, after = start + size(span), readable(old, context), readable(new, context)
-        for offset in range(start, end, _CHUNK_BYTES):
-            if number in found:
-                job.advance(2 * (end - offset))
-                return
-            count = min(end - offset, _CHUNK_BYTES)
-            before.read_into(offset, memoryview(left)[:count], context)
-            after.read_into(offset, right[:count], context)
-            if not left.startswith(right[:count]):
-                found.add(number)
-            job.advance(2 * count)
-
-    job.begin("comparing", 2 * sum(map(size, spans)))
-    by_size(compare, spans, size)
-    return found
+            for start in range(0, left.nbytes, _SPAN_BYTES):
+                span = range(start, min(start + _SPAN_BYTES, left.nbytes))
+                owners.append(number)
+                works.append((len(span), partial(_differs, left, right, span)))
+    progress.current().begin("comparing", 2 * sum(nbytes for nbytes, _ in works))
+    return found.union(compress(owners, by_size(works, context)))

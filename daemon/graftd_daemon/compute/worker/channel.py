@@ -43,8 +43,8 @@ class Channel:
             os.close(descriptor)
             theirs.close()
 
-    def call(self, kernel: str, **params: object) -> Any:
-        """Run `kernels/MODULE.py`'s FUNCTION, given as `MODULE.FUNCTION`, on the buffer."""
+    def call(self, kernel: messages.Kernel, **params: object) -> Any:
+        """Run a kernel on the buffer, and return its result."""
         self.in_step = False
         try:
             messages.send(self._socket, [kernel, params])

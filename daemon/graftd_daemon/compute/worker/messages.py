@@ -1,11 +1,23 @@
 """What the daemon and its worker send each other: a length, then msgpack."""
 
 import socket
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 BUFFER_BYTES = 16 << 20
+
+Kernel = Literal[
+    "elementwise.evaluate",
+    "low_rank.update",
+    "scans.reduce",
+    "devices.describe",
+    "devices.allocate",
+    "devices.upload",
+    "devices.download",
+    "devices.release",
+    "devices.share",
+]
 
 
 def send(peer: socket.socket, message: object) -> None:

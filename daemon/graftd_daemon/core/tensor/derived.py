@@ -42,7 +42,7 @@ def derived(
 
 
 class Windowed(Wrapper, frozen=True, tag="Windowed"):
-    """Reads far ahead. Any piece of a transpose costs a pass over its source, so few are best."""
+    """A transpose that is read far ahead, since each read costs a pass over its source."""
 
     def read_into(self, offset: int, out: memoryview, context: ReadContext) -> None:
         window = context.recall(self.source, offset, len(out))
@@ -63,7 +63,7 @@ def packed(view: Tensor) -> Tensor:
 
 
 def unpacked(tensor: Tensor) -> Tensor:
-    """The view that `packed` was given, so that a further transpose only changes its strides."""
+    """Undo `packed`, so that a further transpose only changes the view's strides."""
     data = tensor.storage.data
     inner = data.source if isinstance(data, Vouched) else data
     inner = inner.source if isinstance(inner, Windowed) else inner

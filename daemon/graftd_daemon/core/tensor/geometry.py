@@ -40,7 +40,7 @@ class Box(NamedTuple):
         return max(axes, key=lambda axis: self.strides[axis])
 
     def distinct(self) -> tuple["Box", list[int]]:
-        """Without repeats from stride 0, axes in storage order; and which axes those were."""
+        """Return the box without its repeating axes, in storage order, and which axes it kept."""
         axes = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
         axes.sort(key=lambda axis: -self.strides[axis])
         shape = tuple(self.shape[axis] for axis in axes)
@@ -91,7 +91,7 @@ def box_of(tensor: Tensor) -> Box:
 
 
 def fills_storage(tensor: Tensor) -> bool:
-    """The usual case: the storage is exactly this tensor's elements, in row-major order."""
+    """Whether the storage is exactly this tensor's elements, in row-major order."""
     return (
         tensor.offset == 0
         and tensor.nbytes == tensor.storage.data.nbytes
@@ -106,7 +106,7 @@ def fits_storage(tensor: Tensor) -> bool:
 
 
 def parse_index(text: str) -> Index:
-    """The inside of `[2:4, 0]`."""
+    """Parse the inside of an index such as `[2:4, 0]`."""
     index: list[int | slice | None] = []
     try:
         for item in map(str.strip, text.split(",")):

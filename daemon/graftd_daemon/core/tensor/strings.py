@@ -30,7 +30,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(buffer: bytes, position: int) -> tuple[int, int]:
-    """The number and the position after it."""
+    """Read a varint. Returns the number and the position after it."""
     number = 0
     for index, byte in enumerate(buffer[position : position + 10]):
         number |= (byte & 0x7F) << 7 * index

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 class Storage(Stored, frozen=True, tag="Storage"):
-    """Storages of one identity are one in the saved file. A copy shares only the data."""
+    """The bytes under a tensor. Storages with one identity are saved as one."""
 
     identity: int
     data: Data
@@ -44,7 +44,7 @@ PLAIN = Traits()
 
 
 class Tensor(Value, frozen=True, tag="Tensor"):
-    """Strides and offset count elements. `identity` is that of the Python object."""
+    """A dense tensor. Strides and offset count elements; `identity` is the Python object's."""
 
     identity: int
     storage: Storage
@@ -72,7 +72,7 @@ class Tensor(Value, frozen=True, tag="Tensor"):
 
     @property
     def tie(self) -> Hashable:
-        """Equal for tied tensors: identical views of one storage, not slices that only share it."""
+        """A key that is equal for tied tensors: identical views of one storage, and not slices."""
         if not self.count:
             return self.identity
         flags = self.traits.conjugate, self.traits.negative

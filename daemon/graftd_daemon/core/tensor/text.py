@@ -48,7 +48,7 @@ def _column(numbers: NDArray[Any]) -> tuple[Callable[[Any], str], int]:
     ):
         spell = "{:.4e}".format
     elif (sizes == np.ceil(sizes)).all():
-        spell = lambda number: f"{number:.0f}" + "." * math.isfinite(number)  # noqa: E731
+        spell = lambda number: f"{number:#.0f}"  # noqa: E731
     measured = numbers[np.isfinite(numbers) & (numbers != 0)].tolist()
     return spell, max((len(spell(number)) for number in measured), default=1)
 
@@ -99,7 +99,7 @@ def _numpy_text(tensor: Tensor, context: ReadContext) -> str:
 
 
 def tensor_text(tensor: AnyTensor, context: ReadContext, notes: tuple[str, ...] = ()) -> str:
-    """`notes` are printed after the values, in the place of the dtype."""
+    """Print a tensor. `notes` come after the values, in the place of the dtype."""
     if not isinstance(tensor, Tensor) and (array := strings.small_array(tensor)) is not None:
         return np.array2string(array)
     shown = math.prod(min(size, 2 * _EDGE) for size in tensor.shape)

@@ -53,7 +53,7 @@ class Tile(Stored, frozen=True, tag="Tile"):
 
 
 class Tiled(Strided, frozen=True, tag="Tiled"):
-    """Every element is in exactly one tile.
+    """A tensor's elements, each of which is in exactly one tile.
 
     A reader sets `is_stored`: each tile is then all of a source, whose checksum is verified as
     the tensor is read, and a save in the same format keeps the tiles.
@@ -96,7 +96,7 @@ class Tiled(Strided, frozen=True, tag="Tiled"):
 
 
 class _TileSums(Checksum):
-    """A tile's elements go by in its own order, so checking it mostly costs no second read."""
+    """The tiles' checksums. A tile's elements go by in its own order, so none is read twice."""
 
     def __init__(self, data: Tiled) -> None:
         self._data = data

@@ -20,8 +20,6 @@ from graftd_daemon.core.stored import Stored
 from graftd_daemon.sessions.journal.migrations import MIGRATIONS
 from graftd_protocol.errors import Error
 
-_OTHER_PROCESSES = frozenset(("__main__", "kernels", "library", "runners"))
-
 
 class External(Protocol):
     """Decides what is not written into the journal itself, such as the bytes of a tensor."""
@@ -79,11 +77,11 @@ def stored_classes() -> list[type[Stored]]:
 
 
 def import_all() -> None:
-    """Except those modules that are the programs of other processes."""
+    """Import every module that declares a tag. Others may be programs of other processes."""
     home = Path(graftd_daemon.__file__).parent
     for file in sorted(home.rglob("*.py")):
         parts = file.relative_to(home).with_suffix("").parts
-        if not _OTHER_PROCESSES.intersection(parts):
+        if b' tag="' in file.read_bytes():
             with contextlib.suppress(ImportError, Error):  # it needs an extra that is missing
                 importlib.import_module(".".join((home.name, *parts)).removesuffix(".__init__"))
 

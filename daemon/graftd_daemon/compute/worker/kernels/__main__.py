@@ -1,27 +1,36 @@
 """The worker process. It ends when the daemon does, since that closes its standard input."""
 
-import importlib
 import mmap
 import os
 import socket
 import threading
 import traceback
 import warnings
+from collections.abc import Callable
 
 import torch
 
 from graftd_daemon.compute.worker import messages
+from graftd_daemon.compute.worker.kernels import devices, elementwise, low_rank, scans
 from graftd_protocol.errors import DeviceError, Error
 
+_KERNELS: dict[messages.Kernel, Callable[..., object]] = {
+    "elementwise.evaluate": elementwise.evaluate,
+    "low_rank.update": low_rank.update,
+    "scans.reduce": scans.reduce,
+    "devices.describe": devices.describe,
+    "devices.allocate": devices.allocate,
+    "devices.upload": devices.upload,
+    "devices.download": devices.download,
+    "devices.release": devices.release,
+    "devices.share": devices.share,
+}
 
-def _run(kernel: str, buffer: torch.Tensor, params: dict[str, object]) -> list[object]:
-    module, function = kernel.split(".")
+
+def _run(kernel: messages.Kernel, buffer: torch.Tensor, params: dict[str, object]) -> list[object]:
     try:
-        run = getattr(
-            importlib.import_module(f"graftd_daemon.compute.worker.kernels.{module}"), function
-        )
         with torch.no_grad():
-            return [0, run(buffer, **params)]
+            return [0, _KERNELS[kernel](buffer, **params)]
     except Error as error:
         return [error.code, str(error)]
     except (torch.OutOfMemoryError, MemoryError) as error:

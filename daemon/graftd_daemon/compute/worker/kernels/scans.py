@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Operand, Row
+from graftd_daemon.compute.scans.arithmetic import REDUCTIONS, Figures, Operand, Row
 from graftd_daemon.compute.worker.kernels.operands import operand
 
 
@@ -19,7 +19,7 @@ def _stacked(buffer: torch.Tensor, places: list[Any], dtype: str, device: torch.
 
 def reduce(
     buffer: torch.Tensor,
-    name: str,
+    name: Figures,
     places: list[list[Any]],
     types: list[str],
     params: dict[str, Any],
