@@ -43,9 +43,7 @@ class StagedCandidate(Candidate):
 
     @cached_property
     def file(self) -> SourceFile:
-        file = SourceFile(self._overlay.staged.get(self.path, self.path))
-        file.path = self.path  # the commit renames it, which keeps its stamp
-        return file
+        return SourceFile(self.path, staged_at=self._overlay.staged.get(self.path))
 
     @cached_property
     def names(self) -> list[str]:

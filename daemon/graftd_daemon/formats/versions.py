@@ -11,6 +11,7 @@ from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
+from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
 
 # These describe the model, and can stay as they are when its values change.
@@ -40,14 +41,16 @@ def mark_partial_save(old: Checkpoint, new: Checkpoint) -> None:
     changed, same = _rewritten(old, new)
     if sys.platform == "linux" and (same or parts.whole_of(new)):
         for file in changed:
-            with contextlib.suppress(OSError):
-                os.setxattr(file.descriptor, _MARK, b"%d" % file.stamp.modified)
+            with contextlib.suppress(OSError, Error):
+                descriptor = file.open()
+                os.setxattr(descriptor.number, _MARK, b"%d" % file.stamp.modified)
 
 
 def _is_marked(file: SourceFile) -> bool:
     if sys.platform == "linux" and not urls.is_url(file.path):
-        with contextlib.suppress(OSError):
-            return os.getxattr(file.descriptor, _MARK) == b"%d" % file.stamp.modified
+        with contextlib.suppress(OSError, Error):
+            descriptor = file.open()
+            return os.getxattr(descriptor.number, _MARK) == b"%d" % file.stamp.modified
     return False
 
 

@@ -1,4 +1,4 @@
-"""Users' files, read with `pread` on a held descriptor and checked with `fstat` afterwards.
+"""Users' files, read with `pread` and checked with `fstat` afterwards.
 
 They are never mapped or locked: trainers overwrite in place, which kills a mapping with SIGBUS
 or changes it silently, and a lock would break the trainer's own save.
@@ -6,28 +6,17 @@ or changes it silently, and a lock would break the trainer's own save.
 
 import errno
 import os
-import stat
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
 from zlib_ng import zlib_ng
 
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Checksum, Data, walk
-from graftd_protocol.errors import FormatError, SourceChangedError, TruncatedError, from_os_error
-
-
-class Stamp(NamedTuple):
-    """ctime is left out: it also moves on chmod and rename, which leave the bytes intact."""
-
-    size: int
-    modified: int
-    inode: int
-    device: int
-
-    @staticmethod
-    def of(status: os.stat_result) -> "Stamp":
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ino, status.st_dev)
+from graftd_daemon.storage import descriptors
+from graftd_daemon.storage.descriptors import Descriptor, Entry, Pin, SourceRef
+from graftd_daemon.storage.descriptors import Stamp as Stamp
+from graftd_protocol.errors import Error, SourceChangedError, TruncatedError, from_os_error
 
 
 def stamp_at(path: str) -> Stamp | None:
@@ -38,69 +27,88 @@ def stamp_at(path: str) -> Stamp | None:
 
 
 class SourceFile:
-    """Closes when the last tensor that refers to it is gone."""
+    """One version of a file. It pickles as its `SourceRef`, which another process opens again.
 
-    descriptor = -1
-    _is_gone = False  # NFS drops a held file when another machine replaces or deletes it
+    `descriptor` is that of an unnamed file, which `path` then only labels. `staged_at` is where the
+    file waits until a commit renames it to `path`.
+    """
 
-    def __init__(self, path: str, descriptor: int | None = None) -> None:
-        self.path = path
-        try:
-            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-            flags = os.O_RDONLY | os.O_NONBLOCK
-            self.descriptor = os.open(path, flags) if descriptor is None else os.dup(descriptor)
-            status = os.fstat(self.descriptor)
-        except OSError as error:
-            raise from_os_error(error, path) from None
-        if not stat.S_ISREG(status.st_mode):
-            raise FormatError(f"{path} is not a regular file")
-        self.stamp = Stamp.of(status)
-        self.size = status.st_size
+    def __init__(
+        self, path: str, descriptor: int | None = None, staged_at: str | None = None
+    ) -> None:
+        self._use(descriptors.open_entry(path, descriptor, staged_at))
 
-    def __del__(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
+    def _use(self, entry: Entry) -> None:
+        self._entry = entry
+        self.path, self.stamp = entry.ref
+        self.size = self.stamp.size
+
+    @staticmethod
+    def at(ref: SourceRef) -> "SourceFile":
+        """Return the file that a reference names. Reads raise if another version is there."""
+        file = SourceFile.__new__(SourceFile)
+        file._use(descriptors.entry_for(ref))
+        return file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._entry.is_unnamed:
+            raise Error(f"the temporary bytes of {self.path} cannot be sent to another process")
+        return SourceFile.at, (SourceRef(self._entry.location, self.stamp),)
+
+    @property
+    def ref(self) -> SourceRef:
+        return SourceRef(self.path, self.stamp)
 
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
+    def pinned(self) -> "SourceFile":
+        """Keep a file that belongs to no checkpoint open for as long as anything refers to it."""
+        self._pin = Pin([self.ref], "edits")
+        return self
+
+    def open(self) -> Descriptor:
+        """Return a descriptor, whose number is valid for as long as the caller keeps it."""
+        return self._entry.open()
+
     @property
     def is_intact(self) -> bool:
-        """Whether the held bytes are still those that were opened."""
+        """Whether the bytes that were opened can still be read."""
         try:
-            status = os.fstat(self.descriptor)
-        except OSError as error:
-            self._explain(error)
+            self.check()
+        except SourceChangedError:
             return False
-        same = status.st_mtime_ns == self.stamp.modified and status.st_size == self.size
-        return same and not self._is_gone
-
-    def _explain(self, error: OSError) -> None:
-        """Note that the file is gone, or raise what else is wrong."""
-        if error.errno != errno.ESTALE:
-            raise from_os_error(error, self.path) from None
-        self._is_gone = True
+        return True
 
     @property
     def is_current(self) -> bool:
         """Whether the path still leads to those bytes."""
-        return not self._is_gone and stamp_at(self.path) == self.stamp
+        return self._entry.is_current
 
     def check(self) -> None:
-        if not self.is_intact:
-            raise SourceChangedError(
-                f"{self.path} changed on disk after it was opened; "
-                "`reload` reads the new file and replays your unsaved edits"
-            )
+        if self._entry.descriptor or not self.is_current:
+            self.read_into(0, memoryview(b""))
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        entry = self._entry
+        descriptor, entry.idle_rounds = entry.descriptor or entry.open(), 0
         try:
-            while len(out) and (count := os.preadv(self.descriptor, [out], offset)):
+            while len(out) and (count := os.preadv(descriptor.number, [out], offset)):
                 out, offset = out[count:], offset + count
+            status = os.fstat(descriptor.number)
         except OSError as error:
-            self._explain(error)
-        self.check()
+            if error.errno != errno.ESTALE:
+                raise from_os_error(error, self.path) from None
+            entry.is_gone = True
+        if (
+            entry.is_gone
+            or status.st_mtime_ns != self.stamp.modified
+            or status.st_size != self.size
+        ):
+            raise SourceChangedError(
+                f"{self.path} changed on disk after it was opened; {descriptors.RELOAD_ADVICE}"
+            )
         if len(out):
             raise truncated(offset + len(out), self.size, self.name)
 

@@ -65,7 +65,8 @@ class Library:
         """A call whose first argument is the HDF5 file in `source`."""
         file = source.file
         identity = (*file.stamp, source.start, source.nbytes)
-        files = (file.descriptor, *options.pop("files", ()))
+        descriptor = file.open()
+        files = (descriptor.number, *options.pop("files", ()))
         try:
             return self.call(name, identity, *arguments, files=files, **options)
         finally:

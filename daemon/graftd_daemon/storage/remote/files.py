@@ -8,11 +8,13 @@ import posixpath
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from fsspec.asyn import get_loop
 
 from graftd_daemon.core import progress
+from graftd_daemon.storage.descriptors import SourceRef
 from graftd_daemon.storage.remote import stores
 from graftd_daemon.storage.remote.stores import Answer, FailureError, Store
 from graftd_daemon.storage.sources import SourceFile, Stamp, truncated
@@ -47,7 +49,7 @@ def _explained(failure: FailureError, name: str, advice: str) -> Error:
             "that it was started in, so `graftd daemon stop` after changing a variable"
         )
     tries = f", after {len(_PAUSES) + 1} tries; check the network and try again"
-    return DiskError(f"{name}: {failure}{tries * failure.passing}")
+    return DiskError(f"{name}: {failure}{tries if failure.passing else ''}")
 
 
 async def _persistently(store: Store, name: str, start: int, end: int) -> Answer:
@@ -69,7 +71,7 @@ def _request(store: Store, name: str, start: int, end: int) -> Future[Answer]:
 
 
 def _blocking(name: str, work: Callable[[], Outcome]) -> Outcome:
-    """A library's call that may wait on the network, in a thread so that it can be cancelled."""
+    """Run a library's network call in a thread, so that the wait can be cancelled."""
     threads = concurrent.futures.ThreadPoolExecutor(1)
     try:
         return _wait(threads.submit(work))
@@ -122,7 +124,7 @@ _cache = _Cache()
 
 
 class RemoteFile(SourceFile):
-    """It is current until an answer shows otherwise, so asking costs no request."""
+    """An object on a server. It counts as current until an answer shows another version."""
 
     def __init__(self, store: Store, path: str) -> None:
         self.path, self.store = path, store
@@ -147,7 +149,7 @@ class RemoteFile(SourceFile):
             self._begin_reading()
 
     def _begin_reading(self) -> None:
-        """Without a version, what an earlier command fetched may be of another file."""
+        """Forget what earlier commands fetched, if the server gives no version to check it by."""
         if not self._version:
             job = progress.current()
             if self._reader not in (None, job):
@@ -158,9 +160,8 @@ class RemoteFile(SourceFile):
                 "if its size changes"
             )
 
-    @property
-    def is_intact(self) -> bool:
-        return not self.changed
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SentFile, (self.ref,)
 
     @property
     def is_current(self) -> bool:
@@ -228,6 +229,32 @@ class RemoteFile(SourceFile):
             out, offset = out[count:], offset + count
 
 
+class _SentFile(SourceFile):
+    """A remote file that another process opened. This one opens it at the first read."""
+
+    def __init__(self, ref: SourceRef) -> None:
+        self.path, self.stamp, self.size = ref.path, ref.stamp, ref.stamp.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SentFile, (self.ref,)
+
+    @cached_property
+    def _file(self) -> RemoteFile:
+        file = RemoteFile(Remote(self.path).store, self.path)
+        file.changed = file.stamp != self.stamp
+        return file
+
+    @property
+    def is_current(self) -> bool:
+        return self._file.is_current
+
+    def check(self) -> None:
+        self._file.check()
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._file.read_into(offset, out)
+
+
 def recheck(sources: Iterable[SourceFile]) -> None:
     """Ask whether these files, all of one checkpoint, have changed. Not knowing is no error."""
     files = [file for file in sources if isinstance(file, RemoteFile)]
@@ -249,18 +276,21 @@ class Remote:
     """The files around one URL."""
 
     def __init__(self, name: str) -> None:
-        self._store = _blocking(name, lambda: stores.kind_of(name)(name))
+        self.store = _blocking(name, lambda: stores.kind_of(name)(name))
         self._files: dict[str, RemoteFile | None] = {}
         self._refusal: Error | None = None
 
     def missing(self, path: str) -> Error:
-        return self._refusal or _explained(FailureError("", 404), path, self._store.advice)
+        return self._refusal or _explained(FailureError("", 404), path, self.store.advice)
 
     def find(self, path: str, is_guess: bool = False) -> RemoteFile | None:
-        """Stores refuse a name that is not there to those who may not list, so a guess may be."""
+        """Return the file at a path, if there is one.
+
+        A refused guess counts as missing: stores answer so to those who may not list.
+        """
         if path not in self._files:
             try:
-                self._files[path] = RemoteFile(self._store, path)
+                self._files[path] = RemoteFile(self.store, path)
             except (NotFoundError, RefusedError) as error:
                 if isinstance(error, RefusedError) and not is_guess:
                     raise
@@ -269,9 +299,9 @@ class Remote:
         return self._files[path]
 
     def names(self, folder: str, likely: Iterable[str]) -> list[str]:
-        """As `Store.files`. A web server has no listing, so the `likely` ones are asked for."""
+        """List a folder. A web server has no listing, so it is asked for the `likely` names."""
         try:
-            listed = _blocking(folder, lambda: self._store.files(folder))
+            listed = _blocking(folder, lambda: self.store.files(folder))
         except NotFoundError:
             return []
         if listed is None:
