@@ -1,7 +1,7 @@
 """Tiny models of the architectures that the installed transformers has.
 
-Each is made from its type's default config, shrunk by the names of its settings. Tests take a seeded
-sample; `GRAFTD_ARCHITECTURES` is `all`, or model types with commas between them.
+Each is its type's default config, shrunk by the names of its settings. Tests take a seeded sample;
+`GRAFTD_ARCHITECTURES` is `all`, or model types with commas between them.
 """
 
 import copy
