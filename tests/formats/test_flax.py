@@ -13,8 +13,7 @@ from safetensors.numpy import save_file
 
 import graftd
 from graftd_daemon.formats import flax, write
-from graftd_daemon.formats import registry as formats
-from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.api import Options
 from graftd_daemon.formats.open import open_checkpoint
 from support import samples
 from support.comparing import assert_same
@@ -69,8 +68,7 @@ def test_large_arrays_are_chunked_as_flax_does(tmp_path, monkeypatch):
     array, copy = np.arange(77.0).reshape(7, 11), str(tmp_path / "copy")
     (tmp_path / "m").write_bytes(serialization.msgpack_serialize({"w": array}))
     source = open_checkpoint(str(tmp_path / "m"))
-    plan = formats.named("flax").plan(Job(source.root, source, copy))
-    write.execute(plan, copy, lambda _: None, True)
+    write.write_tree(source.root, copy, Options(), source)
     assert b"__msgpack_chunked_array__" in Path(copy).read_bytes()
     assert_same(load(copy), {"w": array})
 

@@ -3,15 +3,11 @@
 from functools import cache
 from typing import Any
 
-from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
-from graftd_daemon.core.tensor.encoding import Decoded, Encoding, stand_in
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded
-from graftd_daemon.core.tree.node import Node
-from graftd_daemon.core.tree.rewrite import map_tensors
+from graftd_daemon.core.tensor.encoding import Decoded, Encoding
+from graftd_daemon.core.tensor.tensor import Encoded
 from graftd_protocol.errors import Error, FormatError
-from graftd_protocol.paths import Path
 
 ENCODING = "gguf"
 
@@ -80,12 +76,3 @@ class GgmlBlocks(Encoding, frozen=True, tag="GgmlBlocks"):
         _, elements, size = block_layout(code)
         raw = blocks.read(first // elements * size, count // elements * size, context)
         return _dequantize(raw, code)
-
-
-def decode_all(root: Node) -> Node:
-    def plain(tensor: AnyTensor, _: Path | None) -> AnyTensor:
-        if (new := stand_in(tensor)) is not tensor:
-            progress.notice("quantized GGUF tensors are written as their decoded values")
-        return new
-
-    return map_tensors(root, plain)

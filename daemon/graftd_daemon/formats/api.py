@@ -1,7 +1,6 @@
 """What a format is: its row in the registry, and what its `read` and `plan` take and return.
 
-A format's module is imported at first need. It has `read(candidate) -> Checkpoint`, and if it can
-be written, `plan(job) -> Plan`. Planning writes nothing.
+A format's module is imported at first need, and declares its `CODEC`. Planning writes nothing.
 """
 
 import importlib
@@ -9,18 +8,22 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.encodings import ggml
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, urls
-from graftd_protocol.errors import FormatError, UsageError
+from graftd_protocol.errors import Error, ExistsError, FormatError, NotFoundError
 from graftd_protocol.paths import Path
 
 Outcome = TypeVar("Outcome")
+
+# These describe the model, and can stay as they are when its values change.
+_DESCRIPTIONS = (".json", ".meta", "saved_model.pb", "saved_model.pbtxt")
+_HEADER_BYTES = 4096  # a guess at what a `PlannedFile`'s `nbytes` leaves out
 
 
 class Candidate:
@@ -80,8 +83,6 @@ class Checkpoint(NamedTuple):
     details: object = None  # what its format wants to remember for a save
     problems: tuple[str, ...] = ()  # oddities that did not stop it from opening
     imports: frozenset[str] = frozenset()  # the names that an unsafe load would import
-    # The job's tree as another format should get it, if that is not as it is shown.
-    portable: "Callable[[Job], Node] | None" = None
 
     def recheck(self) -> None:
         """Bring `is_current` up to date. For remote files it knows only what reads have shown."""
@@ -98,6 +99,42 @@ class Checkpoint(NamedTuple):
     def size(self) -> int:
         return sum(source.size for source in self.sources)
 
+    @property
+    def value_files(self) -> list[SourceFile]:
+        """The files that a writer replaces each time that it saves the checkpoint."""
+        if len(self.sources) == 1:
+            return list(self.sources)
+        return [file for file in self.sources if not file.name.endswith(_DESCRIPTIONS)]
+
+    def json_beside(self, name: str, holding: str) -> dict[str, Any]:
+        """Read a JSON object from a file next to the weights. `holding` is why it is needed."""
+        from graftd_daemon.formats.hf.reader import Folder, read_json
+        from graftd_daemon.formats.open import candidate_at
+
+        folder = (
+            self.details.path if isinstance(self.details, Folder) else os.path.dirname(self.path)
+        )
+        candidate = candidate_at(self.path).beside(os.path.join(folder, name))
+        if not candidate.is_file:
+            raise NotFoundError(f"{folder} has no {name}, which holds {holding}")
+        if not isinstance(found := read_json(candidate.file), dict):
+            raise FormatError(f"{candidate.path} is not a JSON object")
+        return found
+
+    def stored_config(self) -> dict[str, Any] | None:
+        """The model's config as it is on disk, even if only a weights file was opened."""
+        from graftd_daemon.formats.hf import companions
+
+        return companions.stored_config(self)
+
+    def notice_side_files(self, edit: Edit, follows: bool) -> None:
+        """Warn if an edit outdates a file beside the weights, or if such a file overrides it."""
+        from graftd_daemon.formats.hf import companions
+
+        if follows:
+            companions.notice_stale_config(self, edit)
+        companions.notice_overridden(self, edit)
+
 
 def inside(folder: str, name: object) -> str:
     """The path of a file that a checkpoint names, which must not lead out of its folder.
@@ -110,19 +147,37 @@ def inside(folder: str, name: object) -> str:
     return os.path.join(folder, *(part for part in parts if part not in ("", ".")))
 
 
-@dataclass
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What a caller may ask of a write."""
+
+    format: str | None = None  # instead of the one that the destination implies
+    shard_bytes: int | None = None
+    force: bool = False
+    lossy: bool = False
+    dry_run: bool = False
+    exporting: bool = False  # the file is a new one made from the source, not the source saved
+    origin: Path = ()  # where the tree is in the source's
+    as_state_dict: bool = False  # of a pickled module
+    weights_only: bool = False
+    flat: bool = False
+    dtype: str | None = None  # for every floating-point tensor
+    context: ReadContext = field(default_factory=ReadContext)
+
+
+@dataclass(frozen=True)
+class Job(Options):
+    """One tree on its way to one destination: what a planner is given."""
+
     root: Node
     source: Checkpoint
     destination: str
-    origin: Path = ()  # where `root` is in the session's tree
-    exporting: bool = False
-    shard_bytes: int | None = None
     shard_format: str | None = None
-    dtype: str | None = None  # set if every floating-point tensor was converted to it
-    loader: str | None = None  # set if it takes less than the format can hold
-    context: ReadContext = field(default_factory=ReadContext)
     lost: list[str] = field(default_factory=list)
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.destination == self.source.path
 
     def spell(self, path: Path) -> str:
         return paths.spell(self.origin + path)
@@ -130,6 +185,24 @@ class Job:
     def lose(self, path: Path, what: str) -> None:
         """Note a value that the format cannot hold. The save stops, unless it is `--lossy`."""
         self.lost.append(f"{self.spell(path)} ({what})")
+
+
+class Harm(NamedTuple):
+    """What a write would do beyond its destination. It is refused, or with `-f` warned of."""
+
+    text: str
+    way_out: str
+    error: type[Error] = ExistsError
+
+
+class Histogram(NamedTuple):
+    """A tensor's distribution, for a TensorBoard event file."""
+
+    tag: str
+    edges: list[float]
+    counts: list[int]
+    mean: float
+    std: float
 
 
 class PlannedFile(NamedTuple):
@@ -148,11 +221,33 @@ class FolderPlan(NamedTuple):
     amended: tuple[str, ...] = ()  # of `files`, those that keep what they said, so need no -f
     like: str | None = None  # the local folder that this is a copy of
 
+    @property
+    def space_needed(self) -> int:
+        """An estimate of the free bytes that it needs. The old files stay until all are written."""
+        return sum(file.nbytes + _HEADER_BYTES for file in self.files.values())
+
+    def replaced_paths(self) -> list[str]:
+        """What is on disk now that it would overwrite or remove."""
+        names = (name for name in (*self.files, *self.superseded) if name not in self.amended)
+        return list(filter(os.path.lexists, (os.path.join(self.folder, name) for name in names)))
+
 
 Plan = PlannedFile | FolderPlan
 
 
+class Codec(NamedTuple):
+    """A format's code."""
+
+    read: Callable[[Candidate], Checkpoint]
+    plan: Callable[[Job], Plan]
+    # Gives a tree of this format as another format should get it. It is a step of `adapt`.
+    convert: "Callable[[Job, Format], Node] | None" = None
+    hdf5_names: Callable[[SourceFile], Iterable[object]] | None = None  # of groups and datasets
+
+
 class Format(NamedTuple):
+    """What is known of a format without importing its code."""
+
     name: str
     title: str
     module: str
@@ -161,24 +256,14 @@ class Format(NamedTuple):
     # Maps any path that means a checkpoint of this format to the one that names its session.
     locate: Callable[[str], str | None] | None = None
     writes_folders: bool = False
+    is_indexed: bool = False  # its writers finish with an index of the other files
+    can_be_shard: bool = False  # of a Hugging Face folder
+    holds_graphs: bool = False
+    nests_weights: bool = False  # where torch has one flat state dict
+    separator: str = "."  # between the parts of a key
+    encodings: tuple[str, ...] = ()  # the quantization schemes that it stores without decoding
 
-    def load(self) -> object:
-        return importlib.import_module(f"graftd_daemon.formats.{self.module}")
-
-    def read(self, candidate: Candidate) -> Checkpoint:
-        checkpoint: Checkpoint = vars(self.load())["read"](candidate)
-        return checkpoint
-
-    def plan(self, job: Job) -> Plan:
-        planner: Callable[[Job], Plan] | None = vars(self.load()).get("plan")
-        if planner is None:
-            raise UsageError(f"graftd cannot write {self.title}; save as .safetensors or .pt")
-        if job.source.portable and job.source.format != self.name:
-            job.root = job.source.portable(job)
-        root, lost = job.root, list(job.lost)
-        plan = planner(job)
-        # Looking for GGUF's blocks only now saves every other save a pass over the tree.
-        if job.lost != lost and (decoded := ggml.decode_all(root)) is not root:
-            job.root, job.lost[:] = decoded, lost
-            return planner(job)
-        return plan
+    @property
+    def codec(self) -> Codec:
+        codec: Codec = importlib.import_module(f"graftd_daemon.formats.{self.module}").CODEC
+        return codec

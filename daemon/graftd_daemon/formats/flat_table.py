@@ -10,7 +10,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Reference
-from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.api import Format, Job
 from graftd_protocol.errors import Error
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -85,9 +85,9 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
     return list(table.values())
 
 
-def with_keys_of(format: str, root: Node) -> Node:
-    """Paths stay as they are, so where keys are dotted, `dense/kernel` becomes `dense.kernel`."""
-    if format in ("tensorflow", "saved-model", "hdf5", "keras"):
+def with_keys_of(target: Format, root: Node) -> Node:
+    """Make the key `dense/kernel` into `dense.kernel`, if the target joins keys with dots."""
+    if target.separator == "/":
         return root
     assert isinstance(root.value, Container)
     seen: dict[str, Path] = {}

@@ -29,9 +29,11 @@ from graftd_daemon.core.values import (
     new_dict,
 )
 from graftd_daemon.formats import flat_table, repeats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Format, Job, PlannedFile
 from graftd_daemon.formats.cursor import Cursor
+from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.pickle.recipes import NUMPY_CODES
+from graftd_daemon.models import state_dicts
 from graftd_daemon.storage.output import Output
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.paths import Path
@@ -361,3 +363,18 @@ def plan(job: Job) -> PlannedFile:
                 _write_tensor(output, piece[0], piece[1])
 
     return PlannedFile(sum(p[0].nbytes for p in pieces if isinstance(p, tuple)), write)
+
+
+def _convert(job: Job, target: Format) -> Node:
+    """Flatten a model's weights for torch, since Flax only nests them and torch loads them flat."""
+    if target.name in ("torch", "torch-legacy"):
+        if state_dicts.has_only_tensors(job.root):
+            return simplify.flat(job)
+        if state_dicts.nested_dicts(job.root):
+            progress.notice(
+                "the keys stay nested; for load_state_dict, `export` the weights on their own"
+            )
+    return job.root
+
+
+CODEC = Codec(read, plan, _convert)

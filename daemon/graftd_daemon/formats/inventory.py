@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.formats import registry as formats
-from graftd_daemon.formats import side_files, versions, write
-from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job, Plan
+from graftd_daemon.formats import side_files
+from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job
 from graftd_protocol import urls
 from graftd_protocol.units import listed
 
@@ -32,29 +32,25 @@ def _left_behind(job: Job, plan: FolderPlan) -> list[str]:
     folder = plan.like or _own_folder(job.source)
     if folder is None or job.destination in (folder, job.source.path):
         return []
-    weights = [job.source.sources[0], *versions.value_files(job.source)]
+    weights = [*job.source.sources[:1], *job.source.value_files]
     carried = {job.destination, *(file.path for file in weights)}
     carried |= {os.path.join(folder, name) for name in plan.files if plan.whole_folder}
     return side_files.others(folder, carried)
 
 
-def of(job: Job, plan: Plan) -> Inventory:
+def of(job: Job, plan: FolderPlan) -> Inventory:
     """List a plan's files, before it is carried out."""
-    space = write.space_needed(plan)
-    if not isinstance(plan, FolderPlan):
-        folder, name = os.path.split(job.destination)
-        plan = FolderPlan(folder, {name: plan}, [], whole_folder=False)
     written = [os.path.join(plan.folder, name) for name in plan.files]
     superseded = (os.path.join(plan.folder, name) for name in plan.superseded)
     removed = list(filter(os.path.lexists, superseded))
     touched = {*written, *removed}
     if plan.whole_folder:
         kept = side_files.others(plan.folder, touched)
-    elif job.destination == job.source.path:
+    elif job.is_in_place:
         kept = [file.path for file in job.source.sources if file.path not in touched]
     else:
         kept = []
-    return Inventory(written, kept, removed, _left_behind(job, plan), space)
+    return Inventory(written, kept, removed, _left_behind(job, plan), plan.space_needed)
 
 
 def mention_left_behind(files: Inventory) -> None:

@@ -5,13 +5,17 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import remote, signatures
 from graftd_daemon.formats.api import Candidate, Checkpoint, Format
-from graftd_daemon.formats.registry import FORMATS
+from graftd_daemon.formats.registry import FORMATS, named
 from graftd_daemon.storage import commit
 from graftd_daemon.storage.remote import addresses
+from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.errors import (
     DiskError,
@@ -105,7 +109,7 @@ def read_candidate(candidate: Candidate) -> Checkpoint:
         job = progress.current()
         job.imports = set()
         with job.running(), _collector_paused():
-            checkpoint = detect(candidate).read(candidate)
+            checkpoint = detect(candidate).codec.read(candidate)
         return checkpoint._replace(imports=frozenset(job.imports))
     except FormatError as error:
         if str(error).startswith(path):
@@ -113,3 +117,41 @@ def read_candidate(candidate: Candidate) -> Checkpoint:
         raise type(error)(f"{path}: {error}") from None
     except OSError as error:
         raise from_os_error(error, error.filename or path) from None
+
+
+class Whole(NamedTuple):
+    path: str  # what to open instead
+    keys: list[str]  # those that its index expects in the part
+
+
+def whole_of(checkpoint: Checkpoint) -> Whole | None:
+    """The sharded model whose index lists this file."""
+    if not named(checkpoint.format).can_be_shard or urls.is_url(checkpoint.path):
+        return None
+    folder, name = os.path.split(checkpoint.path)
+    try:
+        indexes = sorted(n for n in os.listdir(folder) if ".index." in n and n.endswith(".json"))
+    except OSError:
+        return None
+    for index in indexes:
+        from graftd_daemon.formats.hf.reader import read_index
+
+        path = os.path.join(folder, index)
+        try:
+            listing = read_index(SourceFile(path))[1]
+        except Error:
+            continue
+        if name in listing:
+            return Whole(canonical(path), listing[name])
+    return None
+
+
+def read_pickled(data: Data) -> Node:
+    """Read the bytes that `torch.save` or `pickle.dump` wrote, as inertly as any file."""
+    from graftd_daemon.formats import archive
+    from graftd_daemon.formats.pickle import plain
+    from graftd_daemon.formats.torch import zip as torch_zip
+
+    if data.read(0, 2) == b"PK":
+        return torch_zip.read_pickle(torch_zip.records_of(archive.read_members(data))[1])[0]
+    return plain.read_tree(data)[0]

@@ -1,47 +1,14 @@
-"""One file of a larger model, opened by itself: what it is a part of, and what would break that."""
+"""How saving one file of a larger model, opened by itself, would break that model."""
 
 import dataclasses
 import os
-from typing import NamedTuple
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats import flat_table
-from graftd_daemon.formats.api import Checkpoint, Job
-from graftd_daemon.formats.open import canonical
-from graftd_daemon.storage.sources import SourceFile
-from graftd_protocol import urls
-from graftd_protocol.errors import Error
+from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.open import whole_of
 from graftd_protocol.units import listed
-
-_SHARD_FORMATS = ("safetensors", "torch", "torch-legacy")
-
-
-class Whole(NamedTuple):
-    path: str  # what to open instead
-    keys: list[str]  # those that its index expects in the part
-
-
-def whole_of(checkpoint: Checkpoint) -> Whole | None:
-    """The sharded model whose index lists this file."""
-    if checkpoint.format not in _SHARD_FORMATS or urls.is_url(checkpoint.path):
-        return None
-    folder, name = os.path.split(checkpoint.path)
-    try:
-        indexes = sorted(n for n in os.listdir(folder) if ".index." in n and n.endswith(".json"))
-    except OSError:
-        return None
-    for index in indexes:
-        from graftd_daemon.formats.hf.reader import read_index
-
-        path = os.path.join(folder, index)
-        try:
-            listing = read_index(SourceFile(path))[1]
-        except Error:
-            continue
-        if name in listing:
-            return Whole(canonical(path), listing[name])
-    return None
 
 
 def _shapes(job: Job) -> dict[str, Shape]:

@@ -1,41 +1,66 @@
 """Every format, with how it is recognised."""
 
 import os
+from functools import partial
 
+from graftd_daemon.core import progress
 from graftd_daemon.formats import signatures
-from graftd_daemon.formats.api import Checkpoint, Format
+from graftd_daemon.formats.api import Candidate, Format, Job
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
-from graftd_daemon.formats.protobuf.rows import ROWS as GRAPHS
-from graftd_daemon.formats.tensorflow.rows import ROWS as TENSORFLOW
+from graftd_daemon.formats.protobuf import signatures as protobuf
+from graftd_daemon.formats.tensorflow import prefix
 from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pyth")
 
+_folder = partial(Format, writes_folders=True, is_indexed=True)
+_shard = partial(Format, can_be_shard=True)
+_graph = partial(Format, holds_graphs=True)
+
+HF = _folder("hf", "a Hugging Face folder", "hf", signatures.hf, locate=signatures.hf_folder)
+TORCH = _shard("torch", "a torch zip file", "torch.zip", signatures.zip_archive, _TORCH)
+
 # The first that claims a file reads it.
 FORMATS = [
-    Format("hf", "a Hugging Face folder", "hf", signatures.hf, (), signatures.hf_folder, True),
-    Format(
-        "dcp",
-        "a distributed checkpoint",
-        "torch.dcp",
-        signatures.dcp,
-        (),
-        signatures.dcp_folder,
-        True,
+    HF,
+    _folder(
+        "dcp", "a distributed checkpoint", "torch.dcp", signatures.dcp, (), signatures.dcp_folder
     ),
-    Format("gguf", "GGUF", "gguf", signatures.gguf, (".gguf",)),
+    Format("gguf", "GGUF", "gguf", signatures.gguf, (".gguf",), encodings=("gguf",)),
     Format("npy", "a NumPy array", "numpy.npy", signatures.npy, (".npy",)),
-    *TENSORFLOW,
+    _folder(
+        "saved-model",
+        "a SavedModel",
+        "tensorflow.saved_model",
+        prefix.claims_saved_model,
+        locate=prefix.saved_model,
+        separator="/",
+    ),
+    Format(
+        "tensorflow",
+        "a TensorFlow checkpoint",
+        "tensorflow.checkpoints",
+        prefix.claims,
+        (".ckpt",),
+        prefix.prefix,
+        is_indexed=True,
+        separator="/",
+    ),
     *HDF5,
     Format("npz", "a NumPy archive", "numpy.npz", signatures.npz, (".npz",)),
     Format("torchscript", "TorchScript", "torch.script", signatures.torchscript),
-    Format("torch", "a torch zip file", "torch.zip", signatures.zip_archive, _TORCH),
-    Format("safetensors", "safetensors", "safetensors", signatures.safetensors, (".safetensors",)),
-    Format("torch-legacy", "a non-zip torch file", "torch.legacy", signatures.torch_legacy, _TORCH),
+    TORCH,
+    _shard("safetensors", "safetensors", "safetensors", signatures.safetensors, (".safetensors",)),
+    _shard("torch-legacy", "a non-zip torch file", "torch.legacy", signatures.torch_legacy, _TORCH),
     Format("pickle", "a pickle", "pickle.plain", signatures.pickle, (".pkl", ".pickle")),
-    Format("flax", "Flax msgpack", "flax", signatures.flax, (".msgpack",)),
-    *GRAPHS,  # protocol buffers have no signature, so they come last
+    Format("flax", "Flax msgpack", "flax", signatures.flax, (".msgpack",), nests_weights=True),
+    # Protocol buffers have no signature, so they come last.
+    _graph("graphdef", "a GraphDef", "tensorflow.graphdef", protobuf.graphdef, (".pb",)),
+    _graph(
+        "graphdef-text", "a text GraphDef", "tensorflow.graphdef.text", protobuf.text, (".pbtxt",)
+    ),
+    _graph("onnx", "an ONNX model", "onnx", protobuf.onnx, (".onnx",)),
 ]
 
 
@@ -47,18 +72,63 @@ def named(name: str) -> Format:
     raise UsageError(f"unknown format {name!r}; the formats are {names}")
 
 
-def for_destination(destination: str, source: Checkpoint, asked: str | None) -> Format:
-    """`--format` decides, then the extension, then the source."""
-    if urls.is_url(destination):
-        raise UsageError(
-            f"{destination} is remote, and graftd writes only to local disk; give a local DEST"
-        )
-    if asked is not None:
-        return named(asked)
-    own, extension = named(source.format), os.path.splitext(destination)[1].lower()
-    source_extension = os.path.splitext(source.path)[1].lower()
-    if extension in own.extensions or (extension == source_extension and own.extensions):
+def _by_extension(job: Job, own: Format) -> Format:
+    extension = os.path.splitext(job.destination)[1].lower()
+    is_as_source = own.extensions and extension == os.path.splitext(job.source.path)[1].lower()
+    if extension in own.extensions or is_as_source or job.is_in_place:
         return own
     if extension in _TORCH:  # TensorFlow also uses .ckpt
-        return named("torch")
+        return TORCH
     return next((known for known in FORMATS if extension in known.extensions), own)
+
+
+def _means_hf_folder(job: Job, target: Format, ends_in_slash: bool) -> bool:
+    if job.format and target.writes_folders:
+        return False
+    is_folder = ends_in_slash or (os.path.isdir(job.destination) and not target.writes_folders)
+    if job.is_in_place:
+        return job.format is not None and (is_folder or named(job.source.format) is HF)
+    return is_folder or (job.shard_bytes is not None and not os.path.splitext(job.destination)[1])
+
+
+def _check_target(job: Job, target: Format) -> None:
+    destination = job.destination
+    if target.writes_folders and not job.is_in_place and os.path.isdir(destination):
+        for other in FORMATS:
+            if (
+                other.writes_folders
+                and other is not target
+                and other.claims(Candidate(destination))
+            ):
+                raise UsageError(
+                    f"{destination} holds {other.title}, and this would write {target.title} "
+                    f"beside it; choose another folder, or add `--format {other.name} -f`"
+                )
+    if job.shard_bytes is not None and target is not HF:
+        raise UsageError("--shard needs a folder: give a destination that ends in /")
+    if job.shard_bytes == 0:
+        raise UsageError("--shard needs a size above zero")
+    if target is HF and not job.is_in_place and os.path.isfile(destination):
+        raise UsageError(f"{destination} is a file, so it cannot become a folder")
+
+
+def for_destination(job: Job, ends_in_slash: bool) -> tuple[Format, str | None]:
+    """Choose the format to write: by `--format`, then by the extension, then as the source is.
+
+    For a Hugging Face folder, `--format` may name its shards' format, which is returned second.
+    """
+    if urls.is_url(job.destination):
+        raise UsageError(
+            f"{job.destination} is remote, and graftd writes only to local disk; give a local DEST"
+        )
+    own, shards = named(job.source.format), None
+    target = _by_extension(job, own) if job.format is None else named(job.format)
+    if _means_hf_folder(job, target, ends_in_slash):
+        if own.writes_folders and own is not HF and not (job.format or job.origin):
+            progress.notice(
+                "a DEST that ends in / is a Hugging Face folder, which gets only the weights; "
+                f"`--format {own.name}` writes {own.title}"
+            )
+        target, shards = HF, job.format
+    _check_target(job, target)
+    return target, shards

@@ -16,7 +16,7 @@ from graftd_daemon.core.tree.build import Entry, build, leaf, nested
 from graftd_daemon.core.tree.node import ANNOTATION, ITEM, NO_CHILDREN, Node
 from graftd_daemon.core.values import Container, Scalar, new_dict
 from graftd_daemon.formats import flat_table, repeats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.storage.output import Pieces
 from graftd_daemon.storage.sources import Extent, SourceFile, truncated
@@ -227,3 +227,6 @@ def plan(job: Job) -> PlannedFile:
     metadata = metadata_of(job.root)
     # Older transformers refuse a file that does not say which framework it is for.
     return plan_table(table, {"format": "pt"} if metadata is None else metadata)
+
+
+CODEC = Codec(read, plan)

@@ -1,18 +1,30 @@
-"""Carry out a plan: write every file out of sight, read them back, and only then commit."""
+"""Write a tree: choose a format, adapt, plan, write out of sight, read back, and then commit."""
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 from graftd_daemon.core import progress
-from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.formats.api import Checkpoint, FolderPlan, Format, Job, Plan, PlannedFile
-from graftd_daemon.formats.open import folder_of, read_candidate
-from graftd_daemon.formats.protobuf.graph_save import keep_weights
-from graftd_daemon.formats.protobuf.rows import ROWS as GRAPHS
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats import inventory, refusals, registry
+from graftd_daemon.formats.api import (
+    Checkpoint,
+    FolderPlan,
+    Format,
+    Harm,
+    Histogram,
+    Job,
+    Options,
+    Plan,
+    PlannedFile,
+)
+from graftd_daemon.formats.open import canonical, folder_of, read_candidate
 from graftd_daemon.formats.staged import Overlay, StagedCandidate
+from graftd_daemon.graph.view import Graph
 from graftd_daemon.storage import commit, space
 from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt, write_all
 from graftd_daemon.storage.sources import Stamp
@@ -23,12 +35,21 @@ from graftd_protocol.errors import (
     LossyError,
     SourceChangedError,
     UsageError,
+    from_os_error,
 )
 from graftd_protocol.units import counted, format_size
 
 BeforeCommit = Callable[[dict[str, Stamp]], None]
 _COMPANIONS = (".json", ".txt", ".md", ".jinja", ".py", ".model")  # never weights
-_HEADER_BYTES = 4096  # a guess at what `nbytes` leaves out of each file
+
+
+class Written(NamedTuple):
+    file: str
+    format: str
+    nbytes: int
+    checkpoint: Checkpoint | None  # as it was read back; None after a dry run
+    files: inventory.Inventory
+    is_lossy: bool
 
 
 def require_absolute(path: str) -> None:
@@ -36,86 +57,137 @@ def require_absolute(path: str) -> None:
         raise UsageError(f"{path!r} is not an absolute path on the daemon's disk")
 
 
-def make_plan(job: Job, target: Format, lossy: bool) -> Plan:
+def write_tree(
+    root: Node,
+    destination: str,
+    options: Options,
+    source: Checkpoint | None = None,
+    *,
+    harms: Iterable[Harm] = (),
+    guard: Callable[[list[str]], None] = lambda _: None,
+    before_commit: BeforeCommit = lambda _: None,
+) -> Written:
+    """Write a tree to an absolute path, atomically. `source` is what it was read from, if anything.
+
+    `harms` are the caller's own reasons to ask for `force`. `guard` gets the paths that would be
+    replaced, and may refuse: before anything is written, and again before the commit.
+    """
+    source = source or Checkpoint(root, registry.TORCH.name, "", ())
+    job = Job(root, source, canonical(destination), **vars(options))
+    target, shard_format = registry.for_destination(job, destination.endswith("/"))
+    for file in source.sources:
+        file.check()
+    harms = [*refusals.harms_of(job, target), *harms]
+    plan, is_lossy = _plan(replace(job, shard_format=shard_format), target)
+
+    def check() -> None:
+        guard(replaced := plan.replaced_paths())
+        refusals.check(job, replaced, harms)
+
+    def check_again(stamps: dict[str, Stamp]) -> None:
+        check()  # writing may have taken minutes
+        before_commit(stamps)
+
+    check()
+    for harm in harms:
+        progress.warn(harm.text)
+    files = inventory.of(job, plan)
+    if job.dry_run:
+        _destination(plan, job.destination).close()  # which makes the remaining refusals
+        return Written(job.destination, target.name, 0, None, files, is_lossy)
+    nbytes, saved = execute(plan, job.destination, check_again, read_back=True, context=job.context)
+    if not job.origin:
+        inventory.mention_left_behind(files)
+    return Written(job.destination, target.name, nbytes, saved, files, is_lossy)
+
+
+def write_bytes(file: str, content: bytes, guard: Callable[[], None] = lambda: None) -> None:
+    """Write a file that is not a checkpoint, atomically. `guard` may refuse, before the commit."""
+    plan = _alone(PlannedFile(0, lambda output: output.write(content)), file)
+    execute(plan, file, lambda _: guard(), read_back=False, context=ReadContext())
+
+
+def write_events(
+    folder: str, graph: Graph | None, histograms: list[Histogram], step: int, context: ReadContext
+) -> str:
+    """Add a TensorBoard event file to a folder, which is made if missing. Returns its path."""
+    from graftd_daemon.formats.tensorflow import events
+
+    name, content = events.event_file(graph, histograms, step, context)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise from_os_error(error, folder) from None
+    write_bytes(file := os.path.join(folder, name), content)
+    return file
+
+
+def _plan(job: Job, target: Format) -> tuple[FolderPlan, bool]:
+    """Adapt the tree and plan its files. Also returns whether any value is left out."""
+    from graftd_daemon.formats.adapt import adapt
+
     with suppress(DiskError):  # the commit reports this, if it stands in the way
         commit.finish_interrupted(folder_of(job.destination))
-    job.root = conventions.of(job.root).written_as(job.root, target.name)
-    if target not in GRAPHS:
-        keep_weights(job)
-    plan = target.plan(job)
+    job = adapt(job, registry.named(job.source.format), target)
+    is_unsafe = job.weights_only and job.lost
+    limit = "torch's safe loader cannot take" if is_unsafe else f"{target.title} cannot hold"
+    plan = target.codec.plan(job)
     if job.lost:
         lines = [f"  {line}" for line in job.lost[:20]]
-        lines += [f"  and {len(job.lost) - 20:,} more"] * (len(job.lost) > 20)
-        limit = f"{job.loader} cannot take" if job.loader else f"{target.title} cannot hold"
+        if len(job.lost) > 20:
+            lines.append(f"  and {len(job.lost) - 20:,} more")
         heading = f"{limit} {counted(len(job.lost), 'value')}"
-        if not lossy:
+        if not job.lossy:
             advice = "Add --lossy to leave them out, or `export` a directory that has only tensors"
             raise LossyError("\n".join([heading + ":", *lines, advice]))
         progress.warn("\n".join([heading + ", so these were left out:", *lines]))
-    return _like_its_source(plan, job.source)
+    return _like_its_source(plan, job), bool(job.lost)
 
 
-def _like_its_source(plan: Plan, source: Checkpoint) -> Plan:
-    """Limit the permissions of new files to those of the weights that they come from."""
-    weights = max(source.sources, key=lambda file: file.size).path if source.sources else None
-    if isinstance(plan, PlannedFile):
-        return plan._replace(like=plan.like or weights)
-    files = {name: file._replace(like=file.like or weights) for name, file in plan.files.items()}
-    return plan._replace(files=files, like=source.path if os.path.isdir(source.path) else None)
-
-
-def _files(plan: Plan, destination: str) -> tuple[str, dict[str, PlannedFile], list[str]]:
-    if isinstance(plan, FolderPlan):
-        return plan.folder, plan.files, plan.superseded
+def _alone(file: PlannedFile, destination: str) -> FolderPlan:
     folder, name = os.path.split(destination)
-    return folder, {name: plan}, []
+    return FolderPlan(folder, {name: file}, [], whole_folder=False)
 
 
-def replaced_paths(plan: Plan, destination: str) -> list[str]:
-    """What is on disk now that the plan would overwrite or remove."""
-    folder, files, superseded = _files(plan, destination)
-    amended = plan.amended if isinstance(plan, FolderPlan) else ()
-    paths = (os.path.join(folder, name) for name in (*files, *superseded) if name not in amended)
-    return [path for path in paths if os.path.lexists(path)]
+def _like_its_source(plan: Plan, job: Job) -> FolderPlan:
+    """Limit the permissions of new files to those of the weights that they come from."""
+    source = job.source
+    if isinstance(plan, PlannedFile):
+        plan = _alone(plan, job.destination)
+    else:
+        plan = plan._replace(like=source.path if os.path.isdir(source.path) else None)
+    weights = max(source.sources, key=lambda file: file.size).path if source.sources else None
+    files = {name: file._replace(like=file.like or weights) for name, file in plan.files.items()}
+    return plan._replace(files=files)
 
 
-def space_needed(plan: Plan) -> int:
-    """An estimate of the free bytes that a plan needs. The old files stay until all are written."""
-    return sum(file.nbytes + _HEADER_BYTES for file in _files(plan, "")[1].values())
-
-
-def _destination(plan: Plan, destination: str) -> Destination:
-    folder, files, superseded = _files(plan, destination)
-    is_folder = isinstance(plan, FolderPlan) and plan.whole_folder
-    home = os.path.dirname(folder) if is_folder and not os.path.lexists(folder) else folder
+def _destination(plan: FolderPlan, destination: str) -> Destination:
+    folder, files = plan.folder, plan.files
+    home = os.path.dirname(folder) if plan.whole_folder and not os.path.lexists(folder) else folder
     if not os.path.isdir(home):
         raise DiskError(f"cannot write {destination}: there is no folder {home}")
-    for path in replaced_paths(plan, destination):
+    for path in plan.replaced_paths():
         if os.path.exists(path) and not os.path.isfile(path):
             raise DiskError(f"cannot write {path}: it is there already, and is not a regular file")
     companions = [name for name in list(files)[:-1] if name.endswith(_COMPANIONS)]
-    amended = plan.amended if isinstance(plan, FolderPlan) else ()
-    contents = Contents(list(files), superseded, amended, companions)
-    like = plan.like if isinstance(plan, FolderPlan) else None
-    return LocalFolder(folder, contents, space_needed(plan), like)
-
-
-def check(plan: Plan, destination: str) -> None:
-    """Make the refusals that `execute` makes before it writes anything."""
-    _destination(plan, destination).close()
+    contents = Contents(list(files), plan.superseded, plan.amended, companions)
+    return LocalFolder(folder, contents, plan.space_needed, plan.like)
 
 
 def execute(
-    plan: Plan, destination: str, before_commit: BeforeCommit, read_back: bool, context: ReadContext
+    plan: FolderPlan,
+    destination: str,
+    before_commit: BeforeCommit,
+    read_back: bool,
+    context: ReadContext,
 ) -> tuple[int, Checkpoint | None]:
     """Write and commit. Returns the bytes written and, if asked, the checkpoint as it now is.
 
     `before_commit` runs while other daemons are shut out. If this raises, nothing was changed.
     """
-    folder, files, _ = _files(plan, destination)
-    amended = plan.amended if isinstance(plan, FolderPlan) else ()
-    job = progress.current()
-    job.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
+    folder, files, amended = plan.folder, plan.files, plan.amended
+    task = progress.current()
+    task.begin(f"writing {os.path.basename(destination)}", sum(f.nbytes for f in files.values()))
     try:
         with closing(_destination(plan, destination)) as place:
             staged = [(place.create(name, f.like), f.write) for name, f in files.items()]
@@ -124,7 +196,7 @@ def execute(
             checkpoint = _read_back(plan, destination, place, receipts) if read_back else None
 
             def guard() -> None:
-                job.advance()
+                task.advance()
                 before_commit({n: stamp for n, stamp in stamps.items() if n not in amended})
                 for source in checkpoint.sources if checkpoint else ():
                     if os.path.relpath(source.path, folder) not in stamps and not source.is_current:
@@ -137,22 +209,21 @@ def execute(
         text = f"cannot write {destination}: {error.strerror or error}; nothing was changed"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             home = folder if os.path.isdir(folder) else os.path.dirname(folder)
-            text += f". It needs {format_size(space_needed(plan))}. {space.advice(home)}"
+            text += f". It needs {format_size(plan.space_needed)}. {space.advice(home)}"
         raise DiskError(text) from None
     return sum(stamp.size for stamp in stamps.values()), checkpoint
 
 
 def _read_back(
-    plan: Plan, destination: str, place: Destination, receipts: list[Receipt]
+    plan: FolderPlan, destination: str, place: Destination, receipts: list[Receipt]
 ) -> Checkpoint:
-    folder, _, superseded = _files(plan, destination)
+    folder, superseded = plan.folder, plan.superseded
     staged = {os.path.join(folder, receipt.name): receipt.path for receipt in receipts}
     overlay = Overlay(place, folder, staged, {os.path.join(folder, name) for name in superseded})
-    if isinstance(plan, FolderPlan):
-        if not plan.whole_folder and f"{destination}.index" not in staged:
-            destination = destination.removesuffix(".index")  # TensorFlow goes by its prefix
-        elif plan.whole_folder and destination in overlay.superseded:
-            destination = list(staged)[-1]  # it was opened by an entry file that is now another
+    if not plan.whole_folder and len(staged) > 1 and f"{destination}.index" not in staged:
+        destination = destination.removesuffix(".index")  # TensorFlow goes by its prefix
+    elif plan.whole_folder and destination in overlay.superseded:
+        destination = list(staged)[-1]  # it was opened by an entry file that is now another
     try:
         return read_candidate(StagedCandidate(destination, overlay))
     except FormatError as error:

@@ -1,147 +1,80 @@
-"""Save and export: where to, in which format, and whether it may replace what is there."""
+"""What a save means for sessions: whose edits it must spare, and where its caller ends up."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from functools import partial
 
 from graftd_daemon.core import progress
-from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats import inventory, versions, write
-from graftd_daemon.formats import registry as formats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Format, Job
-from graftd_daemon.formats.inventory import Inventory
+from graftd_daemon.formats.api import Checkpoint, Harm, Options
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.sessions import refusals
+from graftd_daemon.formats.write import Written, write_tree
+from graftd_daemon.sessions import versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session
-from graftd_daemon.storage.sources import Stamp
-from graftd_protocol.errors import ConflictError, Error, UsageError
-from graftd_protocol.paths import Path
-from graftd_protocol.units import listed
+from graftd_daemon.storage.sources import Stamp, stamp_at
+from graftd_protocol.errors import (
+    ConflictError,
+    Error,
+    SourceChangedError,
+    UnsavedError,
+)
+from graftd_protocol.units import counted, listed
 
 # Two batches that save over each other's files would otherwise wait for each other for ever.
 _PATIENCE_SECONDS = 5
 
 
-class Request(NamedTuple):
-    destination: str | None
-    context: ReadContext
-    format: str | None = None
-    shard_bytes: int | None = None
-    force: bool = False
-    lossy: bool = False
-    dry_run: bool = False
-
-
-class Written(NamedTuple):
-    file: str
-    format: str
-    nbytes: int
-    checkpoint: Checkpoint | None
-    files: Inventory
-
-
-def _target(session: Session, request: Request, root: Node, origin: Path) -> tuple[Format, Job]:
-    given = request.destination or session.path
-    destination, source = canonical(given), session.checkpoint
-    job = Job(
-        root, source, destination, origin, shard_bytes=request.shard_bytes, context=request.context
-    )
-    target = formats.for_destination(destination, source, request.format)
-    is_own = destination == session.path
-    is_folder = (
-        given.endswith("/")
-        or (os.path.isdir(destination) and not target.writes_folders)
-        or (is_own and source.format == "hf")
-    )
-    if request.shard_bytes is not None and not os.path.splitext(destination)[1] and not is_own:
-        is_folder = True
-    if is_own and request.format is None:
-        target = formats.named(source.format)
-    elif is_folder and not (request.format and target.writes_folders):
-        own = formats.named(source.format) if source.format in ("saved-model", "dcp") else None
-        if own and not (request.format or origin):
-            progress.notice(
-                "a DEST that ends in / is a Hugging Face folder, which gets only the weights; "
-                f"`--format {own.name}` writes {own.title}"
+def spare_edits(
+    registry: Registry, destination: str, replaced: list[str], writer: Session | None = None
+) -> None:
+    """Refuse to replace files on which a session other than the writer's has unsaved edits."""
+    registry.at(destination)
+    stamps = set(map(stamp_at, replaced))
+    for other in registry.sessions:
+        if other is writer or other.private or not other.unsaved_count:
+            continue
+        sources = other.checkpoint.sources
+        if other.path == destination or any(
+            s.stamp in stamps or s.path in replaced for s in sources
+        ):
+            raise UnsavedError(
+                f"{other.path} has {counted(other.unsaved_count, 'unsaved edit')} in another "
+                "session; `save` or `revert` them there first"
             )
-        job.shard_format, target = request.format, formats.named("hf")
-    if target.writes_folders and not is_own and os.path.isdir(destination):
-        for other in formats.FORMATS:
-            if (
-                other.writes_folders
-                and other is not target
-                and other.claims(Candidate(destination))
-            ):
-                raise UsageError(
-                    f"{destination} holds {other.title}, and this would write {target.title} "
-                    f"beside it; choose another folder, or add `--format {other.name} -f`"
-                )
-    if request.shard_bytes is not None and target.name != "hf":
-        raise UsageError("--shard needs a folder: give a destination that ends in /")
-    if request.shard_bytes == 0:
-        raise UsageError("--shard needs a size above zero")
-    if target.name == "hf" and not is_own and os.path.isfile(destination):
-        raise UsageError(f"{destination} is a file, so it cannot become a folder")
-    return target, job
 
 
-def _write(
-    registry: Registry, session: Session, request: Request, target: Format, job: Job
+def write_from(
+    registry: Registry, session: Session, root: Node, destination: str, options: Options
 ) -> Written:
-    destination, is_own = job.destination, job.destination == session.path
+    """Write a tree that came from a session, which stays as it is."""
     if session.conflict:
         raise ConflictError(session.conflict)
-    for source in session.checkpoint.sources:
-        source.check()
-    harms = refusals.harms_of(session, job, target.name)
-    plan = write.make_plan(job, target, request.lossy)
-
-    def guard() -> None:
-        replaced = write.replaced_paths(plan, destination)
-        refusals.check(registry, session, job, replaced, harms, request.force)
+    source, file, harms = session.checkpoint, canonical(destination), []
+    # A plain save in place leaves each version in its own files, where it can still be told.
+    is_plain = options.shard_bytes is None and options.format in (None, source.format)
+    blends = file != session.path or not is_plain
+    if blends and session.mix and session.mix.witnessed and (mixed := session.mix_warning):
+        way_out = "Wait for their writer, or `reload` if it has finished"
+        harms.append(Harm(mixed, way_out, SourceChangedError))
+    else:
+        session.mention_mix()
 
     def before_commit(stamps: dict[str, Stamp]) -> None:
-        guard()  # again, since writing may have taken minutes
-        if is_own:
+        if file == session.path:
             session.note_save({os.path.basename(name): stamp for name, stamp in stamps.items()})
 
-    guard()
-    for harm in harms:
-        progress.warn(harm.text)
-    session.mention_mix()
-    files = inventory.of(job, plan)
-    if request.dry_run:
-        write.check(plan, destination)
-        return Written(destination, target.name, 0, None, files)
-    nbytes, checkpoint = write.execute(
-        plan, destination, before_commit, read_back=True, context=job.context
+    guard = partial(spare_edits, registry, file, writer=session)
+    return write_tree(
+        root, destination, options, source, harms=harms, guard=guard, before_commit=before_commit
     )
-    if not job.origin:
-        inventory.mention_left_behind(files)
-    return Written(destination, target.name, nbytes, checkpoint, files)
-
-
-def export(
-    registry: Registry,
-    session: Session,
-    request: Request,
-    origin: Path,
-    root: Node,
-    prepare: Callable[[Job], None],
-) -> Written:
-    target, job = _target(session, request, root, origin)
-    job.exporting = True
-    prepare(job)
-    return _write(registry, session, request, target, job)
 
 
 def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool) -> None:
-    """A trainer may have pointed `last.pt` at another file since the edits were made."""
+    """Point to unsaved edits in the folder, since a trainer may have moved `last.pt` from them."""
     folder = os.path.dirname(session.path)
     waiting = [
         other.path
@@ -154,7 +87,7 @@ def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool)
 
 @contextmanager
 def _after_commit(consequence: str) -> Iterator[None]:
-    """The files are in place, so whatever fails now is a warning, and the save succeeded."""
+    """Turn a failure into a warning, since the files are in place and the save succeeded."""
     try:
         yield
     except Exception as error:
@@ -164,7 +97,7 @@ def _after_commit(consequence: str) -> Iterator[None]:
 
 
 def _mention_repair(old: Checkpoint, new: Checkpoint) -> None:
-    """The note that the open gave is still on the screen."""
+    """Say so if the save mended what was noted on opening, which may still be on the screen."""
     if old.problems and not new.problems:
         progress.notice(f"what was noted on opening does not apply to the saved {new.path}")
 
@@ -182,28 +115,33 @@ def _leave_saved(client: Client, session: Session, file: str) -> None:
 
 
 def save(
-    registry: Registry, client: Client, session: Session, request: Request, command: str
+    registry: Registry,
+    client: Client,
+    session: Session,
+    destination: str | None,
+    options: Options,
+    command: str,
 ) -> tuple[Written, Session]:
-    """Write the client's view. Returns the session that it is in afterwards. Needs the turn."""
-    history = session.view(client) if request.dry_run else session.settled_view(client)
-    target, job = _target(session, request, history.root, ())
+    """Write the client's view. Returns the session that it is in afterwards. Needs the lock."""
+    history = session.view(client) if options.dry_run else session.settled_view(client)
+    destination, source = destination or session.path, session.checkpoint
     others = sorted({record.author for record in history.unsaved} - {client.author})
     new = session
     with ExitStack() as stack:
-        neighbour = None if session.private else registry.at(job.destination)
+        neighbour = None if session.private else registry.at(canonical(destination))
         if neighbour is not None and neighbour is not session:
             stack.enter_context(neighbour.changing(client, _PATIENCE_SECONDS))
-        written = _write(registry, session, request, target, job)
+        written = write_from(registry, session, history.root, destination, options)
         if others:
             progress.notice(f"this save includes edits by {listed(others)}")
-        if request.dry_run:
+        if options.dry_run:
             return written, session
-        saved, lossy = written.checkpoint, bool(job.lost)
+        saved, lossy = written.checkpoint, written.is_lossy
         assert saved is not None
-        _mention_repair(job.source, saved)
+        _mention_repair(source, saved)
         if saved.path == session.path:
             with _after_commit("its files could not be marked as saved together"):
-                versions.mark_partial_save(job.source, saved)
+                versions.mark_partial_save(source, saved)
             with _after_commit("the session could not tidy up"):
                 session.adopt_save(client, saved, session, command, lossy)
                 _mention_edits_nearby(registry, session, bool(history.state.unsaved))

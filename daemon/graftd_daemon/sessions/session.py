@@ -11,9 +11,9 @@ from graftd_daemon.compute.memory.residency import Residency
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import history as histories
 from graftd_daemon.core.edits.history import History, Record
-from graftd_daemon.formats import parts, versions
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import open_checkpoint
+from graftd_daemon.formats.open import open_checkpoint, whole_of
+from graftd_daemon.sessions import versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.edit_lock import Turn
 from graftd_daemon.sessions.journal import replay
@@ -111,7 +111,7 @@ class Session:
     @cached_property
     def part_of(self) -> str | None:
         """The sharded model that this file is one shard of. Its index can take long to read."""
-        whole = parts.whole_of(self.checkpoint)
+        whole = whole_of(self.checkpoint)
         return whole.path if whole else None
 
     @property

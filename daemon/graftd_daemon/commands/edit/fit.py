@@ -11,8 +11,8 @@ from graftd_daemon.core.edits.change import Move
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import keys, select
 from graftd_daemon.core.tree.node import Located, Node, is_kind
-from graftd_daemon.formats.pickle import simplify
-from graftd_daemon.models import anatomy
+from graftd_daemon.formats import registry as formats
+from graftd_daemon.models import anatomy, state_dicts
 from graftd_daemon.models.key_match import Key, pair_up
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -95,8 +95,9 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
 
 def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
     """Keys are compared as if joined by dots, which a load of nested dicts does not do."""
-    nested = simplify.nested_dicts(node)
-    if nested and not simplify.is_flax_weights(call.session.checkpoint, node):
+    nested = state_dicts.nested_dicts(node)
+    is_usual = formats.named(call.session.checkpoint.format).nests_weights
+    if nested and not (is_usual and state_dicts.has_only_tensors(node)):
         progress.warn(
             f"{paths.spell(top + nested[0])} is nested and the reference is flat, so torch will "
             f"not find these keys; `export {paths.spell(top)} DEST --flat` joins them"
@@ -129,7 +130,7 @@ def fit(
     own = _table(top, node)
     model = state_dict_at(*select.only(other.matches, reference), "the reference's")
     wanted = _table(*model)
-    if not simplify.nested_dicts(model[1]):
+    if not state_dicts.nested_dicts(model[1]):
         _warn_of_nesting(call, top, node)
     for table, excused in (
         (own, _excused(own, wanted, other.checkpoint.root)),

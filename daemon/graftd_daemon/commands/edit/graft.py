@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.core import tree
+from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.edits.change import Pairs
 from graftd_daemon.core.edits.graft import Graft
 from graftd_daemon.core.tensor.tensor import PLAIN, AnyTensor, Encoded, Tensor
@@ -15,7 +16,6 @@ from graftd_daemon.core.tree.node import ITEM, Node
 from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.pickle.recipes import Construction
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, edit
-from graftd_daemon.formats.pickle.reclass import Reclass
+from graftd_daemon.core.edits.reclass import Reclass
 from graftd_protocol.errors import UsageError
 
 

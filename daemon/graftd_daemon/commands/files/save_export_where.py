@@ -6,21 +6,15 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Result, control, query
-from graftd_daemon.commands.tensors.cast import spared_from_cast
-from graftd_daemon.compute.cast import cast
-from graftd_daemon.core import dtypes, progress, tree
-from graftd_daemon.core.edits.change import rewrite_tied
+from graftd_daemon.core import dtypes, tree
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
-from graftd_daemon.encodings import ggml
-from graftd_daemon.formats.api import Job
-from graftd_daemon.formats.pickle import simplify
-from graftd_daemon.models.torch import module_metadata, wrappers
+from graftd_daemon.formats import write
+from graftd_daemon.formats.api import Options
+from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions import save as sessions_save
-from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import parse_size
 
@@ -69,7 +63,7 @@ class Saved(Written, kw_only=True):
     unsaved: int
 
 
-def _fields(written: sessions_save.Written, dry_run: bool) -> dict[str, Any]:
+def _fields(written: write.Written, dry_run: bool) -> dict[str, Any]:
     summary = {"format": written.format, "bytes": written.nbytes, "dry_run": dry_run}
     return summary | written.files._asdict()
 
@@ -92,9 +86,16 @@ def save(
     """
     call.context.verify_checksums = not ignore_checksums
     limit = None if shard is None else parse_size(shard)
-    request = sessions_save.Request(destination, call.context, format, limit, force, lossy, dry_run)
+    options = Options(
+        format=format,
+        shard_bytes=limit,
+        force=force,
+        lossy=lossy,
+        dry_run=dry_run,
+        context=call.context,
+    )
     written, session = sessions_save.save(
-        call.registry, call.client, call.session, request, call.text
+        call.registry, call.client, call.session, destination, options, call.text
     )
     history = session.view(call.client)
     return Saved(
@@ -118,26 +119,6 @@ def subtree(root: Node, path: Path, node: Node) -> Node:
     assert isinstance(kind, Container)
     is_plain = kind.type_name in ("", "collections.OrderedDict")
     return Node(replace(kind, identity=fresh()) if is_plain else new_dict(), children)
-
-
-def _cast_floats(job: Job, dtype: str) -> None:
-    if dtype not in dtypes.FLOATS:
-        raise UsageError(f"--dtype converts floating-point tensors, and {dtype} is not such a type")
-
-    def convert(tensor: AnyTensor, path: Path) -> AnyTensor:
-        assert isinstance(tensor, Tensor)
-        return cast(tensor, dtype, job.spell(path))
-
-    job.root = ggml.decode_all(job.root)
-    floats = [(at, t) for at, t in tree.tensors(job.root) if t.dtype in dtypes.FLOATS - {dtype}]
-    spared = spared_from_cast(job.root, [()], [at for at, _ in floats], dtype)
-    floats = [(at, tensor) for at, tensor in floats if at not in spared]
-    for at, tensor in floats:
-        if not isinstance(tensor, Tensor):
-            progress.notice(f"{job.spell(at)} is {tensor.encoding}, and keeps its dtype")
-    targets = tuple(at for at, tensor in floats if isinstance(tensor, Tensor))
-    job.root = wrappers.restated(job.root, rewrite_tied(job.root, targets, convert))
-    job.dtype = dtype
 
 
 @query(
@@ -178,21 +159,22 @@ def export(
     """
     call.context.verify_checksums = not ignore_checksums
     origin, node = select.only(select.select_parts(call.root, path), path)
-
-    def prepare(job: Job) -> None:
-        if isinstance(node.value, Container) and node.value.kind == "module":
-            job.root = simplify.state_dict(job)
-        elif weights_only:
-            job.root = simplify.weights_only(job)
-        if flat:
-            job.root = simplify.flat(job)
-        if dtype is not None:
-            _cast_floats(job, dtypes.parse(dtype))
-
-    limit = None if shard is None else parse_size(shard)
-    request = sessions_save.Request(destination, call.context, format, limit, force, lossy, dry_run)
+    options = Options(
+        format=format,
+        shard_bytes=None if shard is None else parse_size(shard),
+        force=force,
+        lossy=lossy,
+        dry_run=dry_run,
+        exporting=True,
+        origin=origin,
+        as_state_dict=True,
+        weights_only=weights_only,
+        flat=flat,
+        dtype=None if dtype is None else dtypes.parse(dtype),
+        context=call.context,
+    )
     root = subtree(call.root, origin, node)
-    written = sessions_save.export(call.registry, call.session, request, origin, root, prepare)
+    written = sessions_save.write_from(call.registry, call.session, root, destination, options)
     return Written(file=written.file, **_fields(written, dry_run))
 
 

@@ -15,7 +15,6 @@ from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats.hf import companions
 from graftd_daemon.models.rules import RULES
 from graftd_daemon.models.torch import optimizer_links
 from graftd_daemon.sessions.client import Client
@@ -154,8 +153,7 @@ class Call:
         history, edit = self.history, self.edit
         if self.follows:
             edit.follow()
-            companions.notice_stale_config(self.session.checkpoint, edit)
-        companions.notice_overridden(self.session.checkpoint, edit)
+        self.session.checkpoint.notice_side_files(edit, self.follows)
         if self.dry_run:
             effects = [line for change in edit.trail.changes for line in change.describe()]
             rest = len(effects) - _MOST_EFFECTS

@@ -6,9 +6,9 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.core import progress
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located
-from graftd_daemon.formats import versions
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.sessions import versions
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 

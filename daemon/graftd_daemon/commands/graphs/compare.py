@@ -14,9 +14,8 @@ from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Feed, Si
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import literals
 from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats import write
-from graftd_daemon.formats.api import Checkpoint, Job
+from graftd_daemon.formats.api import Checkpoint, Options
 from graftd_daemon.graph import address
 from graftd_daemon.graph.model import INPUT
 from graftd_daemon.graph.view import Graph, Port, dialect_of, graph_of
@@ -107,10 +106,7 @@ def _give(feeds: list[Feed], name: str | None, graphs: tuple[Graph, Graph]) -> F
 def _side(title: str, graph: Graph, source: Checkpoint, folder: str, context: ReadContext) -> Side:
     format = graph.dialect.format
     file = os.path.join(tempfile.mkdtemp(dir=folder), f"graph.{format}")
-    plan = write.make_plan(
-        Job(graph.root, source, file, context=context), formats.named(format), lossy=True
-    )
-    write.execute(plan, file, lambda _: None, read_back=False, context=context)
+    write.write_tree(graph.root, file, Options(format=format, lossy=True, context=context), source)
     return Side(title, format, file)
 
 

@@ -9,11 +9,14 @@ from graftd_daemon.commands.framework.declare import Arg, Flag, Record, Result, 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import select
+from graftd_daemon.formats import write
+from graftd_daemon.formats.api import Histogram
 from graftd_daemon.graph import address
 from graftd_daemon.graph.view import Graph, Port, Vertex, dialect_of, graph_of
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import printable
 
+_BINS = 64
 Count = Annotated[int, Meta(ge=0)]
 
 _USUAL_DEPTH = 2
@@ -139,12 +142,10 @@ def tensorboard(
     """Write an event file of the graph, or of any checkpoint's weight histograms."""
     from graftd_daemon.compute.scans import statistics
     from graftd_daemon.compute.scans.numbers import numeric
-    from graftd_daemon.formats import write
-    from graftd_daemon.formats.tensorflow import events
 
     write.require_absolute(logdir)
     graph = graph_of(call.root) if dialect_of(call.root) else None
-    records = [events.of_graph(graph, step, call.context)] if graph else []
+    records = []
     tensors: dict[str, Tensor] = {}
     if histograms or not graph:
         for at, tensor in select.select_tensors(call.root, path):
@@ -157,13 +158,13 @@ def tensorboard(
                 f"{tag} has {moments.nan:,} NaN and {moments.inf:,} Inf, which are left out"
             )
         if moments.finite:
-            edges = statistics.even_edges(float(moments.low), float(moments.high), events.BINS)
+            edges = statistics.even_edges(float(moments.low), float(moments.high), _BINS)
             counts = statistics.histogram([values], edges, call.context)[1:-1]
-            records.append(events.of_histogram(tag, edges, counts, moments.mean, moments.std, step))
-    if not records:
+            records.append(Histogram(tag, edges, counts, moments.mean, moments.std))
+    if not (graph or records):
         raise UsageError(f"{path} holds no finite numbers, so there is nothing to log")
     return EventFile(
-        file=events.write(logdir, records),
+        file=write.write_events(logdir, graph, records, step, call.context),
         nodes=len(graph.vertices) if graph else 0,
-        histograms=len(records) - bool(graph),
+        histograms=len(records),
     )

@@ -1,22 +1,22 @@
 """Commands for a checkpoint that may be damaged, and so may have no session."""
 
 import os
+from functools import partial
 from typing import Annotated
 
 from graftd_daemon.commands.files.save_export_where import Format, Lossy, Overwrite
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
-from graftd_daemon.compute.memory.residency import Residency
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.api import Checkpoint, Options
 from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.formats.write import write_tree
 from graftd_daemon.health.findings import Finding
 from graftd_daemon.sessions import save
-from graftd_daemon.sessions.session import Session
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError, UsageError
 from graftd_protocol.units import counted
@@ -185,10 +185,9 @@ def salvage(
     lost, kept, unverified = triage(root, call.context)
     if lost and not kept:
         raise FormatError(f"{file}: none of its {counted(len(lost), 'tensor')} is whole")
-    scratch = Session("", checkpoint, Residency(call.registry.budget), lambda *_: None, True)
-    request = save.Request(destination, call.context, format, None, force, lossy)
-    remains = without(root, list(lost))
-    written = save.export(call.registry, scratch, request, (), remains, lambda _: None)
+    options = Options(format=format, force=force, lossy=lossy, exporting=True, context=call.context)
+    guard = partial(save.spare_edits, call.registry, canonical(destination))
+    written = write_tree(without(root, list(lost)), destination, options, checkpoint, guard=guard)
     return Salvaged(
         file=written.file,
         format=written.format,

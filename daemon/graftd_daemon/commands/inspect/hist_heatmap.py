@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Param, Result, query
+from graftd_daemon.commands.inspect import picture_file
 from graftd_daemon.commands.inspect.stats import Statistics, described, numbers_at, one_tensor
 from graftd_protocol import colours, paths
 from graftd_protocol.errors import UsageError
@@ -68,11 +69,10 @@ def histogram(
     """Draw the distribution of a tensor's values, or of all those in a directory."""
     from graftd_daemon.compute.pictures import charts
     from graftd_daemon.compute.scans import statistics
-    from graftd_daemon.formats import picture
 
     _vet_scale(min, max)
     if output is not None:
-        picture.vet(output, force)
+        picture_file.vet(output, force)
     found = numbers_at(call, path)
     tensors = list({tensor.tie: values for _, tensor, values in found}.values())
     total, edges, counts = (
@@ -93,7 +93,7 @@ def histogram(
     label = found[0][0] if len(found) == 1 and not path.endswith("]") else path
     if output is not None:
         png = charts.histogram(label, edges, counts[1:-1], total.nan, total.inf, log)
-        picture.save(output, png, force)
+        picture_file.save(output, png, force)
     return Histogram(
         path=paths.printable(label),
         tensors=len(tensors),
@@ -162,11 +162,10 @@ def heatmap(
 
     from graftd_daemon.compute.pictures import charts
     from graftd_daemon.compute.scans import cell_grid, statistics
-    from graftd_daemon.formats import picture
 
     _vet_scale(min, max)
     if output is not None:
-        picture.vet(output, force)
+        picture_file.vet(output, force)
     at, tensor = one_tensor(call, path)
     if not tensor.count:
         raise UsageError(f"{at} has no elements to draw: its shape is {list(tensor.shape)}")
@@ -194,7 +193,7 @@ def heatmap(
         flagged = np.stack([ys, xs, cells.nan[ys, xs], cells.inf[ys, xs]], 1).tolist()
     else:
         remark = f"{tensor.dtype} {list(tensor.shape)}, {how} of each cell"
-        picture.save(output, charts.heatmap(label, remark, size, cells, (low, high)), force)
+        picture_file.save(output, charts.heatmap(label, remark, size, cells, (low, high)), force)
     return Heatmap(
         path=label,
         dtype=tensor.dtype,

@@ -17,9 +17,7 @@ from graftd_daemon.core.tensor.tensor import dense
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.fingerprint import fingerprint
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats import archive
-from graftd_daemon.formats.pickle import plain as plain_pickle
-from graftd_daemon.formats.torch import zip as torch_zip
+from graftd_daemon.formats.open import read_pickled
 from graftd_daemon.sessions.client import Read
 from graftd_daemon.sessions.transfers import Upload
 from graftd_protocol import paths as spelling
@@ -58,14 +56,6 @@ def _received(call: Call, upload: int | None, data: bytes) -> Data:
     received = Upload() if upload is None else call.client.uploads.pop(upload)
     received.add(data)
     return received.finish()
-
-
-def _unpickled(data: Data) -> list[Node]:
-    if data.read(0, 2) == b"PK":
-        root = torch_zip.read_pickle(torch_zip.records_of(archive.read_members(data))[1])[0]
-    else:
-        root = plain_pickle.read_tree(data)[0]
-    return [Node(node.value, node.children) for _, node in tree.entries(root)]
 
 
 def _as_read(call: Call, path: Path) -> Read | None:
@@ -132,7 +122,8 @@ def put(
     """
     received, root = _received(call, upload, data), call.root
     if dtype is None:
-        nodes = _unpickled(received) if paths else []
+        entries = tree.entries(read_pickled(received)) if paths else []
+        nodes = [Node(node.value, node.children) for _, node in entries]
     elif received.nbytes != prod(shape) * dtypes.ITEM_SIZES[dtypes.parse(dtype)]:
         raise UsageError(
             f"{received.nbytes:,} bytes do not make a {dtype} tensor of shape {list(shape)}"

@@ -130,16 +130,11 @@ class Hdf5Names(Result, kw_only=True):
 @service("hdf5Names", None)
 def hdf5_names(call: Call, file: Annotated[str, Param("an absolute path")]) -> Hdf5Names:
     """List every group and dataset of an HDF5 file on disk, without opening a session."""
-    from graftd_daemon.formats.hdf5 import reader
-    from graftd_daemon.formats.keras import keras_zip
-
     candidate = candidate_at(canonical(file))
     try:
         found = detect(candidate)
-        if found.name not in ("hdf5", "keras"):
+        if found.codec.hdf5_names is None:
             raise FormatError(f"it is {found.title}, not HDF5; `graftd FILE tree` shows it")
-        is_archive = found.name == "keras"
-        source = keras_zip.weights_in(candidate.file) if is_archive else candidate.file.extent()
-        return Hdf5Names(names=[wire.encode(name) for name in reader.names(source)])
+        return Hdf5Names(names=list(map(wire.encode, found.codec.hdf5_names(candidate.file))))
     except FormatError as error:
         raise type(error)(f"{candidate.path}: {error}") from None

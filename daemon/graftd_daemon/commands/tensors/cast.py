@@ -11,8 +11,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
-from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy
+from graftd_daemon.models.optimizer_precision import spared_from_cast
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -56,24 +55,6 @@ def _report_overflow(tensors: list[tuple[Path, Tensor]], dtype: str, context: Re
     for (path, _), moments in zip(risky, found, strict=True):
         if moments.finite and (moments.low < low or moments.high > high):
             notice_overflow(paths.spell(path), dtype)
-
-
-def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
-    """An optimizer's steps, which bfloat16 cannot count past 256; and moments that would be 0."""
-    spared, is_narrow = set(), dtype in ("float16", *dtypes.FLOAT8)
-    parts = anatomy.parts_of(root)
-    for at in (at for at, node in parts if anatomy.is_optimizer(node) or at[-1:] == ("opt_state",)):
-        inside = [path for path in found if path[: len(at)] == at]
-        is_named = all(match[: len(at)] == at for match in matches)
-        if inside and not is_named and is_narrow:
-            progress.notice(f"{paths.spell(at)} is left alone, since its moments would underflow")
-            spared.update(inside)
-        spared.update(path for path in inside if path[-1] == "step")
-    # TensorFlow restores a slot only in its variable's dtype, so those cannot be spared.
-    others = (anatomy.optimizer_at(path) for path in found if is_narrow and path not in spared)
-    if at_risk := next(filter(None, others), None):
-        progress.warn(f"the moments in {paths.spell(at_risk)} may underflow to zero in {dtype}")
-    return spared
 
 
 @edit("cast", "Tensors", "cast / bfloat16", "cast '**/*.weight' float16", follows=True)

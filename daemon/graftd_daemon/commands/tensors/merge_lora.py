@@ -23,8 +23,8 @@ from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats.hf import companions, lora
 from graftd_daemon.models import anatomy
+from graftd_daemon.models.hf import lora
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -107,7 +107,7 @@ def _is_transposed(at: Path, root: Node, layouts: set[bool], stated: bool) -> bo
 
 
 def _omits_tied_head(call: Call, own: Keyed) -> bool:
-    config = companions.stored_config(call.session.checkpoint) or {}
+    config = call.session.checkpoint.stored_config() or {}
     has_head = re.search("LM|ConditionalGeneration", str(config.get("architectures")))
     is_stored = any(anatomy.is_head(at) for at, _ in own.values())
     return bool(has_head and config.get("tie_word_embeddings", True) and not is_stored)
@@ -153,7 +153,8 @@ def merge_lora(
     adapter key that fits nothing is an error, and so is any other kind of adapter.
     """
     checkpoint = other_checkpoint.resolve(call, paths.escape(adapter) + "::/").checkpoint
-    found, loan = lora.read(checkpoint), Loan.of(checkpoint)
+    config = checkpoint.json_beside(lora.CONFIG_FILE, "the adapter's scale")
+    found, loan = lora.read(checkpoint.root, config, checkpoint.path), Loan.of(checkpoint)
     top, node = state_dict_at(*select.select_one(call.root, path), "the base's")
     own = keyed(top, node)
     drop, add = _rebased(list(found.factors), own, checkpoint.path)
@@ -180,7 +181,8 @@ def merge_lora(
         if flip is None:
             flip = len(base.shape) == 2 and _is_transposed(at, call.root, layouts, found.transposed)
         delta, flip = _delta(at, base, a, b, factors.scale, flip)
-        rounds += [[]] * (uses[base.tie] == len(rounds))  # each name of a tie adds its own update
+        if uses[base.tie] == len(rounds):  # each name of a tie adds its own update
+            rounds.append([])
         rounds[uses[base.tie]].append((at, delta))
         uses[base.tie] += 1
         spelled = paths.spell(at)

@@ -27,10 +27,6 @@ class Conventions(Stored, frozen=True, tag="Conventions"):
         """Whether a path of the saved file may hold another tensor than it did in the tree."""
         return False
 
-    def written_as(self, root: Node, format: str) -> Node:
-        """The tree to hand to the writer of that format."""
-        return root
-
 
 def of(root: Node) -> Conventions:
     recipe = root.value.recipe if isinstance(root.value, Container) else None

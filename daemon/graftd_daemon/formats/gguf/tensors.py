@@ -99,7 +99,7 @@ def read(candidate: Candidate) -> Checkpoint:
     root = build(new_dict(), [*entries, nested(metadata.NAME, table, ANNOTATION)])
     details = _Details(types, frozenset(described))
     sources = (candidate.file,)
-    return Checkpoint(root, "gguf", candidate.path, sources, details, portable=metadata.as_strings)
+    return Checkpoint(root, "gguf", candidate.path, sources, details)
 
 
 def _holds(tensor: AnyTensor) -> bool:

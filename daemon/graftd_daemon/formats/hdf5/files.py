@@ -1,8 +1,8 @@
 """An HDF5 file, which may hold a Keras 2 model or the weights of any Keras model."""
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
-from graftd_daemon.formats.hdf5 import outline, reader, writer
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
+from graftd_daemon.formats.hdf5 import outline, reader, rules, writer
 from graftd_daemon.formats.keras import keras2, keras3
 from graftd_daemon.storage.output import Output
 
@@ -25,3 +25,6 @@ def plan(job: Job) -> PlannedFile:
             output.write_chunks(chunks)
 
     return PlannedFile(planner.nbytes, write)
+
+
+CODEC = Codec(read, plan, rules.convert, lambda file: reader.names(file.extent()))

@@ -45,6 +45,6 @@ def _is_keras(candidate: Candidate) -> bool:
 
 
 ROWS = [
-    Format("hdf5", "HDF5", "hdf5.files", _is_hdf5, (".h5", ".hdf5", ".hdf")),
-    Format("keras", "a Keras archive", "keras.keras_zip", _is_keras, (".keras",)),
+    Format("hdf5", "HDF5", "hdf5.files", _is_hdf5, (".h5", ".hdf5", ".hdf"), separator="/"),
+    Format("keras", "a Keras archive", "keras.keras_zip", _is_keras, (".keras",), separator="/"),
 ]

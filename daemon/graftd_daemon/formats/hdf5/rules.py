@@ -12,6 +12,7 @@ from graftd_daemon.core.tree.children import updated
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flat_table
+from graftd_daemon.formats.api import Format, Job
 from graftd_daemon.formats.hdf5 import records
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted
@@ -31,17 +32,19 @@ class Hdf5File(conventions.Conventions, frozen=True, tag="Hdf5File"):
     def moves_on_save(self) -> bool:
         return self.is_keras3
 
-    def written_as(self, root: Node, format: str) -> Node:
-        if format in ("hdf5", "keras"):
-            return root
-        return flat_table.with_keys_of(format, _bare(root) or replace(root, children={}))
-
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
         if isinstance(change, Move) and change.values_only:
             yield AnnotationsMoved(tuple(_homes(before, dict(change.pairs)).items()))
         elif isinstance(change, Remove) and (slots := _orphaned_slots(before, after)):
             progress.notice(f"this also removes {counted(len(slots), 'slot')} from /{_OPTIMIZER}")
             yield Remove(slots)
+
+
+def convert(job: Job, target: Format) -> Node:
+    """Drop the attributes, for a format other than HDF5, and join keys as that format does."""
+    if target.codec.hdf5_names or not isinstance(conventions.of(job.root), Hdf5File):
+        return job.root
+    return flat_table.with_keys_of(target, _bare(job.root) or replace(job.root, children={}))
 
 
 def _bare(node: Node) -> Node | None:

@@ -1,6 +1,7 @@
 """Hugging Face folders: safetensors or torch files, sharded or not, beside a config."""
 
+from graftd_daemon.formats.api import Codec
 from graftd_daemon.formats.hf.reader import read
 from graftd_daemon.formats.hf.writer import plan
 
-__all__ = ["plan", "read"]
+CODEC = Codec(read, plan)

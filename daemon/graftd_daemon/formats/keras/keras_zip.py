@@ -3,6 +3,7 @@
 import json
 import tempfile
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,10 +17,10 @@ from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import archive, repeats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.hdf5 import outline, reader
 from graftd_daemon.formats.hdf5.rows import KERAS_WEIGHTS
-from graftd_daemon.formats.hdf5.rules import Hdf5File
+from graftd_daemon.formats.hdf5.rules import Hdf5File, convert
 from graftd_daemon.formats.hdf5.writer import Planner
 from graftd_daemon.formats.keras import keras3
 from graftd_daemon.storage.output import Output
@@ -96,8 +97,8 @@ def _members(file: SourceFile, repeated: list[str] | None = None) -> dict[str, D
     return members
 
 
-def weights_in(file: SourceFile) -> Extent:
-    return _in_one_piece(file, _members(file)[KERAS_WEIGHTS])
+def _hdf5_names(file: SourceFile) -> Iterable[object]:
+    return reader.names(_in_one_piece(file, _members(file)[KERAS_WEIGHTS]))
 
 
 def read(candidate: Candidate) -> Checkpoint:
@@ -145,3 +146,6 @@ def plan(job: Job) -> PlannedFile:
         writer.finish()
 
     return PlannedFile(planner.nbytes + sum(data.nbytes for data in members.values()), write)
+
+
+CODEC = Codec(read, plan, convert, _hdf5_names)

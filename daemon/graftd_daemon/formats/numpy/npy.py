@@ -1,6 +1,7 @@
 """`.npy`: a header that is a Python literal, then the elements, or a pickle if they are objects."""
 
 import ast
+import dataclasses
 import pickle as op
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -29,7 +30,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.core.values import Container, Symbol
 from graftd_daemon.formats import archive
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.pickle import plain as plain_pickle
 from graftd_daemon.formats.pickle.emit import Emitter
@@ -213,9 +214,9 @@ def object_stream(job: Job, pickled: Pickled) -> Stream:
         shape = ()
     elif shape and prod(shape) != len(root.children):
         shape = (len(root.children),)
-    job.root = root if pickled.has_torch else map_tensors(root, _as_array)
+    if not pickled.has_torch:
+        job = dataclasses.replace(job, root=map_tensors(root, _as_array))
     inner, outer = plain_pickle.dump_tree(job, pickled.protocol), Emitter(2)
-    job.root = root
     reconstruct = Symbol("numpy.core.multiarray", "_reconstruct")
     outer.call(reconstruct, Symbol("numpy", "ndarray"), (0,), "b")
     outer.out += op.MARK
@@ -223,8 +224,9 @@ def object_stream(job: Job, pickled: Pickled) -> Stream:
     outer.literal(shape)
     outer.call(Symbol("numpy", "dtype"), "O8", False, True)
     outer.literal((3, "|", None, None, None, -1, -1, 63))
-    before = bytes(outer.out) + op.BUILD + op.NEWFALSE + op.EMPTY_LIST * (not shape)
-    after = op.APPEND * (not shape) + op.TUPLE + op.BUILD
+    before, after = bytes(outer.out) + op.BUILD + op.NEWFALSE, op.TUPLE + op.BUILD
+    if not shape:  # the one element still goes in a list
+        before, after = before + op.EMPTY_LIST, op.APPEND + after
     header = _header("'|O'", False, shape)
 
     def chunks() -> Iterator[bytes | memoryview]:
@@ -257,3 +259,6 @@ def plan(job: Job) -> PlannedFile:
 
 def _refuse(_: object) -> None:
     raise LossyError("without that tensor there is nothing to write")
+
+
+CODEC = Codec(read, plan)

@@ -10,7 +10,7 @@ from graftd_daemon.core.tree.build import Entry, build, leaf, nested
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Value, new_dict
 from graftd_daemon.formats import archive, flat_table, repeats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.numpy import npy
 from graftd_daemon.storage.output import Output
 from graftd_protocol.errors import Error, FormatError
@@ -96,3 +96,6 @@ def plan(job: Job) -> PlannedFile:
         writer.finish()
 
     return PlannedFile(sum(member.nbytes for member in members.values()), write)
+
+
+CODEC = Codec(read, plan)

@@ -4,6 +4,7 @@ import pickle as op
 from collections.abc import Callable
 
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.limits import MAX_DEPTH
 from graftd_daemon.core.tensor.data import inline
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
@@ -22,7 +23,7 @@ from graftd_daemon.core.values import (
 from graftd_daemon.formats import flat_table
 from graftd_daemon.formats.api import Job
 from graftd_daemon.formats.pickle.emit import Emitter
-from graftd_daemon.formats.pickle.recipes import MODULE_TABLES, Construction
+from graftd_daemon.formats.pickle.recipes import MODULE_TABLES
 from graftd_daemon.formats.pickle.tensor_calls import (
     PlannedStorage,
     TensorDumper,

@@ -7,7 +7,7 @@ from graftd_daemon.core.tensor.data import Data, verify
 from graftd_daemon.core.tensor.tensor import Storage
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Symbol
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.pickle import storages, to_tree, vm
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.from_tree import Dumper
@@ -76,3 +76,6 @@ def plan(job: Job) -> PlannedFile:
             output.copy(rest, "the end of the file")
 
     return PlannedFile(emitter.nbytes, write)
+
+
+CODEC = Codec(read, plan)

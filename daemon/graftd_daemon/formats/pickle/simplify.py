@@ -22,7 +22,8 @@ from graftd_daemon.core.values import (
     new_dict,
 )
 from graftd_daemon.formats import flat_table
-from graftd_daemon.formats.api import Checkpoint, Job
+from graftd_daemon.formats.api import Job
+from graftd_daemon.models.state_dicts import nested_dicts
 from graftd_protocol.paths import Path
 
 _SAFE_CALLS = ("torch.Size", "torch.device", "__builtin__.set", "builtins.set")
@@ -50,17 +51,6 @@ def state_dict(job: Job) -> Node:
     return map_tensors(build(new_dict(), (leaf(e.key, e.tensor) for e in table)), detached)
 
 
-def nested_dicts(root: Node) -> list[Path]:
-    """The dicts that hold tensors inside this one. `load_state_dict` finds no key in them."""
-    if isinstance(root.value, Container) and root.value.kind == "module":
-        return []
-    return [
-        path
-        for path, node in tree.entries(root)
-        if isinstance(node.value, Container) and not node.slot.hidden and tree.tensors(node)
-    ]
-
-
 def flat(job: Job) -> Node:
     """The tensors in one dict, under keys joined by dots."""
     if not nested_dicts(job.root):
@@ -70,32 +60,10 @@ def flat(job: Job) -> Node:
     return build(new_dict(), (leaf(entry.key, _torch(entry.tensor)) for entry in table))
 
 
-def is_flax_weights(source: Checkpoint, root: Node) -> bool:
-    """Whether this is what Flax has in place of a state dict: dicts of nothing but tensors."""
-    return source.format == "flax" and all(
-        isinstance(node.value, Tensor)
-        or (isinstance(node.value, Container) and node.value.kind == "dict" and node.children)
-        for _, node in tree.walk(root)
-    )
-
-
-def for_torch(job: Job) -> Node:
-    """Flax can only nest a model's weights, and torch can only load them flat."""
-    if is_flax_weights(job.source, job.root):
-        return flat(job)
-    if job.source.format == "flax" and nested_dicts(job.root):
-        progress.notice(
-            "the keys stay nested; for load_state_dict, `export` the weights on their own"
-        )
-    return job.root
-
-
 def weights_only(job: Job) -> Node:
     """The same values in the plain types that torch's safe loader takes."""
     progress.notice("objects became dicts, and NumPy values became tensors and numbers")
-    root = _plain(job, (), job.root) or build(new_dict(), ())
-    job.loader = "torch's safe loader" if job.lost else None
-    return root
+    return _plain(job, (), job.root) or build(new_dict(), ())
 
 
 def _plain(job: Job, path: Path, node: Node) -> Node | None:

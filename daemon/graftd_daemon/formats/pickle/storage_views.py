@@ -11,7 +11,6 @@ from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor, dense
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import map_tensors
-from graftd_daemon.formats.api import Job
 from graftd_daemon.formats.pickle.known_calls import StorageId
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -43,8 +42,8 @@ class StorageViews:
     def narrowed(self, root: Node) -> Node:
         return map_tensors(root, self._narrow) if self._spans else root
 
-    def copied(self, job: Job) -> Node:
-        """For the other formats, which have no such views: each gets a storage of its own."""
+    def copied(self, root: Node) -> Node:
+        """Give each view a storage of its own, for the formats that have no such views."""
 
         def copy(tensor: AnyTensor, path: Path | None) -> AnyTensor:
             view = self._narrow(tensor, path)
@@ -52,4 +51,4 @@ class StorageViews:
                 return tensor
             return dense(contents(view), view.dtype, view.shape, view.device, view.traits)
 
-        return map_tensors(job.root, copy) if self._spans else job.root
+        return map_tensors(root, copy) if self._spans else root

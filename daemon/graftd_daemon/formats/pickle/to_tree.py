@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.limits import MAX_DEPTH, MAX_NODES
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.tensor import Encoded, Storage, Tensor
@@ -22,7 +23,7 @@ from graftd_daemon.core.values import (
     Value,
 )
 from graftd_daemon.formats.pickle.known_calls import Recogniser, StorageId, name_of, text
-from graftd_daemon.formats.pickle.recipes import MODULE_TABLES, Construction
+from graftd_daemon.formats.pickle.recipes import MODULE_TABLES
 from graftd_daemon.formats.pickle.vm import NO_STATE, Call, Members, Pairs, Pickle
 from graftd_protocol.errors import FormatError
 

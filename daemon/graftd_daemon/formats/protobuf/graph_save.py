@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import PLAIN, AnyTensor
 from graftd_daemon.core.tree.build import build, leaf
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import new_dict
 from graftd_daemon.formats.api import Job
 from graftd_daemon.graph import validity
@@ -43,11 +44,11 @@ def graph_to_write(job: Job, format: str) -> Graph:
     return graph
 
 
-def keep_weights(job: Job) -> None:
+def constants_of(job: Job) -> Node:
     """Make a graph a plain table of its constants, for a format that has no operations."""
     dialect = dialect_of(job.root)
     if dialect is None:
-        return
+        return job.root
     table: dict[str, AnyTensor] = {}
     for path, tensor in tree.tensors(job.root):
         operation = operation_of(tensor)
@@ -63,4 +64,4 @@ def keep_weights(job: Job) -> None:
     else:
         for path, operation in dropped:
             job.lose(path, f"{operation.op} operation")
-    job.root = build(new_dict(dialect.separator), (leaf(*item) for item in table.items()))
+    return build(new_dict(dialect.separator), (leaf(*item) for item in table.items()))

@@ -8,7 +8,14 @@ from graftd_daemon.core.tensor import strings
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, verify
 from graftd_daemon.formats import flat_table
-from graftd_daemon.formats.api import Candidate, Checkpoint, FolderPlan, Job, PlannedFile
+from graftd_daemon.formats.api import (
+    Candidate,
+    Checkpoint,
+    Codec,
+    FolderPlan,
+    Job,
+    PlannedFile,
+)
 from graftd_daemon.formats.tensorflow import bundle, state, types, variable_names
 from graftd_daemon.formats.tensorflow.bundle import Variables
 from graftd_daemon.formats.tensorflow.prefix import (
@@ -144,3 +151,6 @@ def plan(job: Job) -> FolderPlan:
     if stem in superseded and job.destination == job.source.path:
         progress.notice(f"{stem} is now in the V2 format: an index and a data file")
     return FolderPlan(folder, files, superseded, whole_folder=False, amended=(state.NAME,))
+
+
+CODEC = Codec(read, plan, variable_names.convert)

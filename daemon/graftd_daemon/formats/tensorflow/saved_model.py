@@ -5,7 +5,14 @@ import os
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.formats import side_files
-from graftd_daemon.formats.api import Candidate, Checkpoint, FolderPlan, Job, PlannedFile
+from graftd_daemon.formats.api import (
+    Candidate,
+    Checkpoint,
+    Codec,
+    FolderPlan,
+    Job,
+    PlannedFile,
+)
 from graftd_daemon.formats.tensorflow import bundle, checkpoints, variable_names
 from graftd_daemon.formats.tensorflow.prefix import data_files, has_own_index
 from graftd_daemon.storage import commit
@@ -65,3 +72,6 @@ def plan(job: Job) -> FolderPlan:
     return FolderPlan(
         folder, files, [name for name in former if name not in files], like=job.source.path
     )
+
+
+CODEC = Codec(read, plan, variable_names.convert)

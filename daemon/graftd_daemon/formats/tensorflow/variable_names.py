@@ -18,6 +18,7 @@ from graftd_daemon.core.tree.build import build, leaf
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flat_table
+from graftd_daemon.formats.api import Format, Job
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -68,9 +69,6 @@ class TensorFlowNames(conventions.Conventions, frozen=True, tag="TensorFlowNames
 
     def stored_keys(self, keys: list[object]) -> list[object]:
         return [self.key(keys[0])] if len(keys) == 1 and isinstance(keys[0], str) else keys
-
-    def written_as(self, root: Node, format: str) -> Node:
-        return flat_table.with_keys_of(format, root)
 
     def misfit(self, root: Node) -> str | None:
         """How the variables differ from those that a SavedModel's graph expects."""
@@ -165,3 +163,8 @@ def tree_of(
         entries.append(leaf(name, tensor))
     names = TensorFlowNames(stored, {}, graph, meta_graph, is_v1, is_saved_model)
     return build(Container("dict", fresh(), "/", recipe=names), entries)
+
+
+def convert(job: Job, target: Format) -> Node:
+    is_whole = isinstance(conventions.of(job.root), TensorFlowNames)
+    return flat_table.with_keys_of(target, job.root) if is_whole else job.root

@@ -1,12 +1,14 @@
 """torch's non-zip format: five pickles, then each storage as an element count and its bytes."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, join
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
-from graftd_daemon.formats.pickle import simplify, storage_views, storages, to_tree, vm
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Format, Job, PlannedFile
+from graftd_daemon.formats.pickle import storage_views, storages, to_tree, vm
 from graftd_daemon.formats.pickle.emit import Emitter, dumps
 from graftd_daemon.formats.pickle.from_tree import ClassSources, Dumper
 from graftd_daemon.formats.pickle.known_calls import StorageId, storage_id, text
@@ -69,13 +71,7 @@ def read(candidate: Candidate) -> Checkpoint:
     bare = storage_views.StorageViews(root, views)
     details = PickleDetails(pickle.protocol, _Extras(sources, bare))
     return Checkpoint(
-        root,
-        "torch-legacy",
-        candidate.path,
-        (candidate.file,),
-        details,
-        bare.problems,
-        portable=bare.copied,
+        root, "torch-legacy", candidate.path, (candidate.file,), details, bare.problems
     )
 
 
@@ -95,8 +91,7 @@ def plan(job: Job) -> PlannedFile:
     protocol = storages.protocol_for(job, "torch-legacy")
     extras, sources = storages.extras_of(job.source, "torch-legacy"), None
     if isinstance(extras, _Extras):
-        job.root, sources = extras.views.narrowed(job.root), extras.class_sources
-    job.root = simplify.for_torch(job)
+        job, sources = replace(job, root=extras.views.narrowed(job.root)), extras.class_sources
     dumper = Dumper(job, protocol, _emit_id, sources)
 
     def write(output: Output) -> None:
@@ -108,3 +103,11 @@ def plan(job: Job) -> PlannedFile:
             output.copy(storages.verified(storage, output.context), storage.label)
 
     return PlannedFile(dumper.emitter.nbytes + sum(s.data.nbytes for s in dumper.storages), write)
+
+
+def _convert(job: Job, _: Format) -> Node:
+    extras = storages.extras_of(job.source, "torch-legacy")
+    return extras.views.copied(job.root) if isinstance(extras, _Extras) else job.root
+
+
+CODEC = Codec(read, plan, _convert)

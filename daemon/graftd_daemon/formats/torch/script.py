@@ -13,7 +13,7 @@ from graftd_daemon.core.tree.build import Entry, build, leaf, nested, sequence
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Blob, Container, Scalar, new_dict
 from graftd_daemon.formats import archive
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, Plan
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Format, Job, Plan
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_protocol.errors import UsageError
@@ -76,7 +76,7 @@ def _code(records: dict[str, Data]) -> Node:
     return build(new_dict(None), entries)
 
 
-def _state_dict(job: Job) -> Node:
+def _state_dict(job: Job, _: Format) -> Node:
     if not isinstance(job.root.value, Container):
         return job.root
     progress.warn("only the tensors are written, as a state dict without the model's code")
@@ -102,10 +102,11 @@ def read(candidate: Candidate) -> Checkpoint:
     root = _object(torch_zip.read_pickle(records)[0], extras, ScriptRules())
     problems = torch_zip.pickle_problems(records)
     sources = (candidate.file,)
-    return Checkpoint(
-        root, "torchscript", candidate.path, sources, None, problems, portable=_state_dict
-    )
+    return Checkpoint(root, "torchscript", candidate.path, sources, None, problems)
 
 
 def plan(job: Job) -> Plan:
     raise UsageError(_REASON)
+
+
+CODEC = Codec(read, plan, _state_dict)

@@ -9,8 +9,8 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, swapped, verify
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive, repeats
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
-from graftd_daemon.formats.pickle import simplify, storages, to_tree, vm
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
+from graftd_daemon.formats.pickle import storages, to_tree, vm
 from graftd_daemon.formats.pickle.from_tree import Dumper
 from graftd_daemon.formats.pickle.known_calls import StorageId
 from graftd_daemon.formats.pickle.storages import PickleDetails
@@ -106,7 +106,6 @@ def plan(job: Job) -> PlannedFile:
         layout = Layout(stem if stem.isascii() and stem.isprintable() else "archive", 64, {})
     folder, alignment, others = layout
     repeats.warn_of_loss(job)
-    job.root = simplify.for_torch(job)
     dumper = Dumper(job, storages.protocol_for(job, "torch"), emit_persistent_id)
     pickle = dumper.emitter
     notes = {".format_version": "1", ".storage_alignment": str(alignment), "byteorder": "little"}
@@ -129,3 +128,6 @@ def plan(job: Job) -> PlannedFile:
         writer.finish()
 
     return PlannedFile(pickle.nbytes + sum(s.data.nbytes for s in dumper.storages), write)
+
+
+CODEC = Codec(read, plan)

@@ -14,8 +14,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.versions import earlier_sources
 from graftd_daemon.sessions.journal import frame_file
+from graftd_daemon.sessions.versions import earlier_sources
 from graftd_daemon.storage.sources import SourceFile, Stamp
 from graftd_protocol import locations, locks, urls
 from graftd_protocol.errors import Error

@@ -25,7 +25,7 @@ from graftd_daemon.core.tensor.encoding import stand_in
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import open_checkpoint
-from graftd_daemon.formats.versions import earlier_sources
+from graftd_daemon.sessions.versions import earlier_sources
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error, SourceChangedError

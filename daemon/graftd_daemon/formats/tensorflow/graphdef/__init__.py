@@ -1,6 +1,7 @@
 """TensorFlow's GraphDef, read and written without TensorFlow."""
 
+from graftd_daemon.formats.api import Codec
 from graftd_daemon.formats.tensorflow.graphdef.reader import read
 from graftd_daemon.formats.tensorflow.graphdef.writer import plan
 
-__all__ = ["plan", "read"]
+CODEC = Codec(read, plan)

@@ -5,7 +5,7 @@ from typing import Any
 from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tensor.data import inline
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, Plan
+from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, Plan
 from graftd_daemon.formats.protobuf import graph_save, wire
 from graftd_daemon.formats.tensorflow.graphdef import reader, writer
 from graftd_protocol.errors import FormatError, LossyError, TruncatedError
@@ -65,3 +65,6 @@ def plan(job: Job) -> Plan:
     if graph.ByteSize() != size:
         job.lose((), "fields that have no name in the text format")
     return wire.planned([text_format.MessageToBytes(graph)])
+
+
+CODEC = Codec(read, plan)

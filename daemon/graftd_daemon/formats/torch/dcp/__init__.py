@@ -4,7 +4,8 @@ A chunk, or a value that is not a tensor, is a whole torch zip file inside one o
 files. It is not looked at until its values are needed.
 """
 
-from graftd_daemon.formats.torch.dcp.reader import read
+from graftd_daemon.formats.api import Codec
+from graftd_daemon.formats.torch.dcp.reader import convert, read
 from graftd_daemon.formats.torch.dcp.writer import plan
 
-__all__ = ["plan", "read"]
+CODEC = Codec(read, plan, convert)

@@ -13,7 +13,7 @@ from graftd_daemon.core.tensor.tiled import tiled
 from graftd_daemon.core.tree.build import build, nested, sequence
 from graftd_daemon.core.tree.node import Node, Slot
 from graftd_daemon.core.values import Container, Scalar, Value, new_dict
-from graftd_daemon.formats.api import Candidate, Checkpoint, Job, inside
+from graftd_daemon.formats.api import Candidate, Checkpoint, Format, Job, inside
 from graftd_daemon.formats.torch.dcp import index
 from graftd_daemon.formats.torch.dcp.chunks import check_tiling, read_record, tile_of
 from graftd_daemon.formats.torch.dcp.index import Item
@@ -106,11 +106,12 @@ def read(candidate: Candidate) -> Checkpoint:
         if not isinstance(level, dict) or item.keys[-1] in level:
             raise FormatError(f"{index.NAME} puts {item.name} in the place of another value")
         level[item.keys[-1]] = _node(item, layout)
-
-    def portable(job: Job) -> Node:
-        if extras.foreign and not job.origin:
-            progress.notice(f"this format does not keep {listed(extras.foreign)} of {index.NAME}")
-        return job.root
-
     sources = entry, *layout.files.values()
-    return Checkpoint(_nest(top), "dcp", candidate.path, sources, layout, portable=portable)
+    return Checkpoint(_nest(top), "dcp", candidate.path, sources, layout)
+
+
+def convert(job: Job, _: Format) -> Node:
+    layout = job.source.details
+    if isinstance(layout, Layout) and (foreign := layout.extras.foreign) and not job.origin:
+        progress.notice(f"this format does not keep {listed(foreign)} of {index.NAME}")
+    return job.root

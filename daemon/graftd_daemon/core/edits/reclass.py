@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.edits.change import Change
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol, Value
-from graftd_daemon.formats.pickle.recipes import Construction
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path

@@ -1,6 +1,5 @@
 """What a PEFT adapter's config and keys mean."""
 
-import os
 import re
 from itertools import compress
 from math import sqrt
@@ -10,15 +9,12 @@ from graftd_daemon.core import patterns, tree
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree.keys import dotted
-from graftd_daemon.formats import remote
-from graftd_daemon.formats.api import Candidate, Checkpoint
-from graftd_daemon.formats.hf.reader import Folder, read_json
-from graftd_protocol import urls
-from graftd_protocol.errors import FormatError, NotFoundError, UsageError
+from graftd_daemon.core.tree.node import Node
+from graftd_protocol.errors import FormatError, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
-_CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = "adapter_config.json"
 _FACTOR = re.compile(r"(.+)\.lora_(?:(A|B)(?:\.\w+)?\.weight|embedding_(A|B)(?:\.\w+)?)")
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 # Settings under which the update is not `scale * B @ A`, or the base is not the one on disk.
@@ -57,16 +53,7 @@ class Adapter(NamedTuple):
     trained_apart: list[str]  # of `whole`: copies that were trained, and so lost any tie
 
 
-def _config(checkpoint: Checkpoint) -> dict[str, Any]:
-    details = checkpoint.details
-    folder = details.path if isinstance(details, Folder) else os.path.dirname(checkpoint.path)
-    near = remote.candidate_at(checkpoint.path) if urls.is_url(folder) else Candidate(folder)
-    candidate = near.beside(path := os.path.join(folder, _CONFIG_FILE))
-    if not candidate.is_file:
-        raise NotFoundError(f"{folder} has no {_CONFIG_FILE}, which holds the adapter's scale")
-    config = read_json(candidate.file)
-    if not isinstance(config, dict):
-        raise FormatError(f"{path} is not a JSON object")
+def _require_plain_lora(config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise UsageError(f"the adapter is of the kind {kind}, and only LoRA can be merged")
     for setting, name in _UNSUPPORTED.items():
@@ -77,7 +64,6 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
             f"the adapter was initialised by {start}, which changes the base model's weights; "
             "have PEFT convert it to plain LoRA first"
         )
-    return config
 
 
 def _settings(config: dict[str, Any], name: str, overrides: str, modules: list[str]) -> list[float]:
@@ -92,22 +78,25 @@ def _settings(config: dict[str, Any], name: str, overrides: str, modules: list[s
                 break
         return list(map(float, chosen.values()))
     except patterns.PatternError as error:
-        raise FormatError(f"{_CONFIG_FILE} has no usable {overrides}: {key!r}: {error}") from None
+        raise FormatError(f"{CONFIG_FILE} has no usable {overrides}: {key!r}: {error}") from None
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise FormatError(f"{_CONFIG_FILE} has no usable {name} or {overrides}") from None
+        raise FormatError(f"{CONFIG_FILE} has no usable {name} or {overrides}") from None
 
 
-def read(checkpoint: Checkpoint) -> Adapter:
-    config, whole = _config(checkpoint), dict[str, Located]()
+def read(root: Node, config: dict[str, Any], file: str) -> Adapter:
+    """Sort an adapter's tensors into low-rank factors and whole tensors."""
+    _require_plain_lora(config)
+    whole: dict[str, Located] = {}
     halves: dict[str, dict[str, Located]] = {}
     embeddings, unknown = set(), []
-    for path, tensor in tree.tensors(checkpoint.root):
-        key = dotted(checkpoint.root, path).removeprefix("base_model.model.")
+    for path, tensor in tree.tensors(root):
+        key = dotted(root, path).removeprefix("base_model.model.")
         located = path, require_dense(tensor, path)
         if found := _FACTOR.fullmatch(key):
             if halves.setdefault(found[1], {}).setdefault(found[2] or found[3], located) != located:
                 unknown.append(key)
-            embeddings |= {found[1]} if found[3] else set()
+            if found[3]:
+                embeddings.add(found[1])
         elif "lora_" in key:
             unknown.append(key)
         elif ".original_module." not in key:  # the untrained twin of a module that was saved whole
@@ -116,7 +105,7 @@ def read(checkpoint: Checkpoint) -> Adapter:
     if unknown:
         raise UsageError(f"the adapter has keys that a merge would not use: {listed(unknown)}")
     if not halves:
-        raise UsageError(f"{checkpoint.path} holds no LoRA weights")
+        raise UsageError(f"{file} holds no LoRA weights")
     factors = {}
     ranks = _settings(config, "r", "rank_pattern", list(halves))
     alphas = _settings(config, "lora_alpha", "alpha_pattern", list(halves))

@@ -5,8 +5,9 @@ import os
 import sys
 from typing import NamedTuple
 
-from graftd_daemon.formats import parts
+from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.formats.open import whole_of
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.storage.sources import SourceFile
@@ -14,20 +15,10 @@ from graftd_protocol import urls
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
 
-# These describe the model, and can stay as they are when its values change.
-_DESCRIPTIONS = (".json", ".meta", "saved_model.pb", "saved_model.pbtxt")
-_WRITE_INDEX_LAST = ("hf", "dcp", "tensorflow", "saved-model")
 _MARK = "user.graftd.saved"
 # A copy or a download also makes shards after the index, but without a pause longer than this.
 _PAUSE_SECONDS = 60
 _SLOW_BYTES_PER_SECOND = 20e6
-
-
-def value_files(checkpoint: Checkpoint) -> list[SourceFile]:
-    """The files that a writer replaces each time that it saves the checkpoint."""
-    if len(checkpoint.sources) == 1:
-        return list(checkpoint.sources)
-    return [file for file in checkpoint.sources if not file.name.endswith(_DESCRIPTIONS)]
 
 
 def earlier_sources(checkpoint: Checkpoint) -> tuple[SourceFile, ...]:
@@ -39,7 +30,7 @@ def earlier_sources(checkpoint: Checkpoint) -> tuple[SourceFile, ...]:
 def mark_partial_save(old: Checkpoint, new: Checkpoint) -> None:
     """Record on the files that graftd rewrote that it left the others alone on purpose."""
     changed, same = _rewritten(old, new)
-    if sys.platform == "linux" and (same or parts.whole_of(new)):
+    if sys.platform == "linux" and (same or whole_of(new)):
         for file in changed:
             with contextlib.suppress(OSError, Error):
                 descriptor = file.open()
@@ -76,11 +67,11 @@ class Mix(NamedTuple):
 
 def mix_in(checkpoint: Checkpoint) -> Mix | None:
     """Find shards that were written well after the index, beside others from before it."""
-    if checkpoint.format not in _WRITE_INDEX_LAST or urls.is_url(checkpoint.path):
+    if not formats.named(checkpoint.format).is_indexed or urls.is_url(checkpoint.path):
         return None
     index = checkpoint.sources[0]
     # A Hub cache links to files that revisions share, so their times say nothing.
-    shards = [f for f in value_files(checkpoint) if f is not index and not os.path.islink(f.path)]
+    shards = [f for f in checkpoint.value_files if f is not index and not os.path.islink(f.path)]
     behind = [file.path for file in shards if file.stamp.modified <= index.stamp.modified]
     ahead = [f for f in shards if f.stamp.modified > index.stamp.modified and not _is_marked(f)]
     if not (ahead and behind):
@@ -95,7 +86,7 @@ def mix_in(checkpoint: Checkpoint) -> Mix | None:
 def _rewritten(old: Checkpoint, new: Checkpoint) -> tuple[list[SourceFile], list[SourceFile]]:
     """Split the new checkpoint's files of values into those that changed and those that did not."""
     before = {file.path: file.stamp for file in old.sources}
-    files = value_files(new)
+    files = new.value_files
     return (
         [file for file in files if before.get(file.path) != file.stamp],
         [file for file in files if before.get(file.path) == file.stamp],
@@ -114,5 +105,5 @@ def mix_after(old: Checkpoint, new: Checkpoint, known: Mix | None) -> Mix | None
     if known and known.warning() and {file.path for file in ahead} <= set(known.behind):
         # The same rewrite has gone further.
         behind = [path for path in behind if path in known.behind]
-        ahead = [file for file in value_files(new) if file.path not in behind]
+        ahead = [file for file in new.value_files if file.path not in behind]
     return Mix(ahead, behind, witnessed=True) if behind else None
