@@ -64,6 +64,13 @@ class FormatError(Error):
     code = 1003
 
 
+class UnreadFormatError(FormatError):
+    """graftd does not read this format, which says nothing of the file's health.
+
+    It travels under the code of `FormatError`.
+    """
+
+
 class ChecksumError(FormatError):
     """Stored bytes do not match the checksum stored with them."""
 

@@ -124,9 +124,10 @@ class Methods:
     def check(self, path: str | None = None, *, strict: bool = False) -> results.Health:
         """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
-        It also compares a model with its config, warns of weights that are all zero, and lists
-        what an unsafe load of a pickle would import. It works on a file that will not open, and
-        exits with 1 only for damage.
+        It holds a model's keys and shapes against its architecture, reads the other files of
+        its folder, warns of weights that are all zero, and lists what an unsafe load of a
+        pickle would import. It works on a file that will not open. It exits with 1 only for
+        damage, and with 2 for a format that graftd does not read.
         """
         return cast("results.Health", self._call("check", {"path": path, "strict": strict}))
 

@@ -272,7 +272,21 @@ class Finding(TypedDict):
     """For NaN and Inf, `count` is how many there are and `index` is where the first one is."""
 
     severity: Literal["damage", "warning"]
-    kind: Literal["checksum", "config", "file", "index", "inf", "layers", "nan", "pickle", "zeros"]
+    kind: Literal[
+        "checksum",
+        "config",
+        "extra",
+        "file",
+        "index",
+        "inf",
+        "layers",
+        "missing",
+        "nan",
+        "pickle",
+        "shape",
+        "tokenizer",
+        "zeros",
+    ]
     message: str
     path: str | None
     count: int | None
@@ -380,7 +394,9 @@ class Health(TypedDict):
     """`ok` means no damage, and with `strict` no warning either. `format` is null if it won't open.
 
     `checksums` counts those that held. `imports` are all the names that an unsafe load of its
-    pickles would import or call, and `unusualImports` those that plain tensors do not need."""
+    pickles would import or call, and `unusualImports` those that plain tensors do not need.
+
+    `architecture` is the model class that its keys and shapes were held against, if any."""
 
     notices: list[str]
     warnings: list[str]
@@ -394,6 +410,7 @@ class Health(TypedDict):
     imports: list[str]
     unusualImports: list[str]
     salvageable: bool
+    architecture: str | None
 
 
 class Heatmap(TypedDict):

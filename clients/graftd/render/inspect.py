@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from graftd.render import charts
 from graftd.render.charts import number
 from graftd.render.console import width_of
@@ -193,6 +195,11 @@ def show_check(console: Console, params: Json, result: Json) -> None:
     held = f"; {counted(result['checksums'], 'checksum')} verified" * bool(result["checksums"])
     verdict = console.paint(verdict, "green" if result["ok"] else "red")
     console.write(verdict + (read + held if result["format"] else "; the file does not open"))
+    if name := result.get("architecture"):
+        kinds = Counter(finding["kind"] for finding in findings)
+        words = {"missing": "missing", "shape": "misshapen", "extra": "extra"}
+        tally = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in words.items() if kinds[kind])
+        console.write(f"against {name}: {tally or 'the keys and shapes fit'}")
     if result["salvageable"]:
         console.write("`salvage DEST` writes the tensors that are whole to a new file")
 

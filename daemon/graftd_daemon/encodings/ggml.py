@@ -7,7 +7,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.encoding import Decoded, Encoding
 from graftd_daemon.core.tensor.tensor import Encoded
-from graftd_protocol.errors import Error, FormatError
+from graftd_protocol.errors import Error, UnreadFormatError
 
 ENCODING = "gguf"
 
@@ -30,7 +30,7 @@ def block_layout(code: int) -> tuple[str, int, int]:
     try:
         kind = gguf.GGMLQuantizationType(code)
     except ValueError:
-        raise FormatError(
+        raise UnreadFormatError(
             f"it has tensors of type {code}, which the gguf package does not know; "
             "try `pip install -U gguf`"
         ) from None

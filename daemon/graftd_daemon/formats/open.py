@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.formats import remote, signatures
+from graftd_daemon.formats import remote, signatures, unread
 from graftd_daemon.formats.api import Candidate, Checkpoint, Format
 from graftd_daemon.formats.registry import FORMATS, named
 from graftd_daemon.storage import commit
@@ -22,6 +22,7 @@ from graftd_protocol.errors import (
     Error,
     FormatError,
     NotFoundError,
+    UnreadFormatError,
     UsageError,
     from_os_error,
 )
@@ -71,7 +72,7 @@ def detect(candidate: Candidate) -> Format:
         raise NotFoundError(f"{candidate.path}: no such file or folder")
     if not candidate.is_folder:
         _ = candidate.file  # says so, if it is a pipe or a device
-    raise FormatError(signatures.explain(candidate))
+    raise signatures.refusal(candidate)
 
 
 @contextmanager
@@ -112,6 +113,8 @@ def read_candidate(candidate: Candidate) -> Checkpoint:
             checkpoint = detect(candidate).codec.read(candidate)
         return checkpoint._replace(imports=frozenset(job.imports))
     except FormatError as error:
+        if kind := unread.mistaken(candidate):
+            raise UnreadFormatError(f"{path}: cannot read {kind}") from None
         if str(error).startswith(path):
             raise
         raise type(error)(f"{path}: {error}") from None

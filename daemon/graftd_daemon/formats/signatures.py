@@ -3,8 +3,10 @@
 import os
 import re
 
+from graftd_daemon.formats import unread
 from graftd_daemon.formats.api import Candidate
 from graftd_daemon.formats.protobuf.signatures import other_kind
+from graftd_protocol.errors import FormatError, UnreadFormatError
 
 # In the order in which transformers looks for them.
 HF_ENTRY_FILES = [
@@ -22,6 +24,10 @@ HF_ENTRY_FILES = [
 
 DCP_INDEX = ".metadata"
 
+# A file with one of these names and no signature has lost its start. Others may be anything.
+_SIGNED = (".pt", ".pth", ".safetensors", ".gguf", ".npy", ".npz", ".h5", ".keras")
+_WEIGHTS = re.compile(r"\.(pth?|bin|ckpt|safetensors|gguf|npz|h5|msgpack|onnx|tflite|pdparams)$")
+
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _TEXT_PICKLE = re.compile(
     rb"\([dl][p.(]|\([(cIFLSVN]|[}\]][q(.]|c[\w.]+\n[\w.]+\n|[IFL]-?[0-9]+[0-9.e+-]*L?\n|S['\"]"
@@ -36,7 +42,7 @@ _MSGPACK = re.compile(
 
 
 def hf_entries(folder: str) -> list[str]:
-    """The files that a load of this folder could start from; the first is the one it would."""
+    """List the files that transformers could load this folder from, the preferred one first."""
     try:
         return hf_entries_among(os.listdir(folder))
     except OSError:
@@ -71,7 +77,10 @@ def zip_archive(candidate: Candidate) -> bool:
 
 
 def dcp_folder(path: str) -> str | None:
-    """A folder that also has Hugging Face weights means those, and its `.metadata` means this."""
+    """Find the distributed checkpoint that a file is part of.
+
+    That is its folder, or its `.metadata` if the folder also has Hugging Face weights.
+    """
     folder, name = os.path.split(path)
     index = os.path.join(folder, DCP_INDEX)
     if (name != DCP_INDEX and not name.endswith(".distcp")) or not os.path.isfile(index):
@@ -104,7 +113,7 @@ def npz(candidate: Candidate) -> bool:
 
 
 def _tail(candidate: Candidate) -> bytes:
-    """The last entries of a zip's directory, which can be too long to read just to tell."""
+    """Read the last entries of a zip's directory. The whole of it can be very long."""
     return candidate.file.extent().read(max(candidate.file.size - 16_000, 0))
 
 
@@ -131,8 +140,32 @@ def pickle(candidate: Candidate) -> bool:
     return (head[:1] == b"\x80" and b"\2" <= head[1:2] <= b"\5") or bool(_TEXT_PICKLE.match(head))
 
 
+def refusal(candidate: Candidate) -> FormatError:
+    """The error for something that no format claims: it is damaged, or else it is not read."""
+    if kind := unread.unclaimed(candidate):
+        return UnreadFormatError(f"cannot read {kind}")
+    if damage := _damage(candidate):
+        return FormatError(damage)
+    if candidate.is_folder:
+        reason = "the folder holds no model weights under a usual name; open one of its files"
+        is_lost = "config.json" in candidate.names and not any(
+            map(_WEIGHTS.search, candidate.names)
+        )
+    elif other := other_kind(candidate):
+        reason, is_lost = other, False
+    else:
+        reason = "this is not a checkpoint in a format that graftd reads"
+        is_lost = candidate.path.endswith(_SIGNED)
+    return FormatError(reason) if is_lost else UnreadFormatError(f"cannot read it: {reason}")
+
+
 def explain(candidate: Candidate) -> str:
-    """What something is, given that no format claims it."""
+    """Say what a file is, given that no format claims it."""
+    return str(refusal(candidate)).removeprefix("cannot read it: ")
+
+
+def _damage(candidate: Candidate) -> str | None:
+    """Say how a download or a save failed, if what it left behind shows that."""
     if candidate.is_folder:
         names = candidate.names
         if any(name.endswith(".distcp") for name in names):
@@ -140,9 +173,9 @@ def explain(candidate: Candidate) -> str:
                 "the folder has a distributed checkpoint's chunks, but its .metadata is missing; "
                 "the save did not finish, or a copy left out hidden files"
             )
-        if any("-of-" in name for name in names):
+        if any("-of-" in name and name.endswith((".safetensors", ".bin")) for name in names):
             return "the folder has shards, but the index that lists them is missing"
-        return "the folder holds no model weights under a usual name; open one of its files"
+        return None
     head = candidate.head
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
@@ -151,14 +184,10 @@ def explain(candidate: Candidate) -> str:
         return "this is a Git LFS pointer, not the weights; run `git lfs pull` to fetch them"
     if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
         return "this is an HTML page, not a checkpoint; the download failed or needs a login"
-    if text.startswith(b"<?xml"):
+    if text.startswith(b"<?xml") and not candidate.path.endswith(".xml"):
         return "this is an XML document, not a checkpoint; the download may have been refused"
-    if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        return "the file is compressed; unpack it first"
-    if head[257:262] == b"ustar":
-        return "this is a tar archive; unpack it first"
     if len(head) <= 8:
         return f"the file is truncated, or is not a checkpoint: it has only {len(head)} bytes"
     if not any(head):
         return "the file starts with zeros; the download or save that wrote it did not finish"
-    return other_kind(candidate) or "this is not a checkpoint in a format that graftd reads"
+    return None

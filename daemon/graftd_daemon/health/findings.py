@@ -7,7 +7,21 @@ from msgspec import Struct
 # damage   data is lost or wrong, or the checkpoint will not load
 # warning  suspicious, though some healthy checkpoints are like that
 Severity = Literal["damage", "warning"]
-Topic = Literal["file", "checksum", "nan", "inf", "zeros", "index", "layers", "config", "pickle"]
+Topic = Literal[
+    "file",
+    "checksum",
+    "nan",
+    "inf",
+    "zeros",
+    "index",
+    "layers",
+    "config",
+    "pickle",
+    "missing",
+    "shape",
+    "extra",
+    "tokenizer",
+]
 
 
 class Finding(Struct, omit_defaults=True):

@@ -64,7 +64,7 @@ def _occurrences(file: Data, signature: bytes, start: int) -> Iterator[int]:
 
 
 def _descriptor(file: Data, start: int) -> tuple[int, int, int] | None:
-    """The CRC, packed size and size that follow a record. The packed size proves that it is its."""
+    """Find the CRC and sizes that follow a record. A match of the packed size confirms them."""
     for at in _occurrences(file, b"PK\7\x08", start):
         raw = file.read(at + 4, 20)
         for shape in ("<IQQ", "<III"):
@@ -76,7 +76,7 @@ def _descriptor(file: Data, start: int) -> tuple[int, int, int] | None:
 
 
 def _walk(file: Data) -> dict[str, Data]:
-    """The members by their local headers, skipping ahead to the next one after any damage."""
+    """Find the members by their local headers, skipping to the next one after any damage."""
     members: dict[str, Data] = {}
     position, folder = 0, ""
     while (at := next(_occurrences(file, b"PK\3\4", position), None)) is not None:

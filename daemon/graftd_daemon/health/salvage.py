@@ -26,7 +26,7 @@ class Triage(NamedTuple):
 
 
 def _survives(tensor: object, context: ReadContext) -> bool:
-    """A view of the start of a flat buffer outlives the loss of its end."""
+    """Whether a view's own bytes can be read, though the end of its flat buffer is lost."""
     if not isinstance(tensor, Tensor) or checksummed(tensor.storage.data):
         return False
     try:
@@ -72,7 +72,7 @@ def has_whole_tensor(root: Node, context: ReadContext) -> bool:
 
 
 def without(root: Node, lost: list[Path]) -> Node:
-    """Dicts drop what was lost. Anywhere else None holds its place, so that nothing shifts."""
+    """Remove the lost tensors. Outside a dict, None takes their place so that nothing shifts."""
 
     def is_in_dict(path: Path) -> bool:
         holder = tree.owner(root, path)[1].value
@@ -88,7 +88,7 @@ def without(root: Node, lost: list[Path]) -> Node:
 
 
 def _pruned(node: Node, path: Path, gone: set[Path], affected: set[Path]) -> Node | None:
-    """Unlike a removal, this keeps the longer keys below a lost tensor."""
+    """Drop a lost tensor from its dict, and keep any longer keys that start with its own."""
     if path not in affected:
         return node
     pruned = ((n, _pruned(child, (*path, n), gone, affected)) for n, child in node.children.items())

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from graftd_daemon.core import tree
-from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.hf.reader import Folder
+from graftd_daemon.health import siblings
+from graftd_daemon.health.architecture import Verdict
 from graftd_daemon.health.findings import Finding, Topic
 from graftd_daemon.models import gguf
 from graftd_daemon.models.anatomy import (
-    CONFIG,
     LAYER_COUNTS,
     SIDE_COUNTS,
     STACKS,
     TOKEN_TABLES,
     is_head,
 )
-from graftd_daemon.models.hf.config import config_in
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted, listed
@@ -34,7 +33,7 @@ _DAMAGE = re.compile(r"mismatch|will not load|not valid|not a JSON|damaged|trunc
 
 
 def problems(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """What the format noticed as it opened the file."""
+    """Turn the oddities that a format noticed as it opened the file into findings."""
     for text in checkpoint.problems:
         if "the index does not" in text:
             yield Finding("damage", "index", text)
@@ -72,7 +71,7 @@ def stacks_in(node: Node, path: Path = ()) -> Stacks:
 
 
 def gaps(stacks: Stacks) -> Iterator[Finding]:
-    """A Sequential skips the numbers of its activations, so only stacks of whole blocks count."""
+    """Find skipped layer numbers. Only whole blocks count, as a Sequential skips activations."""
     for path, layers in stacks.items():
         missing = [str(n) for n in range(min(layers), max(layers)) if n not in layers]
         blocks = (
@@ -81,24 +80,6 @@ def gaps(stacks: Stacks) -> Iterator[Finding]:
         if missing and all(blocks):
             text = f"the numbers from {min(layers)} to {max(layers)} skip {listed(missing, 12)}"
             yield Finding("warning", "layers", text, paths.spell(path))
-
-
-def hollow_layers(stacks: Stacks) -> Iterator[Finding]:
-    """One layer without the attention or the MLP that each of the others has."""
-    for path, layers in stacks.items():
-        for part in ("self_attn", "attn", "attention", "mlp"):
-            lacking = [number for number, layer in layers.items() if part not in layer.children]
-            if len(lacking) == 1 and len(layers) > 2:
-                known = {name for n in layers if n not in lacking for name in layers[n].children}
-                if layers[lacking[0]].children.keys() < known:
-                    at = paths.spell((*path, str(lacking[0])))
-                    yield Finding("warning", "layers", f"only this layer has no {part}", at)
-
-
-def config_of(root: Node, checkpoint: Checkpoint) -> dict[str, Any]:
-    if CONFIG in root.children:
-        return config_in(root) or {}
-    return companions.stored_config(checkpoint) or {}
 
 
 def _stated(config: dict[str, Any], names: tuple[str, ...]) -> tuple[str, int] | None:
@@ -111,7 +92,7 @@ def _layer_counts(config: dict[str, Any], stacks: Stacks) -> Iterator[Finding]:
     if all(sides.values()) and config.get("is_encoder_decoder"):
         for side, names in SIDE_COUNTS.items():
             usual = "num_layers" in config and config.get("model_type") in ("t5", "mt5", "umt5")
-            yield from _layer_count(config, sides[side], names + ("num_layers",) * usual)
+            yield from _layer_count(config, sides[side], (*names, "num_layers") if usual else names)
     else:
         yield from _layer_count(config, stacks, LAYER_COUNTS)
 
@@ -197,13 +178,52 @@ def _block_count(root: Node, stacks: Stacks) -> Iterator[Finding]:
             yield from _layer_count(dict([stated]), {path: layers}, stated[:1])
 
 
-def examine(root: Node, checkpoint: Checkpoint) -> list[Finding]:
-    stacks, config = stacks_in(root), config_of(root, checkpoint)
+def _routers(root: Node, stacks: Stacks) -> Iterator[Finding]:
+    for path, experts in stacks.items():
+        for name in ("gate", "router") if path[-1] == "experts" else ():
+            router = tree.find(root, at := (*path[:-1], name, "weight"))
+            if router and isinstance(router.value, Tensor) and len(router.value.shape) == 2:
+                shape = router.value.shape
+                if len(experts) < min(shape):
+                    text = (
+                        f"this router is {list(shape)}, and has {counted(len(experts), 'expert')}"
+                    )
+                    yield Finding("warning", "layers", text, paths.spell(at))
+
+
+def _empty_weights(tensors: Tensors) -> Iterator[Finding]:
+    for path, tensor in tensors:
+        if path[-1:] == ("weight",) and tensor.shape == (0,):
+            text = "this weight is empty, as when ZeRO-3 or FSDP saves without gathering"
+            yield Finding("damage", "shape", text, paths.spell(path))
+        elif path[-1:] == ("weight",) and 0 in tensor.shape:
+            text = f"this weight is empty: {list(tensor.shape)}"
+            yield Finding("warning", "shape", text, paths.spell(path))
+
+
+def _by_names(root: Node, config: dict[str, Any], stacks: Stacks) -> list[Finding]:
+    """What the usual names of tensors and settings suggest is wrong."""
+    tensors = tree.tensors(root)
     return [
-        *problems(checkpoint),
-        *shard_index(checkpoint),
         *gaps(stacks),
-        *hollow_layers(stacks),
+        *(found for stack in stacks.items() for found in siblings.examine(*stack)),
+        *_routers(root, stacks),
+        *_empty_weights(tensors),
         *_block_count(root, stacks),
-        *against_config(config, stacks, tree.tensors(root) if config else []),
+        *against_config(config, stacks, tensors),
     ]
+
+
+def examine(
+    root: Node, checkpoint: Checkpoint, config: dict[str, Any], verdict: Verdict
+) -> list[Finding]:
+    """Where the architecture is known it decides, and names serve only to explain what it found."""
+    findings = [*problems(checkpoint), *shard_index(checkpoint), *verdict.findings]
+    if verdict.name is None:
+        return findings + _by_names(root, config, stacks_in(root))
+    for guess in _by_names(root, config, stacks_in(root)) if verdict.findings else ():
+        below = [f for f in verdict.findings if f"{f.path}/".startswith(f"{guess.path or ''}/")]
+        if below and (guess.kind == "config" or guess.path != below[0].path):
+            guess.severity = min(finding.severity for finding in below)  # damage sorts first
+            findings.append(guess)
+    return findings

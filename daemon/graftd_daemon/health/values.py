@@ -80,7 +80,7 @@ def _zeros(path: Path) -> Finding:
 
 
 def _to_count(tensor: AnyTensor, context: ReadContext) -> Tensor | None:
-    """The values to go through. A sparse tensor may be far too large to spell out its zeros."""
+    """Return the values to scan. A sparse tensor is made dense only if it stores NaN or Inf."""
     values = numeric(tensor)
     if values is None or kind_of(values.dtype) == "integer":
         return None
@@ -124,7 +124,7 @@ def _counted(suspects: list[tuple[Path, AnyTensor]], context: ReadContext) -> li
 def _counted_or_blamed(
     suspects: list[tuple[Path, AnyTensor]], context: ReadContext
 ) -> list[Finding]:
-    """Halves the list until a tensor that cannot be decoded stands alone."""
+    """Count NaN and Inf. If a tensor does not decode, halve the list until it stands alone."""
     try:
         return _counted(suspects, context)
     except FormatError as error:
@@ -193,7 +193,7 @@ def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
 
 
 def examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
-    """What is wrong with an attached tensor is reported at the tensor that holds it."""
+    """Scan the nodes' data. A fault in an attached tensor is reported at the one that holds it."""
     attached = [(path, inner) for path, node in nodes for inner in attachments.below(path, node)]
     survey = _examine(root, nodes + [inner for _, inner in attached], context)
     holders = {paths.spell(at): (path, at[len(path) + 1 :]) for path, (at, _) in attached}

@@ -18,7 +18,7 @@ from graftd_daemon.formats.write import write_tree
 from graftd_daemon.health.findings import Finding
 from graftd_daemon.sessions import save
 from graftd_protocol import paths
-from graftd_protocol.errors import FormatError, UsageError
+from graftd_protocol.errors import FormatError, UnreadFormatError, UsageError
 from graftd_protocol.units import counted
 
 SessionId = Annotated[str | None, Param("the id that `open` returned; or give `file`")]
@@ -34,14 +34,14 @@ def _path_of(call: Call, session: str | None, file: str | None) -> str:
 
 
 def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, Node]:
-    """A session's tree with its unsaved edits, or else the file as it is on disk now."""
+    """Return a session's tree with its unsaved edits, or else the file as it is on disk now."""
     if identifier is not None:
         session = call.registry.get(identifier)
         session.refresh(call.client)
         history = session.view(call.client)
         if history.state.unsaved:
             edits = counted(history.state.unsaved_count, "unsaved edit")
-            stale = ", of a file that has changed since" * session.is_stale
+            stale = ", of a file that has changed since" if session.is_stale else ""
             progress.notice(f"this is the checkpoint with its {edits}{stale}")
         if history.state.unsaved or not session.is_stale:
             return session.checkpoint, history.root
@@ -65,6 +65,8 @@ class Health(Result, kw_only=True):
 
     `checksums` counts those that held. `imports` are all the names that an unsafe load of its
     pickles would import or call, and `unusualImports` those that plain tensors do not need.
+
+    `architecture` is the model class that its keys and shapes were held against, if any.
     """
 
     ok: bool
@@ -77,6 +79,7 @@ class Health(Result, kw_only=True):
     imports: list[str]
     unusual_imports: list[str]
     salvageable: bool
+    architecture: str | None
 
 
 @service("check", "Inspect", "check", "check model --strict", takes_file=True, ordered=True)
@@ -91,17 +94,20 @@ def check(
 ) -> Health:
     """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
-    It also compares a model with its config, warns of weights that are all zero, and lists what
-    an unsafe load of a pickle would import. It works on a file that will not open, and exits with
-    1 only for damage.
+    It holds a model's keys and shapes against its architecture, reads the other files of its
+    folder, warns of weights that are all zero, and lists what an unsafe load of a pickle would
+    import. It works on a file that will not open. It exits with 1 only for damage, and with 2 for
+    a format that graftd does not read.
     """
-    from graftd_daemon.health import imports, structure, values
+    from graftd_daemon.health import architecture, folder_files, imports, structure, values
     from graftd_daemon.health.salvage import has_whole_tensor
 
     file = _path_of(call, session, file)
-    nodes, checksums, format_name = [], 0, None
+    nodes, checksums, format_name, model_class = [], 0, None, None
     try:
         checkpoint, root = _opened(call, session, file)
+    except UnreadFormatError:
+        raise
     except FormatError as error:
         findings = [Finding("damage", "file", str(error).removeprefix(f"{file}: "))]
         names = set(progress.current().imports)
@@ -113,7 +119,14 @@ def check(
         salvageable = any(
             finding.kind in ("checksum", "file") and finding.path for finding in findings
         ) and has_whole_tensor(root, call.context)
-        findings += structure.examine(root, checkpoint)
+        config = architecture.config_of(root, checkpoint)
+        verdict = architecture.examine(root, checkpoint)
+        if verdict.unchecked:
+            progress.notice(paths.printable(verdict.unchecked))
+        findings += structure.examine(root, checkpoint, config, verdict)
+        if path is None:
+            findings += folder_files.examine(root, checkpoint, config, call.context)
+        model_class = verdict.name
         names, format_name = set(checkpoint.imports), checkpoint.format
     findings += imports.examine(names)
     findings.sort(key=lambda finding: (finding.severity, tree.natural(finding.path or "")))
@@ -131,6 +144,7 @@ def check(
         imports=sorted(map(paths.printable, names)),
         unusual_imports=list(map(paths.printable, imports.unusual(names))),
         salvageable=salvageable,
+        architecture=model_class,
     )
 
 
@@ -176,7 +190,7 @@ def salvage(
     except FormatError as error:
         if not rescue.takes(file):
             advice = "Of files that will not open, only torch zip and safetensors can be salvaged"
-            shards = ", so try its shards one by one" * os.path.isdir(file)
+            shards = ", so try its shards one by one" if os.path.isdir(file) else ""
             raise FormatError(f"{error}. {advice}{shards}") from None
         checkpoint = rescue.read(file)
         root = checkpoint.root

@@ -23,7 +23,7 @@ from graftd_daemon.formats.gguf import metadata
 from graftd_daemon.formats.gguf.metadata import number
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import truncated
-from graftd_protocol.errors import Error, FormatError
+from graftd_protocol.errors import Error, FormatError, UnreadFormatError
 from graftd_protocol.units import listed
 
 _DTYPES = {
@@ -76,7 +76,9 @@ def read(candidate: Candidate) -> Checkpoint:
     _, version, count, pairs = struct.unpack("<4sIQQ", cursor.take(24))
     if version not in (2, 3):
         kind = f"version {version}" if version & 0xFFFF else "big-endian"
-        raise FormatError(f"this GGUF file is {kind}; graftd reads little-endian versions 2 and 3")
+        raise UnreadFormatError(
+            f"this GGUF file is {kind}; graftd reads little-endian versions 2 and 3"
+        )
     cursor.need(24 * count + 13 * pairs)
     if count + pairs > MAX_NODES:
         raise FormatError(f"its header claims more than {MAX_NODES:,} tensors and keys")

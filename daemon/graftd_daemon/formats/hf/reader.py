@@ -20,7 +20,7 @@ from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.storage.sources import SourceFile
-from graftd_protocol.errors import FormatError
+from graftd_protocol.errors import FormatError, UnreadFormatError
 from graftd_protocol.units import counted, listed
 
 CONFIG_FILE = settings.FILES[CONFIG]
@@ -162,7 +162,7 @@ def _entry_file(candidate: Candidate) -> tuple[str, str]:
         return os.path.split(candidate.path)
     first, *others = signatures.hf_entries_among(candidate.names)
     if others and first not in signatures.HF_ENTRY_FILES:
-        raise FormatError(
+        raise UnreadFormatError(
             f"the folder holds several models; open one of {listed([first, *others])}"
         )
     return candidate.path, first

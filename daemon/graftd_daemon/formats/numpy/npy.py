@@ -36,7 +36,7 @@ from graftd_daemon.formats.pickle import plain as plain_pickle
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.recipes import NUMPY_CODES, NUMPY_DTYPES
 from graftd_daemon.storage.sources import Crc32
-from graftd_protocol.errors import FormatError, LossyError
+from graftd_protocol.errors import FormatError, LossyError, UnreadFormatError
 from graftd_protocol.paths import Path
 
 MAGIC = b"\x93NUMPY"
@@ -109,7 +109,7 @@ def _other_type(descr: Any) -> tuple[str, int]:
     except (TypeError, ValueError, IndexError, SyntaxError):
         raise FormatError(f"its header gives the dtype {descr!r}, which NumPy lacks") from None
     if dtype.hasobject:
-        raise FormatError("graftd does not read structured arrays that hold Python objects")
+        raise UnreadFormatError("graftd does not read structured arrays that hold Python objects")
     name = "compound" if dtype.names else "string" if dtype.kind in "SU" else dtype.name
     return name, dtype.itemsize
 

@@ -16,7 +16,7 @@ from graftd_daemon.formats.tensorflow.checksums import BundleBytes, Crc32c
 from graftd_daemon.formats.tensorflow.slices import SliceBytes
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
-from graftd_protocol.errors import FormatError, TruncatedError
+from graftd_protocol.errors import FormatError, TruncatedError, UnreadFormatError
 from graftd_protocol.units import listed
 
 Variables = dict[str, AnyTensor]
@@ -35,7 +35,9 @@ def _read_index(index: SourceFile) -> tuple[Any, dict[bytes, Any]]:
         raise FormatError(f"{index.name} has no header")
     header = messages.parse(messages.Header, raw.pop(b"").read(), index.name)
     if header.version.min_consumer > 1 or not 0 <= header.num_shards < 100_000:
-        raise FormatError(f"{index.name} is in a version of the format that graftd does not know")
+        raise UnreadFormatError(
+            f"{index.name} is in a version of the format that graftd does not know"
+        )
     return header, {k: messages.parse(messages.Entry, v.read(), index.name) for k, v in raw.items()}
 
 

@@ -9,7 +9,7 @@ from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor import strings
 from graftd_daemon.core.tensor.data import Data, Repeated, inline, join
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, dense
-from graftd_protocol.errors import FormatError
+from graftd_protocol.errors import FormatError, UnreadFormatError
 
 # The DataType enumeration, under the names that `tf.DType` gives.
 DTYPES = {
@@ -71,7 +71,9 @@ _LISTS = {
 def dtype_of(code: int) -> str:
     dtype = DTYPES.get(code - _REFERENCE if code > _REFERENCE else code)
     if dtype is None:
-        raise FormatError(f"it has a tensor of type number {code}, which graftd does not know")
+        raise UnreadFormatError(
+            f"it has a tensor of type number {code}, which graftd does not know"
+        )
     return dtype
 
 

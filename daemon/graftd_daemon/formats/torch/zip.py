@@ -16,7 +16,7 @@ from graftd_daemon.formats.pickle.known_calls import StorageId
 from graftd_daemon.formats.pickle.storages import PickleDetails
 from graftd_daemon.formats.pickle.tensor_calls import emit_persistent_id
 from graftd_daemon.storage.output import Output
-from graftd_protocol.errors import ChecksumError, FormatError
+from graftd_protocol.errors import ChecksumError, FormatError, UnreadFormatError
 
 _REWRITTEN = ("data.pkl", ".format_version", ".storage_alignment", "byteorder")
 _VERIFY_PICKLE_BELOW = 64 << 20
@@ -33,7 +33,8 @@ def records_of(members: dict[str, Data]) -> tuple[str, dict[str, Data]]:
     pickles = (name for name in members if name.endswith("/data.pkl") and name.count("/") == 1)
     folder = next(pickles, "").rpartition("/")[0]
     if not folder:
-        raise FormatError(
+        is_torch = any(name.endswith("/version") for name in members)
+        raise (FormatError if is_torch else UnreadFormatError)(
             "this is a zip file, but not one that torch.save wrote: it has no data.pkl"
         )
     prefix = folder + "/"

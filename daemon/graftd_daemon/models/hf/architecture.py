@@ -18,7 +18,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 HELPER = Helper(
     memory_bytes=MAX_BUILD_BYTES,
-    environment={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+    environment={
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    },
 )
 
 
@@ -26,6 +31,12 @@ class UnknownArchitectureError(Error):
     """transformers cannot say what a config describes. The message is a clause that says why."""
 
     code = 1100  # it crosses only from the helper to the daemon
+
+
+class BadConfigError(UnknownArchitectureError):
+    """transformers knows the architecture, and refuses this config of it."""
+
+    code = 1101
 
 
 class Layer(msgspec.Struct, frozen=True):
@@ -69,6 +80,40 @@ def describe(config: Mapping[str, object]) -> Architecture:
 @lru_cache(maxsize=16)
 def _describe(config: str) -> Architecture:
     return ask(Describe(config))
+
+
+class Misshapen(msgspec.Struct, frozen=True):
+    stored: tuple[int, ...]
+    expected: tuple[int, ...]
+
+
+class Misfit(msgspec.Struct, frozen=True):
+    """What the loader would report, by stored key. It is empty for weights that fit."""
+
+    name: str  # the model's class
+    missing: Shapes = {}
+    misshapen: dict[str, Misshapen] = {}
+    extra: list[str] = []
+
+
+class Load(Request[Misfit], frozen=True):
+    config: str
+    shapes: Shapes
+
+    def answer(self, descriptors: Sequence[int]) -> Misfit:
+        from graftd_daemon.models.hf.helper import dry_load, meta_model
+
+        return dry_load.misfit(meta_model.build(self.config), self.shapes)
+
+
+def misfit(config: Mapping[str, object], shapes: Shapes) -> Misfit:
+    """Hold stored keys and shapes against a config's model, or raise `UnknownArchitectureError`."""
+    return _misfit(json.dumps(config), tuple(shapes.items()))
+
+
+@lru_cache(maxsize=4)
+def _misfit(config: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Misfit:
+    return ask(Load(config, dict(shapes)))
 
 
 def ask(request: Request[Reply]) -> Reply:

@@ -17,7 +17,7 @@ from graftd_daemon.formats.pickle.echo import Echo
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.known_calls import name_of
 from graftd_daemon.formats.pickle.vm import Call, Pairs
-from graftd_protocol.errors import FormatError
+from graftd_protocol.errors import FormatError, UnreadFormatError
 
 NAME = signatures.DCP_INDEX
 _MODULE = "torch.distributed.checkpoint.metadata"
@@ -138,7 +138,9 @@ def _item(name: str, raw: Call, keys: Keys, places: dict[tuple[str, Shape | None
     if type(state) is not tuple:  # as written before it had __getstate__
         state = _by_name(state)["dtype"], None, _by_name(state).get("requires_grad")
     if state[0].name not in dtypes.ITEM_SIZES:
-        raise FormatError(f"{name} has the dtype {state[0].name}, which graftd cannot read here")
+        raise UnreadFormatError(
+            f"{name} has the dtype {state[0].name}, which graftd cannot read here"
+        )
     boxes = [(_counts(c["offsets"]), _counts(c["sizes"])) for c in map(_fields, fields["chunks"])]
     pieces = [Piece(at, sizes, place(at)) for at, sizes in dict.fromkeys(boxes) if 0 not in sizes]
     shape, extras = _counts(fields["size"]), _others(fields, "properties", "size", "chunks")

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from graftd_daemon.models.hf.architecture import UnknownArchitectureError
+from graftd_daemon.models.hf.architecture import BadConfigError, UnknownArchitectureError
 
 # These choose code to run, or how to store weights, and not which weights there are.
 _DROPPED = {"auto_map", "quantization_config", "fusion_config", "trust_remote_code"}
@@ -48,6 +48,10 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         version = transformers.__version__
         raise UnknownArchitectureError(f"transformers {version} has no model class `{name}`")
+    if config.extra_files:
+        raise UnknownArchitectureError(f"`{name}` keeps some of its weights in further files")
+    if found.config_class is not type(config):
+        raise UnknownArchitectureError(f"`{name}` is not a model of the type `{config.model_type}`")
     return found
 
 
@@ -62,7 +66,10 @@ def build(text: str) -> Any:
     except UnknownArchitectureError:
         raise
     except Exception as error:
-        raise UnknownArchitectureError(f"transformers cannot build it: {summary(error)}") from None
+        # A missing package, the network, or memory is this machine's lack and not the config's.
+        is_lack = isinstance(error, ImportError | OSError | MemoryError) or "allocate" in str(error)
+        failure = UnknownArchitectureError if is_lack else BadConfigError
+        raise failure(f"transformers cannot build it: {summary(error)}") from None
 
 
 def summary(error: BaseException) -> str:
