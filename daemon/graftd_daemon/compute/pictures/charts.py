@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graftd_daemon.compute.pictures.canvas import INK, LETTER_HEIGHT, LETTER_WIDTH, Canvas
+from graftd_daemon.compute.pictures.canvas import INK, LETTER_HEIGHT, Canvas
 from graftd_protocol import colours
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 110, 56, 130, 44
@@ -18,13 +18,11 @@ def _framed(width: int, height: int, title: str, remark: str, nan: int, inf: int
     canvas.fill(_LEFT - 1, _TOP, 1, height + 1, INK)
     canvas.fill(_LEFT, _TOP + height, width, 1, INK)
     canvas.write(_LEFT, 12, title)
-    canvas.write(_LEFT, 32, remark)
-    left = _LEFT + (len(remark) + 3) * LETTER_WIDTH
-    for count, name, colour in ((nan, "nan", colours.NAN), (inf, "inf", colours.INF)):
+    left = canvas.write(_LEFT, 32, remark)
+    for count, name, colour in ((nan, "NaN", colours.NAN), (inf, "Inf", colours.INF)):
         if count:
-            canvas.fill(left, 32, LETTER_HEIGHT, LETTER_HEIGHT, colour)
-            canvas.write(left + 2 * LETTER_WIDTH, 32, label := f"{count:,} {name}")
-            left += (len(label) + 5) * LETTER_WIDTH
+            canvas.fill(left + 24, 32, LETTER_HEIGHT, LETTER_HEIGHT, colour)
+            left = canvas.write(left + 40, 32, f"{count:,} {name}")
     return canvas
 
 
@@ -32,14 +30,14 @@ def histogram(
     title: str, edges: list[float], counts: list[int], nan: int, inf: int, logarithmic: bool
 ) -> bytes:
     step, most = max(_WIDTH // max(len(counts), 1), 1), max(counts, default=0)
-    remark = f"{sum(counts):,} values" + ", log scale" * logarithmic
+    remark = f"{sum(counts):,} values" + (", log scale" if logarithmic else "")
     canvas = _framed(step * len(counts), _HEIGHT, title, remark, nan, inf)
     for number, count in enumerate(counts):
         if count:
             share = log1p(count) / log1p(most) if logarithmic else count / most
             height = max(round(share * _HEIGHT), 2)
             top = _TOP + _HEIGHT - height
-            canvas.fill(_LEFT + number * step, top, step - (step > 3), height, _BAR)
+            canvas.fill(_LEFT + number * step, top, step - 1 if step > 3 else step, height, _BAR)
     canvas.write(_LEFT - 6, _TOP, f"{most:,}", 1)
     canvas.write(_LEFT - 6, _TOP + _HEIGHT - LETTER_HEIGHT, "0", 1)
     for number in {len(counts) * quarter // 4 for quarter in range(5)} if counts else ():
@@ -55,7 +53,7 @@ def heatmap(
     cells: tuple[Any, Any, Any],
     scale: tuple[float, float],
 ) -> bytes:
-    """`cells` are the values, and the counts of NaN and of Inf. `size` counts elements."""
+    """Draw a heatmap of (values, NaN counts, Inf counts), for a matrix of `size` elements."""
     (values, nan, inf), (low, high) = cells, scale
     palette = np.array([colours.colour(n / 255, low < 0 < high) for n in range(256)], np.uint8)
     span = high / 2 - low / 2
@@ -74,14 +72,14 @@ def heatmap(
         image[marked] = colour
     height, width = image.shape[:2]
     canvas = _framed(width, height, title, remark, int(nan.sum()), int(inf.sum()))
-    canvas.pixels[_TOP : _TOP + height, _LEFT : _LEFT + width] = image
+    canvas.paste(_LEFT, _TOP, image)
     bottom, bar = _TOP + height - LETTER_HEIGHT, _LEFT + width + 14
     canvas.write(_LEFT - 6, _TOP, "0", 1)
     canvas.write(_LEFT - 6, bottom, str(size[0] - 1), 1)
     canvas.write(_LEFT, _TOP + height + 10, "0")
     canvas.write(_LEFT + width, _TOP + height + 10, str(size[1] - 1), 1)
     shades = palette[np.linspace(255, 0, height).astype(np.uint8)]
-    canvas.pixels[_TOP : _TOP + height, bar : bar + 14] = shades[:, None]
+    canvas.paste(bar, _TOP, shades[:, None].repeat(14, 1))
     for top, value in ((_TOP, high), ((_TOP + bottom) // 2, low / 2 + high / 2), (bottom, low)):
         canvas.write(bar + 20, top, f"{value:.4g}")
     return canvas.png()
