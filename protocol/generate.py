@@ -71,7 +71,8 @@ def python_results(document: Schema) -> str:
 def _python_parameter(described: Schema, is_last_positional: bool) -> tuple[str, str]:
     """How a method declares a parameter, and the expression that it sends."""
     name = re.sub("[A-Z]", lambda m: "_" + m[0].lower(), described["name"])
-    name += "_" * keyword.iskeyword(name)
+    if keyword.iskeyword(name):
+        name += "_"
     schema, usage = described["schema"], described.get("x-cli", {})
     kind, value = python_type(schema, sequence="Sequence"), name
     if usage.get("word") in ("file", "named file", "checkpoint"):

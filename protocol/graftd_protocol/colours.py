@@ -17,7 +17,7 @@ def scale(low: float, high: float) -> tuple[float, float]:
 
 
 def position(value: float, low: float, high: float) -> float:
-    """From 0 at `low` to 1 at `high`. Halving keeps the widest float64 range from overflowing."""
+    """A value's place from 0 at `low` to 1 at `high`. Halving avoids float64 overflow."""
     span = high / 2 - low / 2
     return min(max((value / 2 - low / 2) / span, 0.0), 1.0) if span else 0.5
 

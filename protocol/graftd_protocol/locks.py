@@ -23,7 +23,7 @@ _held: dict[str, "FolderLock"] = {}  # by this process, for each folder
 
 
 class Holder(NamedTuple):
-    """`is_certain` is false if the holder is on another machine and may have died there."""
+    """Who holds a lock. `is_certain` is false if it may have died on another machine."""
 
     host: str | None = None
     pid: int | None = None
@@ -36,7 +36,7 @@ class HeldError(Exception):
 
 
 def _start_time(pid: int) -> str | None:
-    """What tells a process from a later one with its pid. None if it has ended."""
+    """A process's start time, which tells it from a later one with its pid. None if ended."""
     try:
         os.kill(pid, 0)
         with open(f"/proc/{pid}/stat", "rb") as status:
@@ -100,7 +100,7 @@ def is_ours(folder: str) -> bool:
 
 
 class FolderLock:
-    """Raises HeldError if it is taken. `force` displaces a holder that may have died."""
+    """A held lock; HeldError if it is taken. `force` displaces a holder that may have died."""
 
     def __init__(self, folder: str, force: bool = False) -> None:
         self._folder = folder
@@ -140,7 +140,7 @@ class FolderLock:
 
     @property
     def is_held(self) -> bool:
-        """False once the lock has been taken over, or its files deleted."""
+        """Whether the lock is still ours: not taken over, and its files not deleted."""
         try:
             if self.signature:
                 os.close(os.open(self.signature, os.O_RDONLY))  # NFS answers `stat` from a cache

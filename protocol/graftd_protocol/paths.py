@@ -21,7 +21,7 @@ def _code(character: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file, made unable to drive a terminal."""
+    """Escape the characters that are not printable, so that text cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else _code(c) for c in text)
@@ -47,7 +47,7 @@ def spell(path: Path) -> str:
 
 def child(parent: str, name: str) -> str:
     """The printed path of a node, given its parent's."""
-    return ("/" if parent == "/" else parent + "/") + escape(name)
+    return join(parent, escape(name))
 
 
 def split(text: str, separator: str = "/") -> list[str]:

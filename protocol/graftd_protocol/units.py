@@ -6,7 +6,7 @@ _UNITS = "KMGTP"
 
 
 def parse_size(text: str | int) -> int:
-    """Bytes in `500MB` or `2GiB`. As on Hugging Face, MB is decimal and MiB is binary."""
+    """Parse a size such as `500MB` or `2GiB`. As on Hugging Face, MB is decimal, MiB binary."""
     rest = str(text).strip().upper().removesuffix("B")
     base = 1024 if rest.endswith("I") else 1000
     rest = rest.removesuffix("I")

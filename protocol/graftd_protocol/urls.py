@@ -14,5 +14,5 @@ def is_url(text: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """Any text, with the user, password and query taken out of every URL in it."""
+    """Take the user, password and query out of every URL in a text."""
     return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text

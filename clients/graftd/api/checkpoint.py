@@ -158,7 +158,7 @@ class Checkpoint(Methods):
             self._attachment.end(keep=True)
 
     def watch(self, timeout: float | None = None) -> Iterator[Change]:
-        """Changes by any client from now on. It ends after `timeout` seconds without one."""
+        """Iterate over every client's changes from now on, until `timeout` seconds have none."""
         watch = Watch(timeout)
         self._open()
         self._watches.add(watch)
@@ -176,11 +176,11 @@ class Checkpoint(Methods):
             )
 
     def __getitem__(self, path: str) -> Any:
-        """A tensor on the CPU, a plain value, or a directory as a dict: the caller's own copy."""
+        """Fetch the caller's own copy of a tensor (on the CPU), a value, or a directory's dict."""
         return self._fetch(path)
 
     def __setitem__(self, path: str, value: object) -> None:
-        """The value is taken to depend on the latest fetches, and on any of the node itself.
+        """Set a node. The value counts as computed from the latest fetches, and any of the node.
 
         If a trainer rewrites the file and those values differ there, that is a conflict.
         """

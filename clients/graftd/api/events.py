@@ -28,7 +28,7 @@ class Change(dict[str, Any]):
 
 
 class Watch(Iterator[Change]):
-    """Every change from the moment it was made on. It ends when the session is closed."""
+    """An iterator over a session's changes from now on. It ends when the session closes."""
 
     def __init__(self, timeout: float | None) -> None:
         self.events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()

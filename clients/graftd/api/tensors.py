@@ -141,7 +141,7 @@ class Receiver:
 
 
 def _for_upload(value: Any, seen: dict[int, Any]) -> Any:
-    """On the CPU, outside any graph, and without the rest of a storage that it is a slice of."""
+    """Prepare tensors to be sent: on the CPU, detached, and without the rest of a storage."""
     if type(value) in (list, tuple):
         return type(value)(_for_upload(item, seen) for item in value)
     if type(value) is dict:
@@ -151,11 +151,8 @@ def _for_upload(value: Any, seen: dict[int, Any]) -> Any:
     if id(value) not in seen:
         tensor = value.detach().cpu() if not value.is_meta else value.detach()
         is_dense = tensor.layout == torch.strided and not tensor.is_meta
-        seen[id(value)] = (
-            tensor.clone()
-            if is_dense and tensor.untyped_storage().nbytes() > tensor.nbytes
-            else tensor
-        )
+        is_slice = is_dense and tensor.untyped_storage().nbytes() > tensor.nbytes
+        seen[id(value)] = tensor.clone() if is_slice else tensor
     return seen[id(value)]
 
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from graftd.transport.attachment import Attachment
@@ -48,9 +49,8 @@ def _decode(value: Any, tensor: Callable[[Any], Any]) -> Any:
     if kind == "tuple":
         return tuple(_decode(item, tensor) for item in body)
     if kind == "opaque":
-        if (
-            body.startswith("torch.") and "torch" in sys.modules
-        ):  # a quantized module needs its dtype
+        # A quantized module needs its dtype.
+        if body.startswith("torch.") and "torch" in sys.modules:
             torch = sys.modules["torch"]
             if isinstance(known := vars(torch).get(body[6:]), torch.dtype | torch.qscheme):
                 return known
@@ -71,17 +71,15 @@ def fetch(
     fetched = attachment.ask("fetch", params | {"cuda": wants_gpu})
     if fetched_paths is not None:
         fetched_paths.add(fetched["path"])
-    receivers: list[Any] = []
 
-    def receive() -> None:
+    @cache
+    def receive() -> Any:
         from graftd.api.tensors import Receiver
 
-        receivers.append(Receiver(fetched, device, alias))
+        return Receiver(fetched, device, alias)
 
     def tensor(described: Any) -> Any:
-        if not receivers:
-            receive()
-        return receivers[0].build(described)
+        return receive().build(described)
 
     if fetched["views"]:
         try:
@@ -98,7 +96,7 @@ def fetch(
 
 
 def digest(value: Any) -> object:
-    """Equal for equal values, NaN included, whatever was done to them in place."""
+    """A digest to compare a value by, to see changes made in place. NaN equals NaN."""
     if isinstance(value, Reference):
         return id(value)
     if isinstance(value, list | tuple):

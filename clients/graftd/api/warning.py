@@ -24,7 +24,7 @@ class PendingWarnings(threading.local):
         self._texts += texts
 
     def issue(self) -> None:
-        """Warn of each once, at the line of the program that called graftd."""
+        """Issue each pending warning once, at the line of the program that called graftd."""
         texts, self._texts = dict.fromkeys(self._texts), []
         frame, level = sys._getframe(), 1
         while frame.f_back and _is_internal(frame):

@@ -36,7 +36,7 @@ _SWITCHES = ("--json", "--private")
 
 
 def _piped_lines() -> Iterator[str]:
-    """As people save them: UTF-8 or UTF-16, perhaps a byte order mark, any line ending."""
+    """Read lines from standard input: UTF-8 or UTF-16, with any line ending or byte order mark."""
     source = sys.stdin.buffer
     assert isinstance(source, io.BufferedReader)
     is_wide = source.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")

@@ -98,4 +98,4 @@ def run(words: list[str]) -> int:
 
 def _escaped(text: str) -> str:
     home, rest = ("~", text[1:]) if text.startswith("~" + os.sep) else ("", text)
-    return home + "".join("\\" * (c.isascii() and shlex.quote(c) != c) + c for c in rest)
+    return home + "".join("\\" + c if c.isascii() and shlex.quote(c) != c else c for c in rest)

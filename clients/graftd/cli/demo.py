@@ -47,7 +47,7 @@ def _train() -> dict[str, object]:
 
 
 def write() -> str:
-    """In the current folder. One that is already there is left as it is."""
+    """Write the demo checkpoint in the current folder, unless it is there. Return its name."""
     console = Console()
     if not os.path.exists(NAME):
         console.note(f"training a tiny model, and writing {NAME}")

@@ -61,7 +61,7 @@ def _print_schedule(file: StoredFile, schedule: Items) -> None:
 
 
 def _recipe(file: StoredFile, item: Json) -> str:
-    """A named tuple is pickled without the names of its fields."""
+    """Format a thinning recipe, restoring the field names that its pickle lacks."""
     recipe = values.fetch(file.attachment, item["path"])
     if item["type"] != "ThinningRecipe" or not isinstance(recipe, tuple) or len(recipe) != 2:
         return repr(recipe)

@@ -49,7 +49,7 @@ def inspect_checkpoint(
     all_tensors: bool = False,
     all_tensor_names: bool = False,
 ) -> dict[str, Any]:
-    """Each name with its array in the stored dtype. A group has None, as all do in names mode."""
+    """Map each name to its array, or to None for a group or with `all_tensor_names`."""
     wanted = [tensor_names] if isinstance(tensor_names, str) else tensor_names or ()
     return dict(_selected(file_name, wanted, all_tensors, all_tensor_names))
 

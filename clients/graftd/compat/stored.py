@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def shown(text: object) -> str:
-    """A name from a file, which must not drive a terminal. A pipe gets it as the original gave."""
+    """Make a name from a file safe for a terminal. A pipe gets it unchanged."""
     return paths.printable(str(text)) if sys.stdout.isatty() else str(text)
 
 

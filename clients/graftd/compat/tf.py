@@ -43,7 +43,7 @@ def _print_total(variables: dict[str, Json], excluded: re.Pattern[str] | None) -
 def _inspect(
     file_name: str | os.PathLike[str], name: str | None, values: bool, names: bool, pattern: str
 ) -> bool:
-    """False if the tensor that was asked for is not there."""
+    """Print a checkpoint's tensors. Return False if the one asked for is not there."""
     try:
         excluded = re.compile(pattern) if pattern else None
     except re.error as error:

@@ -39,7 +39,7 @@ def _bare(word: str) -> str:
 
 
 def text(word: str) -> str:
-    """A word as free text, in which a backslash that escapes nothing stays."""
+    """Read a word as free text: decode its escapes, and keep any other backslash."""
     if "\\" not in word:
         return str(word)
     return re.sub(TEXT_ESCAPE, lambda found: paths.unescape(found[0]), _bare(word))
@@ -53,7 +53,7 @@ def _is_syntax(character: str, quote: str, is_first: bool) -> bool:
 
 
 def scan(line: str, start: int = 0) -> tuple[list[tuple[int, str]], int, str]:
-    """The words up to a `;` or a comment with where each starts, the end, and any open quote."""
+    """Read up to a `;` or a comment. Return (start, word) pairs, the end, and any open quote."""
     words: list[tuple[int, str]] = []
     begin, word, bare, quote, position = -1, "", "", "", start
     while position < len(line):
@@ -83,7 +83,7 @@ def scan(line: str, start: int = 0) -> tuple[list[tuple[int, str]], int, str]:
 
 
 def _is_command(words: list[tuple[int, str]], commands: Container[str]) -> bool:
-    """`shape = weight.shape` is Python, although `shape` is a command."""
+    """Whether the words are a command. `shape = weight.shape` is Python, and so is not."""
     is_assignment = len(words) > 2 and words[1][1] in ("=", "+=", "-=", "*=", "/=")
     return bool(words) and words[0][1] in commands and not is_assignment
 
@@ -120,7 +120,7 @@ def from_arguments(arguments: list[str], commands: Container[str]) -> Statement:
 
 
 def rejoin_brackets(words: list[str]) -> list[str]:
-    """`w[2:4, 0]` is one word without quotes."""
+    """Join the words that a space inside brackets parted, as in `w[2:4, 0]`."""
     joined: list[str] = []
     pending: list[str] = []
     for word in words:

@@ -48,7 +48,7 @@ class Interpreter:
         attachment.progress = self.console.progress if sys.stderr.isatty() else None
 
     def _before_change(self) -> None:
-        """A script's batch starts at its first edit, so one that only reads blocks nobody."""
+        """Open a script's batch at its first edit, so that one that only reads blocks nobody."""
         if self._is_script and not self.attachment.in_batch:
             self.attachment.begin(one_step=False)
 
@@ -104,7 +104,7 @@ class Interpreter:
             render.show(self.console, command, params, result)
 
     def _mention_escapes(self, words: list[str], value: object) -> None:
-        """Pasted text may hold an escape by accident."""
+        """Note an escape that `set` decoded, since pasted text may hold one by accident."""
         for word in grammar.rejoin_brackets(words):
             if grammar.text(word) == value and (found := re.search(grammar.TEXT_ESCAPE, word)):
                 self.console.note(
@@ -126,7 +126,7 @@ class Interpreter:
         return result
 
     def run_script(self, lines: Iterable[str]) -> None:
-        """One batch: an error stops it and takes back its edits since its last save.
+        """Run a script as one batch. An error stops it and takes back its edits since a save.
 
         graftr's scripts answer its questions with lone `y` lines, which still mean what they did.
         """

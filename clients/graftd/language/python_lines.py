@@ -28,7 +28,7 @@ class Line:
         self.start(with_grad_flags)
 
     def start(self, with_grad_flags: bool) -> None:
-        """`requires_grad` hinders changing a tensor, so it is set only for a line that names it."""
+        """Begin a line. `requires_grad` hinders edits, so only a line that names it gets it."""
         self._with_grad_flags = with_grad_flags
         self.fetched: dict[str, tuple[Any, object]] = {}  # with a digest, to see changes in place
         self.assigned: dict[str, Any] = {}
@@ -37,12 +37,10 @@ class Line:
 
     def entry(self, path: str) -> dict[str, Any] | None:
         try:
-            found: dict[str, Any] = self.attachment.peek("ls", {"path": path, "itself": True})[
-                "entries"
-            ][0]
+            listing = self.attachment.peek("ls", {"path": path, "itself": True})
         except NotFoundError:
             return None
-        return found
+        return dict(listing["entries"][0])
 
     def value(self, entry: dict[str, Any]) -> Any:
         path = entry["path"]
@@ -76,7 +74,7 @@ class Line:
         return changed, [path for path, value in final.items() if value is _REMOVED]
 
     def grad_changes(self) -> dict[str, bool]:
-        """A new value keeps the old one's flag, unless it is a Parameter."""
+        """The `requires_grad` flags that changed. Of new values, only a Parameter brings one."""
         given = {
             path: value.requires_grad
             for path, value in self.assigned.items()
@@ -97,7 +95,7 @@ def _dotted(path: str, directory: str) -> str:
 
 
 class Directory(values.Reference):
-    """Its entries are attributes and items, fetched when they are used."""
+    """A directory in a Python line. Its entries are attributes and items, fetched when used."""
 
     def __init__(self, line: Line, path: str) -> None:
         self.__dict__.update(_line=line, _path=path)
@@ -144,7 +142,7 @@ class Directory(values.Reference):
         ]
 
     def _dict_method(self, name: str) -> Callable[..., Any] | None:
-        """Looked for only after the entries, since one may be called `keys` or `values`."""
+        """The dict method of this name. Entries come first, since one may be called `keys`."""
         methods: dict[str, Callable[..., Any]] = {
             "keys": self._keys,
             "values": lambda: [self[key] for key in self._keys()],
@@ -182,7 +180,7 @@ def mistyped_command(attachment: Attachment, code: str, variables: Variables) ->
 
 
 def _execute(tree: ast.Module, scope: dict[str, Any]) -> None:
-    """As at Python's own prompt, a final expression is printed."""
+    """Run a line, and print its final expression as Python's own prompt does."""
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr):
         exec(compile(tree, "<py>", "exec"), scope)

@@ -20,7 +20,7 @@ def _name(entry: Json, whole_path: bool, label: str = "") -> tuple[str, str]:
 
 
 def details(entry: Json) -> list[Cell]:
-    """Type, shape, size and remarks; or type and value."""
+    """The cells of a long listing: type, shape, size and remarks, or type and value."""
     remarks = [entry.get("type", "")] if entry["kind"] == "tensor" else []
     remarks += [entry["device"]] if entry.get("device", "cpu") != "cpu" else []
     remarks += [f"resident on {entry['resident']}"] if "resident" in entry else []
@@ -44,10 +44,10 @@ def _entries(console: Console, entries: list[Json], whole_paths: bool, long: boo
     if not long:
         console.lines(console.paint(*_name(entry, whole_paths)) for entry in entries)
         return
-    rows = [
-        [("*" * entry.get("changed", False), "yellow"), _name(entry, whole_paths), *details(entry)]
-        for entry in entries
-    ]
+    rows: list[list[Cell]] = []
+    for entry in entries:
+        mark = "*" if entry.get("changed") else ""
+        rows.append([(mark, "yellow"), _name(entry, whole_paths), *details(entry)])
     console.table(rows, right=[4])
 
 
@@ -68,19 +68,19 @@ def show_tree(console: Console, params: Json, result: Json) -> None:
     for row in result["rows"]:
         entry, depth = row["entry"], row["depth"]
         del margins[max(depth - 1, 0) :]
-        branch = "".join(margins) + (corner if row["last"] else tee) * (depth > 0)
-        margins += ["   " if row["last"] else bar] * (depth > 0)
         name, style = _name(entry, False, row["label"])
-        name += f" {times}{row['repeat']}" * (row["repeat"] > 1)
-        facts = details(entry)
-        if entry["kind"] == "directory" and "preview" not in entry:
-            each = " each" * (row["repeat"] > 1)
-            facts = (
-                [(counted(entry["parameters"], "parameter") + each, "dim")]
-                if entry.get("parameters")
-                else []
-            )
-        rows.append([(branch + name, style), *facts] if facts else [(branch + name, style), ""])
+        if depth:
+            name = "".join(margins) + (corner if row["last"] else tee) + name
+            margins.append("   " if row["last"] else bar)
+        each = ""
+        if row["repeat"] > 1:
+            name, each = f"{name} {times}{row['repeat']}", " each"
+        if entry["kind"] != "directory" or "preview" in entry:
+            rows.append([(name, style), *details(entry)])
+        elif entry.get("parameters"):
+            rows.append([(name, style), (counted(entry["parameters"], "parameter") + each, "dim")])
+        else:
+            rows.append([(name, style), ""])
     console.table(rows, right=[3])
 
 
@@ -89,13 +89,10 @@ def show_pwd(console: Console, params: Json, result: Json) -> None:
 
 
 def show_cat(console: Console, params: Json, result: Json) -> None:
-    nodes = result["nodes"]
-    for node in nodes:
-        console.write(
-            console.paint(node["path"] + ":", "bold") + "\n" + node["text"]
-            if nodes[1:]
-            else node["text"]
-        )
+    for node in result["nodes"]:
+        if len(result["nodes"]) > 1:
+            console.write(console.paint(node["path"] + ":", "bold"))
+        console.write(node["text"])
 
 
 def show_shape(console: Console, params: Json, result: Json) -> None:

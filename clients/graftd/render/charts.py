@@ -24,7 +24,7 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def _distinct_labels(values: list[float]) -> list[str]:
-    """With as many digits as it takes to tell them apart."""
+    """Format numbers with as many digits as it takes to tell them apart."""
     for digits in range(3, 18):
         labels = [number(value, digits) for value in values]
         if len(set(labels)) == len(set(values)) and digits > 3:
@@ -33,7 +33,7 @@ def _distinct_labels(values: list[float]) -> list[str]:
 
 
 def _bar(console: Console, share: float, width: int) -> str:
-    """Anything above zero shows, so that a lone outlier is seen."""
+    """Draw a bar. Any share above zero is visible, so that a lone outlier is seen."""
     if not console.unicode:
         return "#" * max(round(share * width), share > 0)
     whole, eighths = divmod(max(round(share * width * 8), share > 0), 8)
@@ -49,7 +49,8 @@ def histogram(console: Console, result: Json, logarithmic: bool) -> None:
         widest = max(map(len, ends), default=0)
         labels = [f"{ends[n]} .. {ends[n + 1]:>{widest}}" for n in range(len(counts))]
     rows = [(label, count, "cyan") for label, count in zip(labels, counts, strict=True)]
-    rows[:0] = [("below", result["below"], "yellow")] * bool(result["below"])
+    if result["below"]:
+        rows.insert(0, ("below", result["below"], "yellow"))
     extras = (("above", "above", "yellow"), ("NaN", "nan", "magenta"), ("Inf", "inf", "red"))
     rows += [(label, result[key], style) for label, key, style in extras if result[key]]
     most = max((count for _, count, _ in rows), default=0) or 1
@@ -86,7 +87,7 @@ def _code(colour: colours.Colour) -> str:
 
 
 class _Painter:
-    """A cell is its place on the scale from 0 to 1, or N for NaN, or I for Inf."""
+    """Draws a heatmap's cells: each a place on the scale from 0 to 1, N (NaN) or I (Inf)."""
 
     def __init__(self, console: Console, diverging: bool) -> None:
         self._colour = console.colour
@@ -116,7 +117,7 @@ class _Painter:
 
 
 def _ruler(edges: list[int], zoom: int) -> str:
-    """The first column of some cells, as many as there is room for."""
+    """The line above a heatmap: the first column of as many cells as there is room for."""
     cells, text = len(edges) - 1, ""
     step = max(-(-(len(str(edges[-1])) + 3) // zoom), cells // 8, 1)
     for cell in range(0, cells, step):

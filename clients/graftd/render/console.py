@@ -65,7 +65,7 @@ class Console:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.colour and style and text else text
 
     def disk_path(self, path: str) -> str:
-        """Short where that is unambiguous."""
+        """Shorten a path on disk to a relative one, if it is below the current folder."""
         try:
             here = os.getcwd().rstrip("/") + "/"
         except OSError:
@@ -81,7 +81,7 @@ class Console:
             self.write("\n".join(lines))
 
     def table(self, rows: Sequence[Sequence[Cell]], right: Sequence[int] = ()) -> None:
-        """Aligned columns, those in `right` to the right. Empty columns are left out."""
+        """Print aligned columns, with those in `right` flush right. Omit empty columns."""
         cells = [[cell if isinstance(cell, tuple) else (cell, "") for cell in row] for row in rows]
         widths = [0] * max(map(len, cells), default=0)
         for row in cells:
@@ -94,9 +94,8 @@ class Console:
             parts = []
             for column, (text, style) in enumerate(row):
                 gap, painted = " " * (widths[column] - width_of(text)), self.paint(text, style)
-                parts += [gap + painted if column in right else painted + gap] * bool(
-                    widths[column] or text
-                )
+                if widths[column] or text:
+                    parts.append(gap + painted if column in right else painted + gap)
             lines.append("  ".join(parts).rstrip())
         self.lines(lines)
 

@@ -19,21 +19,14 @@ def show_device(console: Console, params: Json, result: Json) -> None:
 
 
 def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]]:
-    """Dotted keys, with repeated layers folded as paths are."""
+    """Label items by their dotted keys, with repeated layers folded as paths are."""
     from graftd.render.folded_lines import fold
 
     def as_path(key: str) -> str:
         return key.replace("/", "\1").replace(".", "/")
 
-    rows = [
-        item
-        | (
-            {"old": as_path(item[old]), "path": as_path(item[new])}
-            if new
-            else {"path": as_path(item[old])}
-        )
-        for item in items
-    ]
+    fields = {"old": old, "path": new} if new else {"path": old}
+    rows = [item | {name: as_path(item[key]) for name, key in fields.items()} for item in items]
     groups = fold(rows, lambda row: str([row.get(name) for name in _FIT_FACTS]))
     return [
         (label.replace("/", ".").replace("\1", "/").replace("\n", " -> "), group[0])

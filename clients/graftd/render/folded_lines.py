@@ -27,7 +27,7 @@ def _ranges(numbers: list[int]) -> str:
 
 
 def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: int) -> list[Group]:
-    """Join those that differ only in the number that is `back` from the end of each path."""
+    """Join the groups that differ only in the number `back` from the end of each path."""
     joined: dict[tuple[str, int, Hashable], list[tuple[list[int], Group]]] = {}
     for group in groups:
         pieces = [_NUMBER.split(path) for path in group[0].split("\n")]
@@ -50,7 +50,7 @@ def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: 
 
 
 def fold(items: Sequence[Json], likeness: Callable[[Json], Hashable] | None) -> list[Group]:
-    """Each label with the items that it stands for. A rename's label is two lines."""
+    """Fold alike items into groups, each with a label. A rename's label is two lines."""
     groups = [("\n".join(filter(None, (i.get("old"), i.get("path")))), [i]) for i in items]
     if likeness is not None:
         depth = max((len(_NUMBER.findall(item.get("path", ""))) for item in items), default=0)

@@ -34,7 +34,9 @@ def _dot(nodes: dict[int, Json]) -> Iterator[str]:
     for index, node in nodes.items():
         lines = (node[field].replace("\\", "\\\\") for field in ("name", "op", "type"))
         label = "\\n".join(filter(None, lines)).replace('"', '\\"')
-        style = ", style=dashed" if not node["inside"] else ", shape=plain" * node["static"]
+        style = ", shape=plain" if node["static"] else ""
+        if not node["inside"]:
+            style = ", style=dashed"
         yield f'  n{index} [label="{label}"{style}]'
         yield from (f"  n{source} -> n{index}" for source in node["inputs"])
         yield from (f"  n{source} -> n{index} [style=dotted]" for source in node["controls"])
@@ -75,8 +77,9 @@ def show_graph(console: Console, params: Json, result: Json) -> None:
 
 
 def show_tensorboard(console: Console, params: Json, result: Json) -> None:
-    parts = [f"a graph of {counted(result['nodes'], 'node')}"] * bool(result["nodes"])
-    parts += [counted(result["histograms"], "histogram")] * bool(result["histograms"])
+    parts = [f"a graph of {counted(result['nodes'], 'node')}"] if result["nodes"] else []
+    if result["histograms"]:
+        parts.append(counted(result["histograms"], "histogram"))
     folder = console.disk_path(result["file"].rpartition("/")[0])
     console.write(f"wrote {' and '.join(parts)}; to look: tensorboard --logdir {folder}")
 
@@ -95,8 +98,10 @@ def _verdict(output: Json) -> tuple[str, str]:
         return "equal", "green"
     labels = {"maxDifference": "max diff", "relativeNorm": "relative", "cosine": "cosine"}
     figures = [f"{label} {output[f]:.6g}" for f, label in labels.items() if output[f] is not None]
-    figures += [f"{output['nonFinite']:,} NaN or Inf differ"] * bool(output["nonFinite"])
-    figures += [f"the other is {theirs['dtype']}"] * (ours["dtype"] != theirs["dtype"])
+    if output["nonFinite"]:
+        figures.append(f"{output['nonFinite']:,} NaN or Inf differ")
+    if ours["dtype"] != theirs["dtype"]:
+        figures.append(f"the other is {theirs['dtype']}")
     word, style = ("close", "green") if output["equal"] else ("differs", "red")
     return ": ".join(filter(None, [word, ", ".join(figures)])), style
 

@@ -31,7 +31,7 @@ def show_status(console: Console, params: Json, result: Json) -> None:
     for change in result["changes"]:
         lines.append(f"  {change['command']}  {console.paint('(' + change['author'] + ')', 'dim')}")
         effects = change["effects"] if len(change["effects"]) > 1 else []
-        shown = effects[:_MOST_EFFECTS] + ["..."] * (len(effects) > _MOST_EFFECTS)
+        shown = [*effects[:_MOST_EFFECTS], "..."] if len(effects) > _MOST_EFFECTS else effects
         lines += [console.paint(f"    {effect}", "dim") for effect in shown]
     for needed in result["dependencies"]:
         what = f"needs {format_size(needed['bytes'])} of {console.disk_path(needed['file'])}"

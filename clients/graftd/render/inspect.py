@@ -39,7 +39,7 @@ def _kind(console: Console, row: Json) -> str:
 
 
 def _facts(console: Console, row: Json, keys: tuple[str, ...], indent: str = "") -> list[str]:
-    """`min -1  max 1 ...`, on as many lines as the terminal needs."""
+    """Format figures as `min -1  max 1 ...`, on as many lines as the terminal needs."""
     titles = {key: (title, style) for key, title, style in _COUNTS}
     lines, used = [indent], len(indent)
     for key in keys:
@@ -85,7 +85,7 @@ def show_hist(console: Console, params: Json, result: Json) -> None:
         return
     figures = result["statistics"]
     what = _kind(console, figures) if figures["dtype"] else counted(result["tensors"], "tensor")
-    scale = ", log scale" * bool(params.get("log"))
+    scale = ", log scale" if params.get("log") else ""
     console.write(f"{console.paint(result['path'], 'bold')}  {what}{scale}")
     charts.histogram(console, result, bool(params.get("log")))
     console.lines(_facts(console, figures, (*_MEASURES, "zeros")))
@@ -108,7 +108,7 @@ _MARKS = {
 
 
 def _aligned(console: Console, rows: list[list[Cell]]) -> None:
-    """A mark, a path and a remark. Where that is too wide, the remark goes below."""
+    """Print rows of a mark, a path and a remark. If they are too wide, the remark goes below."""
     if not rows or _fits(console, rows):
         console.table(rows)
         return
@@ -121,11 +121,11 @@ def _aligned(console: Console, rows: list[list[Cell]]) -> None:
 
 
 def _label(text: str, group: list[Json]) -> str:
-    return text.replace("\n", " -> ") + f" ({len(group):,})" * (len(group) > 1)
+    return text.replace("\n", " -> ") + (f" ({len(group):,})" if len(group) > 1 else "")
 
 
 def _likeness(difference: Json) -> tuple[object, ...]:
-    """A layer with a new NaN, or one that was all zeros, must not be folded in among the others."""
+    """What differences must share to be folded. A new NaN or an all-zero layer stands apart."""
     described = (difference.get(key) for key in ("kind", "before", "after"))
     alarms = (bool(difference.get(key)) for key in ("newNan", "newInf"))
     figures = (key in difference for key in ("maxAbs", "relativeNorm", "cosine"))
@@ -133,19 +133,21 @@ def _likeness(difference: Json) -> tuple[object, ...]:
 
 
 def _remark(group: list[Json]) -> Cell:
-    """The figures of folded layers are the worst of each."""
+    """Describe a group of folded differences, by the worst of each figure."""
     first, alarms = group[0], []
     if first["kind"] != "changed":
         return first.get("before") or first.get("after") or "", "dim"
     is_described = not set(first["aspects"]) <= {"values", "attributes"}
-    parts = [f"{first['before']} -> {first['after']}"] * is_described
-    parts += ["its attributes differ"] * ("attributes" in first["aspects"])
+    parts = [f"{first['before']} -> {first['after']}"] if is_described else []
+    if "attributes" in first["aspects"]:
+        parts.append("its attributes differ")
     if "values" in first["aspects"] and "count" not in first:
         parts.append("its contents differ")
     elif "values" in first["aspects"]:
         changed, count = (sum(item[key] for item in group) for key in ("changed", "count"))
         for key, name in (("newNan", "NaN"), ("newInf", "Inf")):
-            alarms += [f"{sum(item[key] for item in group):,} new {name}"] * bool(first[key])
+            if first[key]:
+                alarms.append(f"{sum(item[key] for item in group):,} new {name}")
         parts += [*alarms, f"{changed:,} of {count:,} differ" if changed < count else "all differ"]
         for key, name, worst, digits in (
             ("maxAbs", "max", max, 3),
@@ -190,9 +192,10 @@ def show_check(console: Console, params: Json, result: Json) -> None:
     damaged = sum(finding["severity"] == "damage" for finding in findings)
     warnings = counted(len(findings) - damaged, "warning")
     verdict = f"damaged: {counted(damaged, 'problem')}" if damaged else "no damage"
-    verdict += f", {warnings}" * (len(findings) > damaged)
+    if len(findings) > damaged:
+        verdict += f", {warnings}"
     read = f" in {counted(result['tensors'], 'tensor')} ({format_size(result['bytes'])})"
-    held = f"; {counted(result['checksums'], 'checksum')} verified" * bool(result["checksums"])
+    held = f"; {counted(result['checksums'], 'checksum')} verified" if result["checksums"] else ""
     verdict = console.paint(verdict, "green" if result["ok"] else "red")
     console.write(verdict + (read + held if result["format"] else "; the file does not open"))
     if name := result.get("architecture"):

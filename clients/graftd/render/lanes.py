@@ -21,7 +21,7 @@ def _row(lanes: list[int | None], joined: set[int], ending: set[int], own: int) 
 
 
 def draw(sources: dict[int, list[int]], unicode: bool) -> list[str]:
-    """`sources` has the nodes in order, each with the earlier ones that feed it."""
+    """Draw a row for each node. `sources` maps the nodes, in order, to those that feed them."""
     last_reader = {source: node for node, feeding in sources.items() for source in feeding}
     lanes: list[int | None] = []
     rows = []

@@ -18,10 +18,9 @@ def show_parameters(console: Console, params: Json, result: Json) -> None:
 
 
 def show_hash(console: Console, params: Json, result: Json) -> None:
-    for_dense = "  (of its dense values)"
     console.lines(
         f"{t['sha256'] or t['denseSha256'] or '-' * 64}  {t['path']}"
-        + for_dense * bool(t["denseSha256"])
+        + ("  (of its dense values)" if t["denseSha256"] else "")
         for t in result["tensors"]
     )
 
@@ -31,34 +30,26 @@ def show_du(console: Console, params: Json, result: Json) -> None:
     rows: list[list[Cell]] = []
     for usage in [*result["entries"], total]:
         share = round(_BAR_WIDTH * usage["bytes"] / max(total["bytes"], 1))
-        bar = "█" * share * (console.is_terminal and console.unicode and usage is not total)
-        waste = f"+ {format_size(usage['unreachable'])} unreachable" * bool(usage["unreachable"])
-        style = "bold" * (usage is total)
-        rows.append(
-            [
-                (format_size(usage["bytes"]), style),
-                (bar, "cyan"),
-                (usage["path"], style),
-                (waste, "yellow"),
-            ]
-        )
+        bar = "█" * share if console.is_terminal and console.unicode and usage is not total else ""
+        waste = f"+ {format_size(usage['unreachable'])} unreachable" if usage["unreachable"] else ""
+        size, style = format_size(usage["bytes"]), "bold" if usage is total else ""
+        rows.append([(size, style), (bar, "cyan"), (usage["path"], style), (waste, "yellow")])
     console.table(rows, right=[0])
 
 
 def show_info(console: Console, params: Json, result: Json) -> None:
-    files = f" in {len(result['files'])} files" * (len(result["files"]) > 1)
-    waste = f"; {format_size(result['unreachable'])} more is unreachable" * bool(
-        result["unreachable"]
-    )
+    files = f" in {len(result['files'])} files" if len(result["files"]) > 1 else ""
+    unreachable = result["unreachable"]
+    waste = f"; {format_size(unreachable)} more is unreachable" if unreachable else ""
     facts = {
         "file": [console.disk_path(result["file"])],
         "format": [f"{result['format']}, {format_size(result['fileBytes'])}{files}"],
-        "path": [result["path"]] * (result["path"] != "/"),
+        "path": [result["path"]] if result["path"] != "/" else [],
         "tensors": [
             f"{result['tensors']:,}, with {counted(result['parameters'], 'parameter')} "
             f"in {format_size(result['bytes'])}{waste}"
         ],
-        "values": [f"{result['values']:,}"] * bool(result["values"]),
+        "values": [f"{result['values']:,}"] if result["values"] else [],
         "dtypes": [
             f"{s['name']}: {counted(s['tensors'], 'tensor')}, {format_size(s['bytes'])}"
             for s in result["dtypes"]
@@ -67,12 +58,12 @@ def show_info(console: Console, params: Json, result: Json) -> None:
         "ties": [" = ".join(group) for group in result["ties"]],
         "classes": result["classes"],
         "metadata": [f"{key}: {text}" for key, text in result["metadata"]],
-        "hidden": [listed(result["hidden"])] * bool(result["hidden"]),
-        "unsaved": [counted(result["unsaved"], "edit")] * bool(result["unsaved"]),
+        "hidden": [listed(result["hidden"])] if result["hidden"] else [],
+        "unsaved": [counted(result["unsaved"], "edit")] if result["unsaved"] else [],
     }
     console.table(
         [
-            [(label * (n == 0), "dim"), line]
+            [(label if n == 0 else "", "dim"), line]
             for label, lines in facts.items()
             for n, line in enumerate(lines)
         ]

@@ -22,7 +22,7 @@ def show_who(console: Console, params: Json, result: Json) -> None:
                 (client["author"], "cyan"),
                 client["program"],
                 (f"pid {client['pid']}" if client["pid"] else "", "dim"),
-                "you" if client["you"] else "editing" * client["editing"],
+                "you" if client["you"] else "editing" if client["editing"] else "",
             ]
             for client in result["clients"]
         ]
@@ -30,10 +30,8 @@ def show_who(console: Console, params: Json, result: Json) -> None:
 
 
 def show_reload(console: Console, params: Json, result: Json) -> None:
-    console.write(
-        "reloaded"
-        + f", with {counted(result['unsaved'], 'edit')} replayed" * bool(result["unsaved"])
-    )
+    replayed = f", with {counted(result['unsaved'], 'edit')} replayed" if result["unsaved"] else ""
+    console.write("reloaded" + replayed)
 
 
 def show_recover(console: Console, params: Json, result: Json) -> None:

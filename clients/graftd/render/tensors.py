@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def show_avg(console: Console, params: Json, result: Json) -> None:
     weights = ", ".join(f"{weight:.4g}" for weight in result["weights"])
-    kept = f"; kept {counted(result['kept'], 'other')}" * bool(result["kept"])
+    kept = f"; kept {counted(result['kept'], 'other')}" if result["kept"] else ""
     console.write(f"averaged {counted(result['averaged'], 'tensor')} with weights {weights}{kept}")
 
 

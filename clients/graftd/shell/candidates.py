@@ -19,21 +19,15 @@ Candidate = tuple[str, str, str]  # the whole word, what the menu shows, and a r
 def on_disk(word: str) -> Iterator[Candidate]:
     folder, slash, start = word.rpartition("/")
     start = paths.unescape(start)
+    place = os.path.expanduser(paths.unescape(folder + slash)) or "."
     try:
-        found = sorted(
-            os.scandir(os.path.expanduser(paths.unescape(folder + slash)) or "."),
-            key=lambda e: e.name,
-        )
+        found = sorted(os.scandir(place), key=lambda entry: entry.name)
     except (OSError, ValueError):
         return
     for entry in found:
         if entry.name.startswith(start) and (start or not entry.name.startswith(".")):
-            end = "/" * entry.is_dir()
-            yield (
-                folder + slash + paths.escape(entry.name) + end,
-                paths.printable(entry.name) + end,
-                "",
-            )
+            name, end = entry.name, "/" if entry.is_dir() else ""
+            yield folder + slash + paths.escape(name) + end, paths.printable(name) + end, ""
 
 
 def _children(
@@ -44,19 +38,14 @@ def _children(
         attachment.directory, typed.removesuffix(".") if separator == "." else typed
     )
     prefix = paths.unescape(start)
-    params = {
-        "path": directory,
-        "prefix": prefix,
-        "limit": _MOST,
-        "all": prefix.startswith("_"),
-    }
+    params = {"path": directory, "prefix": prefix, "limit": _MOST, "all": prefix.startswith("_")}
     try:
         listing = attachment.peek("ls", params)
     except Error:
         return []
     candidates = []
     for entry in listing["entries"] if listing["directory"] else ():
-        name = paths.split(entry["path"])[-1] + separator * (entry["kind"] == "directory")
+        name = paths.split(entry["path"])[-1] + (separator if entry["kind"] == "directory" else "")
         if entry["kind"] == "tensor":
             remark = f"{entry['dtype']} {entry['shape']}"
         else:
@@ -84,7 +73,7 @@ class Candidates:
         self._other: tuple[str, Attachment] | None = None  # open while a path in it is typed
 
     def _in_other(self, file: str, word: str) -> list[Candidate]:
-        """In a private session, since FILE::PATH means the file as it is on disk."""
+        """Complete FILE::PATH, in a private session since it means the file as it is on disk."""
         if file and self._other is None:
             self._other = file, Attachment(paths.unescape(file), "completion", private=True)
             with contextlib.suppress(Error):
@@ -104,18 +93,16 @@ class Candidates:
         if file is not None:
             return self._in_other(file, word)
         if kind == "path":
-            return _nodes(self._attachment, word, name == "cd") or [*on_disk(word)] * takes_other
+            nodes = _nodes(self._attachment, word, name == "cd")
+            return list(on_disk(word)) if takes_other and not nodes else nodes
         if kind in ("file", "named file", "checkpoint"):
             return list(on_disk(word))
         if kind == "command":
             options = [(name, known.summary) for name, known in self._table.commands.items()]
         elif kind == "flag" and command:
             options = [(flag, p.help) for p in command.parameters for flag in p.flags]
+        elif kind == "choice" and parameter:
+            options = [(choice, "") for choice in parameter.choices]
         else:
-            choices = (
-                parameter.choices
-                if parameter and kind == "choice"
-                else self._table.words.get(kind, [])
-            )
-            options = [(choice, "") for choice in choices]
+            options = [(choice, "") for choice in self._table.words.get(kind, [])]
         return [(name, name, remark) for name, remark in options if name.startswith(word)]

@@ -75,17 +75,14 @@ class Shell:
         attachment = self._attachment
         edits = counted(attachment.unsaved, "unsaved edit") if attachment.unsaved else "saved"
         company = "private" if attachment.private else counted(self._clients, "client")
-        company = (
-            company
-            if attachment.session and attachment.connection and attachment.connection.is_open
-            else "detached"
-        )
+        if not (attachment.session and attachment.connection and attachment.connection.is_open):
+            company = "detached"
         room = max(self._console.width - len(edits + company) - 10, 8)
         file = self._console.disk_path(attachment.file)
         file = file if len(file) <= room else "..." + file[3 - room :]
         return [
             ("", f" {file}  | "),
-            ("class:unsaved" * bool(attachment.unsaved), edits),
+            ("class:unsaved" if attachment.unsaved else "", edits),
             ("", f" | {company}"),
         ]
 

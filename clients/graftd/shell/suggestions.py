@@ -1,4 +1,4 @@
-"""Which kind of word fits at the cursor. Finding the candidates is `completion`'s job."""
+"""Which kind of word fits at the cursor. Finding the candidates is the job of `candidates`."""
 
 from typing import NamedTuple
 

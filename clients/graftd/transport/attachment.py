@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def default_author() -> str:
-    """The terminal, so that successive one-shot calls from it are one author."""
+    """The author's name: GRAFTD_AUTHOR, or the terminal, so that its calls are one author."""
     if name := os.environ.get("GRAFTD_AUTHOR"):
         return name
     for descriptor in (0, 2, 1):
@@ -35,7 +35,7 @@ def default_author() -> str:
 
 
 def disk_path(path: str | os.PathLike[str]) -> str:
-    """Absolute, since the daemon has no current folder. A final slash stays, and so does `..`."""
+    """Make a path absolute, since the daemon has no current folder. A final / and `..` stay."""
     text = os.path.expanduser(os.fspath(path))
     return text if os.path.isabs(text) or "://" in text else os.path.join(os.getcwd(), text)
 
@@ -48,7 +48,7 @@ def _with_file(file: str, path: str | None) -> str:
 
 
 class Attachment:
-    """Connects at first need, and again after the daemon has been restarted."""
+    """A client's hold on a session. It connects at first need, and again after a restart."""
 
     def __init__(
         self,
@@ -119,11 +119,8 @@ class Attachment:
         self._connected()
         if self.session is None:
             opened = self.call("graftd/open", {"file": self._address, "private": self.private})
-            self.session, self.file, self.unsaved = (
-                opened["session"],
-                opened["file"],
-                opened["unsaved"],
-            )
+            self.session, self.file = opened["session"], opened["file"]
+            self.unsaved = opened["unsaved"]
             self._address = self._address if urls.is_url(self.file) else self.file
         return self.session
 
@@ -141,7 +138,7 @@ class Attachment:
         return self.connection.call(f"graftd/{name}", {"session": self.session, **(params or {})})
 
     def absolute(self, word: str, text: str) -> str:
-        """A word as the daemon needs it."""
+        """Make an argument absolute, if its kind of `word` is a file or a path."""
         if word == "file":
             return disk_path(text)
         if word == "named file":
@@ -193,7 +190,8 @@ class Attachment:
             self._address = self.file
         elif name in ("close", "exit"):
             self.session, self.in_batch = None, False
-            self.unsaved *= name == "exit"
+            if name == "close":
+                self.unsaved = 0
         if "moves" in result or name == "save":
             self.find_footing()
 

@@ -33,7 +33,7 @@ def _base64(data: bytes) -> str:
 
 
 class Connection:
-    """For one thread, which reads while it waits for its reply. Its bodies are JSON."""
+    """A JSON connection for one thread, which reads events while it waits for its reply."""
 
     def __init__(self, peer: socket.socket, on_event: Events | None = None) -> None:
         self.is_open = True
@@ -98,7 +98,7 @@ class Connection:
     def call(
         self, method: str, params: Json | None = None, progress: Progress | None = None
     ) -> Any:
-        """Ctrl-C asks the daemon to cancel, and waits to hear whether it was in time."""
+        """Call a method. Ctrl-C asks the daemon to cancel, and waits to hear if it was in time."""
         identifier, params = self._new_id(), dict(params or {})
         if progress is not None:
             self._progress[identifier], params["workDoneToken"] = progress, identifier
@@ -145,7 +145,7 @@ class Connection:
 
 
 class SharedConnection(Connection):
-    """For any number of threads, with one of its own that hears events at once. Uses msgpack."""
+    """A msgpack connection for many threads. A thread of its own hears events at once."""
 
     def __init__(self, peer: socket.socket, on_event: Events | None = None) -> None:
         import threading

@@ -17,7 +17,7 @@ DAEMON_COMMAND = [sys.executable, "-P", "-m", "graftd_daemon"]
 
 
 def try_connect(path: str | None = None) -> socket.socket | None:
-    """None if no daemon is listening."""
+    """Connect to the daemon's socket, or return None if no daemon is listening."""
     path = path or locations.socket_path()
     peer = socket.socket(socket.AF_UNIX)
     try:

@@ -5,7 +5,7 @@ from graftd_daemon.core.tensor.data import Data
 
 
 class Value(Stored, frozen=True, tag="Value"):
-    """A format may add its own kinds of leaf; these two methods are how they are shown."""
+    """What a node holds. A format may add kinds of leaf, which these two methods show."""
 
     def type_label(self) -> str:
         return type(self).__name__.lower()
@@ -29,7 +29,7 @@ class Scalar(Value, frozen=True, tag="Scalar"):
 
 
 class Python2String(Value, frozen=True, tag="Python2String"):
-    """Text or bytes, depending on the encoding that a loader is given."""
+    """A Python 2 string: text or bytes, depending on the encoding that a loader is given."""
 
     raw: bytes
 

@@ -18,13 +18,13 @@ def below(graph: Graph, scopes: list[Path]) -> list[Vertex]:
 
 
 def _by_name(graph: Graph, text: str) -> Port | None:
-    """A value under its name in the file. The client has made that an absolute path."""
+    """Find a value by its name in the file, which the client has made an absolute path."""
     name = paths.unescape(text)
     return graph.port(name[1:]) or graph.port(name) or graph.port(name.removeprefix("//"))
 
 
 def locate(graph: Graph, text: str) -> list[Path]:
-    """Nodes and scopes by path or pattern, or a node by the name of one of its outputs."""
+    """Find nodes and scopes by path or pattern, or a node by the name of one of its outputs."""
     try:
         return [path for path, _ in select.select(graph.root, text)]
     except NotFoundError:
@@ -34,7 +34,7 @@ def locate(graph: Graph, text: str) -> list[Path]:
 
 
 def value_renaming(root: Node, text: str, destination: str) -> RenameValue | None:
-    """If `text` is no path, but the name of a value that differs from its node's."""
+    """The change that renames a value, if `text` names one and not its node."""
     dialect = dialect_of(root)
     if dialect is None or dialect.numbers_outputs:
         return None
@@ -62,7 +62,7 @@ def _scope_output(graph: Graph, path: Path) -> Port:
 
 
 def outputs(graph: Graph, text: str) -> list[Port]:
-    """`NODE`, `NODE:1`, the name of a value, or a scope that has one output."""
+    """Find outputs by `NODE`, `NODE:1`, the name of a value, or a scope that has one output."""
     at = graph.wiring.at
     try:
         found = [path for path, _ in select.select(graph.root, text)]

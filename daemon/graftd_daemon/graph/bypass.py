@@ -41,7 +41,7 @@ def _feeds(graph: Graph, cut: Cut, vertex: Vertex) -> _Feeds:
 
 
 def _without_shared_weights(graph: Graph, cut: Cut) -> Cut:
-    """A weight that lies in a scope and is also used elsewhere is not part of its computation."""
+    """Take out of a cut the weights that nodes outside it also use."""
     leaving = [vertex for vertex in cut if _outside(graph, cut, vertex)]
     shared = [vertex for vertex in leaving if graph.is_static(vertex)]
     if not shared or all(map(graph.is_static, cut)):
@@ -93,7 +93,7 @@ def _joins(graph: Graph, cut: Cut, given: list[Port], force: bool) -> dict[Port,
 
 
 def _controls(graph: Graph, cut: Cut, joins: dict[Port, Port]) -> dict[Vertex, tuple[str, ...]]:
-    """Whatever had to run before a cut node still runs before the nodes that came after it."""
+    """New control inputs, so that what ran before a cut node runs before its consumers."""
     found: dict[Vertex, list[str]] = {}
     for vertex in cut:
         consumers = _outside(graph, cut, vertex)
@@ -113,7 +113,7 @@ def _controls(graph: Graph, cut: Cut, joins: dict[Port, Port]) -> dict[Vertex, t
 
 
 def _stand_ins(joins: dict[Port, Port]) -> dict[Path, Operation]:
-    """An output of the graph keeps its name, through an Identity."""
+    """The Identity nodes that keep the names of the graph's outputs in a cut."""
     found = {}
     for exit, source in joins.items():
         old = exit.vertex.operation
@@ -122,7 +122,7 @@ def _stand_ins(joins: dict[Port, Port]) -> dict[Path, Operation]:
             first = exit.vertex.path not in found
             path = exit.vertex.path if first else (*exit.vertex.path, str(exit.number))
             found[path] = Operation(
-                old.name * first,
+                old.name if first else "",
                 "Identity",
                 (source.name,),
                 outputs=(exit.name,),

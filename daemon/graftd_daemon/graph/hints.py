@@ -13,7 +13,7 @@ from graftd_daemon.graph.view import Graph, Vertex, graph_of
 
 
 def refreshing(graph: Graph, splice: Splice, consumers: Iterable[Vertex], reshaped: bool) -> Splice:
-    """The same splice, which also forgets the shapes from these consumers on.
+    """Extend a splice to forget the recorded shapes from these consumers on.
 
     If a shape is known to have changed, the graph's outputs are declared anew.
     """
@@ -42,7 +42,7 @@ def refreshing(graph: Graph, splice: Splice, consumers: Iterable[Vertex], reshap
 
 
 def _restated(inferred: Signal, declared: Signal) -> Signal:
-    """What an output is now. Of what it was, only its rank and the names of open sizes hold."""
+    """An output's new signal. Of the old, only its rank and the names of open sizes hold."""
     shape = inferred.shape
     if shape is None:
         shape = declared.shape and (None,) * len(declared.shape)
@@ -55,7 +55,7 @@ def _restated(inferred: Signal, declared: Signal) -> Signal:
 
 
 def _declaring(value: Value, results: list[Declaration]) -> Value:
-    """A node that a splice places brings its own declarations, so they must be the new ones."""
+    """Give a node that a splice places the new declarations of its outputs."""
     operation = operation_of(value)
     if operation is None or not operation.results:
         return value

@@ -14,7 +14,7 @@ _NOTHING = Node(None)
 
 
 def _slot(path: Path, value: Value | None, separator: str) -> Slot:
-    """A tensor's key is its name in the file, even where the path does not spell that."""
+    """The slot of a value. A tensor's key is its name in the file, whatever its path spells."""
     operation = operation_of(value)
     if operation is None or operation is value or separator.join(path) == operation.label:
         return ITEM

@@ -28,7 +28,7 @@ class Declaration(Stored, frozen=True, tag="Declaration"):
 
 
 class Operation(Value, frozen=True, tag="Operation"):
-    """`outputs` is empty where a format numbers them instead, as in `name:1`."""
+    """A node of a graph. `outputs` is empty where a format numbers them, as in `name:1`."""
 
     name: str
     op: str
@@ -82,7 +82,7 @@ class Operation(Value, frozen=True, tag="Operation"):
 
 
 class ConstantTraits(Traits, frozen=True, tag="ConstantTraits"):
-    """Traits outlive every edit of a tensor's values, so its operation is kept in them."""
+    """A constant's traits, which hold its operation since they outlive edits of its values."""
 
     operation: Operation | None = None
 
@@ -116,22 +116,22 @@ class Dialect(Conventions, frozen=True, tag="Dialect"):
         raise NotImplementedError
 
     def relinked(self, operation: Operation, names: Mapping[str, str | None]) -> Operation:
-        """With its `captures` and `mentions` renamed. None drops a mention."""
+        """Rename an operation's `captures` and `mentions`. None drops a mention."""
         raise NotImplementedError
 
     def attributes(self, operation: Operation) -> dict[str, Any]:
         raise NotImplementedError
 
     def infer(self, operation: Operation, inputs: Sequence[Signal]) -> tuple[Signal, ...]:
-        """Its outputs, as far as they follow from its `op`, its `fields` and its inputs."""
+        """Infer an operation's outputs from its `op`, its `fields` and its inputs."""
         raise NotImplementedError
 
     def declared(self, operation: Operation, index: int) -> Signal:
-        """This and `declaration` are for a format that has declarations."""
+        """What the file declares of an output. Only a format with declarations needs this."""
         raise NotImplementedError
 
     def without_hints(self, operation: Operation) -> Operation:
-        """Without the shapes that the file recorded for its values."""
+        """Drop the shapes that the file recorded for an operation's values."""
         raise NotImplementedError
 
     def declaration(self, role: str, order: int, name: str, signal: Signal) -> Declaration:

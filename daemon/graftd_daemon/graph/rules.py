@@ -65,7 +65,7 @@ class GraphConventions(ViewedDialect, frozen=True, tag="GraphConventions"):
 
 
 def _adopt(edit: _Edit) -> Iterator[Change]:
-    """A tensor from elsewhere becomes the constant that it replaces, or a new one."""
+    """Make each tensor from elsewhere the constant that it replaces, or a new one."""
     dialect, operations = edit.dialect, list[tuple[Path, Operation]]()
     for path, value in () if edit.carries_nodes else edit.arrived.items():
         old = edit.gone.get(path)
@@ -121,9 +121,8 @@ def _unlink(edit: _Edit) -> Iterator[Change]:
 
 def _check_names(edit: _Edit) -> None:
     new = edit.new
-    if (found := validity.repeated_names(new)) and (
-        found := found - validity.repeated_names(edit.old)
-    ):
+    repeated = validity.repeated_names(new)
+    if repeated and (found := repeated - validity.repeated_names(edit.old)):
         raise ExistsError(f"the graph already uses the name {min(found)}; choose another")
     inner = {name for vertex in new.vertices for name in vertex.operation.inner_names}
     for path in edit.arrived if inner else ():
@@ -133,7 +132,7 @@ def _check_names(edit: _Edit) -> None:
 
 
 def _check_successors(edit: _Edit) -> Iterable[Change]:
-    """`mv -f` and `cp -f` connect the consumers of what they overwrite to another node."""
+    """Check that a node which `mv -f` or `cp -f` put in another's place suits its consumers."""
     moved = {operation_of(v) for v in edit.arrived.values() if isinstance(edit.change, Move)}
     for path in edit.arrived if edit.carries_nodes else ():
         if path not in edit.gone or operation_of(edit.gone[path]) in moved:
@@ -166,7 +165,7 @@ def _cast_after(graph: Graph, vertex: Vertex, dtype: str) -> tuple[Path, Operati
 
 
 def _convert(edit: _Edit) -> Iterator[Change]:
-    """A constant of another dtype is stored that way, and cast back for its consumers."""
+    """Add a Cast after each constant whose dtype changed, so its consumers get the old one."""
     converted = {
         path: tensor.dtype
         for path, _, tensor in edit.tensors()
@@ -188,7 +187,7 @@ def _convert(edit: _Edit) -> Iterator[Change]:
 
 
 def _reshape(edit: _Edit) -> Iterator[Change]:
-    """Allowed, since a weight and its bias are resized one after the other."""
+    """Warn of a constant's new shape. It is allowed, since a bias is resized separately."""
     changed: list[Vertex] = []
     for path, was, tensor in () if edit.carries_nodes else edit.tensors():
         may_be_a_shape = tensor.dtype.startswith("int")

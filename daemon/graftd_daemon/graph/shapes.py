@@ -29,7 +29,7 @@ def integers(signal: Signal) -> tuple[int, ...]:
 
 
 def _is_sound(dims: Dims | None) -> bool:
-    """Attributes come from the file, so a rule may have been given anything."""
+    """Whether a rule's result is a valid shape. A file's attributes may hold anything."""
     return (
         isinstance(dims, tuple)
         and len(dims) <= MAX_RANK
@@ -40,7 +40,7 @@ def _is_sound(dims: Dims | None) -> bool:
 def apply(
     rule: Rule | None, inputs: Sequence[Signal], attributes: Attributes, dtypes: Sequence[object]
 ) -> list[Signal]:
-    """A signal for each dtype. It has no shape if too little is known, or the node is not valid."""
+    """Run a rule, for a signal of each dtype. An invalid or unknown node gets no shape."""
     try:
         result = rule(inputs, attributes) if rule else ()
     except (UnknownError, LookupError, ValueError, TypeError, ArithmeticError, AttributeError):
@@ -59,7 +59,7 @@ def apply(
 
 
 def table(rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """Each key lists the operations that share a rule."""
+    """Map each operation to its rule, given keys that list the operations sharing one."""
     return {op: rule for ops, rule in rules.items() for op in ops.split()}
 
 
@@ -96,7 +96,7 @@ def elementwise(inputs: Sequence[Signal], attributes: Attributes) -> Signal:
 
 
 def common(shapes: Sequence[Dims | None]) -> Dims:
-    """What holds whichever of them it is."""
+    """The sizes on which all these shapes agree, with None for the others."""
     return tuple(d[0] if len(set(d)) == 1 else None for d in zip(*map(known, shapes), strict=True))
 
 
@@ -218,7 +218,7 @@ def scaled(size: Dim, factor: Dim, extra: int = 0) -> Dim:
 
 
 def windows(size: Dim, window: Dim, stride: int, dilation: int, padding: int | None) -> Dim:
-    """Positions of a sliding window. No `padding` means as much as keeps the size at stride 1."""
+    """Count a sliding window's positions. No `padding` means enough to keep the size."""
     if not isinstance(size, int):
         return size if padding is None and stride == 1 else None
     if padding is None:

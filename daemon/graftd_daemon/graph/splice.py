@@ -3,7 +3,7 @@
 They name only what differs, so on a rewritten file they keep its new attributes and weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from graftd_protocol.paths import Path
 
 
 class GraphChange(Change, frozen=True, tag="GraphChange"):
-    """Leaves the graph whole by itself. Those that only follow another change are silent."""
+    """A change that leaves a graph whole. One that only follows another describes nothing."""
 
     def touched(self) -> list[Path]:
         return []
@@ -51,8 +51,14 @@ class _Workpiece:
         if any(name in names for name in operation.captures + operation.mentions):
             self.operations[vertex] = self.graph.dialect.relinked(operation, names)
 
+    def drop_mentions(self, names: Iterable[str]) -> None:
+        dropped = dict.fromkeys(names)
+        for vertex in self.graph.vertices:
+            if vertex.operation.mentions:
+                self.relink(vertex, dropped)
+
     def rename(self, vertex: Vertex, name: str, outputs: tuple[str, ...]) -> dict[str, str]:
-        """Returns the new name of each value that has one."""
+        """Rename a vertex and its outputs. Return the new name of each value that has one."""
         old = self.now(vertex)
         own = dict(zip(old.provides, outputs or (name,), strict=True))
         declarations = tuple(replace(d, name=own.get(d.name, d.name)) for d in old.declarations)
@@ -81,7 +87,7 @@ class _Workpiece:
 
 
 class Splice(GraphChange, frozen=True, tag="Splice"):
-    """Every kind of surgery comes down to this."""
+    """Reconnect, remove and place nodes. All graph surgery is expressed as this change."""
 
     lines: tuple[str, ...]
     redirected: tuple[tuple[str, str], ...] = ()  # whoever read one value now reads another
@@ -112,10 +118,7 @@ class Splice(GraphChange, frozen=True, tag="Splice"):
             base = graph.wiring.base
             freed = [v for v, op in work.operations.items() if lost.isdisjoint(map(base, op.needs))]
             validity.check_unused(graph, sorted(lost), [*gone, *freed])
-            dropped = dict.fromkeys(lost)
-            for vertex in graph.vertices:
-                if vertex.operation.mentions:
-                    work.relink(vertex, dropped)
+            work.drop_mentions(lost)
         return work.finish({**dict.fromkeys(self.removed), **dict(self.placed)})
 
     def _reconnect(self, work: _Workpiece) -> None:
@@ -177,7 +180,7 @@ def _cycle(graph: Graph) -> Vertex | None:
 
 
 class Relabel(GraphChange, frozen=True, tag="Relabel"):
-    """Names follow paths, and references follow names: of copies, only those among themselves."""
+    """Rename moved or copied nodes, and references to them; for copies, only among copies."""
 
     labels: tuple[tuple[Path, str], ...]
     copied: bool = False
@@ -200,7 +203,7 @@ class Relabel(GraphChange, frozen=True, tag="Relabel"):
 
 
 class RenameValue(GraphChange, frozen=True, tag="RenameValue"):
-    """For a format whose values have names of their own. The node stays where it is."""
+    """Rename a value, in a format whose values have their own names. Its node stays put."""
 
     node: Path
     old: str
@@ -235,7 +238,7 @@ class Adopt(GraphChange, frozen=True, tag="Adopt"):
 
 
 class Settle(GraphChange, frozen=True, tag="Settle"):
-    """The graph now expects these constants in the dtypes that they have."""
+    """Record that the graph now expects these constants in the dtypes that they have."""
 
     constants: tuple[Path, ...]
 
@@ -247,14 +250,12 @@ class Settle(GraphChange, frozen=True, tag="Settle"):
 
 
 class Unlink(GraphChange, frozen=True, tag="Unlink"):
-    """After a plain removal: nothing may read these values, and mentions of them go."""
+    """Check that nothing reads these removed values, and drop the mentions of them."""
 
     names: tuple[str, ...]
 
     def apply(self, root: Node) -> Node:
-        work, dropped = _Workpiece(root), dict.fromkeys(self.names)
+        work = _Workpiece(root)
         validity.check_unused(work.graph, self.names)
-        for vertex in work.graph.vertices:
-            if vertex.operation.mentions:
-                work.relink(vertex, dropped)
+        work.drop_mentions(self.names)
         return work.finish({}) if work.operations else root

@@ -16,7 +16,7 @@ from graftd_protocol.paths import Path
 
 
 def orphans(graph: Graph, cut: Collection[Vertex], spared: Collection[Vertex]) -> list[Vertex]:
-    """What only the cut vertices use."""
+    """Find the vertices that only the cut ones use."""
     gone, found = set(cut), []
     users: dict[Vertex, set[Vertex]] = {}
     pending = list(cut)
@@ -35,7 +35,7 @@ def orphans(graph: Graph, cut: Collection[Vertex], spared: Collection[Vertex]) -
 
 
 def removal(vertices: Iterable[Vertex]) -> tuple[Path, ...]:
-    """Their paths. Whoever feeds the graph must know of the inputs among them."""
+    """The paths of vertices to remove, with a notice of any graph inputs among them."""
     ordered = sorted(vertices, key=lambda vertex: vertex.rank)
     if inputs := [vertex for vertex in ordered if vertex.operation.kind == INPUT]:
         progress.notice(f"the graph no longer takes {validity.spelled(inputs)}")

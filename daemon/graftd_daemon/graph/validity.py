@@ -16,7 +16,7 @@ def spelled(things: Iterable[object]) -> str:
 
 
 def repeated_names(graph: Graph) -> set[str]:
-    """Nodes and values each need a name of their own."""
+    """The names that more than one node, or more than one value, has."""
     operations, found = [vertex.operation for vertex in graph.vertices], set[str]()
     nodes = [each.name for each in operations if each.name]
     for names in (nodes, [name for each in operations for name in each.outputs if name]):
@@ -26,7 +26,7 @@ def repeated_names(graph: Graph) -> set[str]:
 
 
 def problems(graph: Graph) -> tuple[str, ...]:
-    """What a file came with. No edit adds to these."""
+    """Describe a graph's missing inputs and repeated names. No edit adds to these."""
     found = []
     if dangling := graph.dangling():
         inputs = spelled(f"{vertex} reads {name}" for vertex, name in dangling)
@@ -43,7 +43,7 @@ def problems_of(root: Node) -> tuple[str, ...]:
 def check_match(
     old: Signal, old_name: object, new: Signal, new_name: object, force: bool | None
 ) -> None:
-    """`force` is None where the command has no way to insist."""
+    """Refuse a source of another dtype, or shape unless forced. None means there is no -f."""
     both = f"{old_name} is {old}, and {new_name} is {new}"
     if dtypes_differ(old, new):
         raise UsageError(f"the dtypes do not match: {both}")
@@ -76,7 +76,7 @@ def check_unused(graph: Graph, names: Iterable[str], spared: Iterable[Vertex] = 
     users = {name: [v for v in readers.get(name, ()) if v not in ignored] for name in names}
     lines = [f"{name} feeds {spelled(dict.fromkeys(vs))}" for name, vs in users.items() if vs]
     if lines:
-        rest = f"; and {len(lines) - 8:,} more" * (len(lines) > 8)
+        rest = f"; and {len(lines) - 8:,} more" if len(lines) > 8 else ""
         raise ConflictError(
             f"that would leave a dangling input: {'; '.join(lines[:8])}{rest}. "
             "`bypass` joins the two sides, `rewire` changes one input, and `prune` keeps a part"

@@ -113,7 +113,7 @@ class Wiring:
 
     @cached_property
     def readers(self) -> dict[str, list[Vertex]]:
-        """By base name, whether or not anything provides it."""
+        """The vertices that read each base name, whether or not anything provides it."""
         found: dict[str, list[Vertex]] = {}
         for vertex in self.vertices:
             for name in vertex.operation.needs:
@@ -254,7 +254,7 @@ class Graph:
 
 
 class ViewedDialect(Dialect, frozen=True, tag="ViewedDialect"):
-    """Remembers the wiring of the last versions. That must not refer back to the root."""
+    """A dialect that caches the last wirings, which must not refer back to the root."""
 
     wirings: list[Wiring] = []  # noqa: RUF012
 

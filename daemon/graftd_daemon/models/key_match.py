@@ -58,7 +58,7 @@ class _Matcher:
                 self.accept(olds[0], news[0], True, reason)
 
     def by_prefix(self) -> None:
-        """One key is the other behind a prefix, and nothing else of that shape is."""
+        """Pair keys of one shape that differ only by a prefix, if they have no rival."""
         longer: list[tuple[Key, Key]] = []
         for key, shape in self.unexpected.items():
             longer += [
@@ -71,7 +71,7 @@ class _Matcher:
         self.accept_unrivalled(longer, "the prefix differs")
 
     def by_example(self) -> None:
-        """What the accepted renames did, whatever the shape: a new head is still the head."""
+        """Repeat the accepted renames on other keys, of any shape: a new head is still the head."""
         rules = {_substitution(pairing.old, pairing.new) for pairing in self.pairings}
         replacements: dict[Key, list[Key]] = {}
         for old, new in rules:
@@ -95,7 +95,7 @@ class _Matcher:
 def _doubted(
     pairings: list[Pairing], trusted: set[tuple[Key, Key]], is_partial: bool
 ) -> list[Pairing]:
-    """One layer's shape is thin evidence, if the models differ or the names are siblings'."""
+    """Mark as unsure the pairings that rest on one layer's shape or join siblings' names."""
     rules = [_substitution(pairing.old, pairing.new) for pairing in pairings]
     support, result = Counter(rules), []
     for pairing, rule in zip(pairings, rules, strict=True):
@@ -107,7 +107,7 @@ def _doubted(
 
 
 def pair_up(unexpected: Shapes, missing: Shapes) -> list[Pairing]:
-    """A pairing is sure only if it has no rival, and keeps any layer numbers."""
+    """Pair unexpected keys with missing ones. A sure pair has no rival, and keeps numbers."""
     matcher = _Matcher(unexpected, missing)
     matcher.by_prefix()
     by_prefix = {_substitution(pairing.old, pairing.new) for pairing in matcher.pairings}

@@ -21,7 +21,7 @@ _PLACEHOLDER = (1,)  # Adafactor's, for the moments that a parameter does not us
 
 
 def _is_mirror(node: Node, parameters: Node) -> bool:
-    """An empty dict stands for whatever is masked out, and factored moments are smaller."""
+    """Whether a tree has the parameters' keys. An empty dict stands for what is masked out."""
     return node.children.keys() == parameters.children.keys() and all(
         _is_mirror(child, parameters.children[name])
         for name, child in node.children.items()
@@ -43,7 +43,7 @@ def _shape(root: Node, path: Path) -> Shape | None:
 
 
 def _rebased(change: Change, model: tuple[Node, Path], mirror: tuple[Node, Path]) -> Change | None:
-    """The same change in a mirror, as far as it has a meaning there. Each is a tree and a place."""
+    """Translate a change from `model` to `mirror`, each a tree and a place, where it applies."""
     (before, old), (root, new) = model, mirror
 
     def moved(group: Iterable[Path]) -> tuple[Path, ...]:

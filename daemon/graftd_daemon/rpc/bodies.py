@@ -46,9 +46,7 @@ def decode(body: bytes, packed: bool) -> Any:
         try:
             return msgspec.json.decode(body)
         except msgspec.DecodeError:
-            return json.loads(
-                body
-            )  # which takes the lone surrogates of a file name that is not UTF-8
+            return json.loads(body)  # it takes the lone surrogates of a name that is not UTF-8
     except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
         raise FrameError(
             f"the body is not valid {'msgpack' if packed else 'JSON'}: {error}"
@@ -72,7 +70,7 @@ def _without_surrogates(value: object) -> object:
 
 
 def encode(message: object, packed: bool) -> bytes:
-    """Strict JSON: results tag what it cannot hold, and a stray NaN becomes null."""
+    """Encode a message as msgpack or strict JSON, in which a stray NaN becomes null."""
     try:
         return msgspec.msgpack.encode(message) if packed else msgspec.json.encode(message)
     except UnicodeError:

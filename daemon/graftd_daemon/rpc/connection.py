@@ -41,7 +41,7 @@ class _Dispatcher(JsonRPCProtocol):
     connection: "Connection"
 
     def _send_data(self, data: Any) -> None:
-        """pygls's own knows only JSON, without bytes. A test guards this private override."""
+        """Send a reply, since pygls's own knows only JSON. A test guards this private override."""
         error = getattr(data, "error", None)
         if error is None:
             self.connection.reply(data.id, {"result": data.result})
@@ -94,7 +94,7 @@ class Connection:
         self._send({"id": identifier, "error": fields}, self._packed)
 
     def send_event(self, method: str, params: dict[str, object]) -> None:
-        """A client that has stopped reading is dropped, rather than buffered for without end."""
+        """Send a notification. A client that has stopped reading is dropped, not buffered for."""
         if not self._writer.transport.get_write_buffer_size():
             self._unread_event_bytes = 0
         self._unread_event_bytes += self._send({"method": method, "params": params}, self._packed)
@@ -187,7 +187,7 @@ class Connection:
                 self._refuse(identifier if usable else None, error)
 
     def _has_hung_up(self) -> bool:
-        """A peer that only shut its sending side still wants its answers."""
+        """Whether the peer has gone. One that only shut its sending side still wants answers."""
         if self._writer.is_closing():
             return True
         try:  # macOS reports POLLHUP for a half-close too, but only a closed peer fails a write

@@ -46,7 +46,7 @@ async def _hand_over(peer: socket.socket, offers: Offers) -> None:
 
 
 def serve_memory(offers: Offers) -> asyncio.Task[None]:
-    """A client sends a ticket and gets descriptors. Cancelling the returned task ends it."""
+    """Serve descriptors of shared memory in return for tickets, until the task is cancelled."""
     listener, loop = listen(locations.memory_socket_path()), asyncio.get_running_loop()
     listener.setblocking(False)
 

@@ -144,7 +144,7 @@ def _refusal(error: Exception) -> JsonRpcException:
 
 
 def _as_task(job: Task, work: Callable[[], Result]) -> Result | JsonRpcException:
-    """An error is returned, since its traceback would keep whole trees and their files alive."""
+    """Run work as a task. Return an error, since a traceback would keep trees and files alive."""
     with job.running():
         try:
             job.advance()

@@ -72,11 +72,10 @@ class Server:
         stopped = asyncio.get_running_loop().run_in_executor(None, self.registry.stopping.wait)
         path = locations.socket_path()
         while not (await asyncio.wait([stopped], timeout=_TICK_SECONDS))[0]:
+            idle_for = time.monotonic() - self._last_busy
             if self._connections or self._holds_something():
                 self._last_busy = time.monotonic()
-            elif time.monotonic() - self._last_busy > self._idle_seconds or not os.path.exists(
-                path
-            ):
+            elif idle_for > self._idle_seconds or not os.path.exists(path):
                 self.registry.stop(self._watcher.caretaker, force=False)
                 break
             if not os.path.exists(path) or not os.path.exists(locations.memory_socket_path()):
@@ -103,9 +102,8 @@ class Server:
             is_committing = any(job.is_committing for job in tasks)
             if is_committing:
                 self._watchdog.stopping(committing=True)
-            if time.monotonic() - started > (
-                _COMMIT_SECONDS if is_committing else _WIND_UP_SECONDS
-            ):
+            patience = _COMMIT_SECONDS if is_committing else _WIND_UP_SECONDS
+            if time.monotonic() - started > patience:
                 log.warning("stopping although %d requests have not ended", len(tasks))
                 return
             await asyncio.sleep(0.02)

@@ -17,7 +17,7 @@ ALREADY_RUNNING = 3
 
 
 def listen(path: str) -> socket.socket:
-    """Only the holder of the lock may call this: binding takes over a path, even a live one."""
+    """Bind and listen. Only the lock's holder may, since this takes over even a live path."""
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
@@ -35,7 +35,7 @@ def listen(path: str) -> socket.socket:
 
 
 class Lock:
-    """Held for the daemon's life, so that a machine has one daemon for each home."""
+    """The lock that a daemon holds for life, so that a machine has one for each home."""
 
     def __init__(self) -> None:
         self._lock: locks.FolderLock | None = None

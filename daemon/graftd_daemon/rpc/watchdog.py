@@ -17,7 +17,7 @@ _COMMITTING = b"\0"
 
 
 class Watchdog:
-    """The daemon's side. It must be made on the main thread."""
+    """The daemon's handle on the watchdog process. It must be made on the main thread."""
 
     def __init__(self) -> None:
         import subprocess  # which the process itself does without

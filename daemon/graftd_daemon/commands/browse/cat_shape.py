@@ -1,5 +1,6 @@
 """`cat` and `shape`: values as Python would print them."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -63,12 +64,9 @@ def print_node(call: Call, path: Here = "/") -> Printed:
     for found, node in select.select_parts(call.root, path):
         text = graph_nodes.text(call.root, found) or _text(node, call.context)
         shown = Shown(path=paths.spell(found), text=text)
-        try:
-            shown.value = (
-                wire.encode(keys.to_python(node)) if len(shown.text) < _CAT_CHARACTERS else None
-            )
-        except keys.NotLiteralError:
-            shown.value = None
+        if len(text) < _CAT_CHARACTERS:
+            with suppress(keys.NotLiteralError):
+                shown.value = wire.encode(keys.to_python(node))
         nodes.append(shown)
     return Printed(nodes=nodes)
 

@@ -103,18 +103,11 @@ class _Structures:
     def of(self, node: Node) -> int:
         if node not in self._of:
             value = node.value
-            own = (
-                (value.dtype, value.shape)
-                if isinstance(value, Tensor | Encoded)
-                else value and value.type_label()
-            )
-            below = frozenset(
-                [
-                    (name, self.of(child))
-                    for name, child in node.children.items()
-                    if not child.slot.hidden
-                ]
-            )
+            own: object = value and value.type_label()
+            if isinstance(value, Tensor | Encoded):
+                own = value.dtype, value.shape
+            shown = [item for item in node.children.items() if not item[1].slot.hidden]
+            below = frozenset([(name, self.of(child)) for name, child in shown])
             self._of[node] = self._numbers.setdefault((own, below), len(self._numbers))
         return self._of[node]
 
@@ -155,18 +148,15 @@ def outline(
     def add(at: Path, node: Node, level: int, label: str, repeat: int, last: bool) -> None:
         entry = entries.describe(call, at, node, sizes=True)
         rows.append(Row(depth=level, label=label, repeat=repeat, last=last, entry=entry))
-        if (depth is not None and level >= depth) or (
-            level and entry.preview and not entry.parameters
-        ):
+        is_previewed = level and entry.preview and not entry.parameters
+        if is_previewed or (depth is not None and level >= depth):
             return
         runs = structures.runs(node)
         for run in runs:
             (stem, first), final = _numbered(run[0]), _numbered(run[-1])[1]
-            text = (
-                f"{stem and paths.escape(stem)}{{{first}..{final}}}"
-                if run[1:]
-                else paths.escape(run[0])
-            )
+            text = paths.escape(run[0])
+            if len(run) > 1:
+                text = f"{stem and paths.escape(stem)}{{{first}..{final}}}"
             add((*at, run[0]), node.children[run[0]], level + 1, text, len(run), run is runs[-1])
 
     for start, node in select.outermost(select.select(call.root, path)):

@@ -27,7 +27,7 @@ def _followers(root: Node, scopes: list[Path]) -> set[Path]:
     """Tables keyed by a model's names. They follow it, so they must not be renamed twice."""
     tables = [(at, list(owners.values())) for at, owners in masks.tables(root)]
     tables += [
-        ((*link.optimizer, "state"), list(link.weights)) for link in optimizer_links.links(root)
+        ((*each.optimizer, "state"), list(each.weights)) for each in optimizer_links.bindings(root)
     ]
     return {
         at

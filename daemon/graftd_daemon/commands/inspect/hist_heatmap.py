@@ -75,11 +75,8 @@ def histogram(
         picture_file.vet(output, force)
     found = numbers_at(call, path)
     tensors = list({tensor.tie: values for _, tensor, values in found}.values())
-    total, edges, counts = (
-        statistics.merged(statistics.moments_of(tensors, call.context)),
-        [],
-        [0, 0],
-    )
+    total = statistics.merged(statistics.moments_of(tensors, call.context))
+    edges, counts = [], [0, 0]
     usual = 100 if output else 20
     is_whole = isinstance(total.low, int) and isinstance(total.high, int)
     is_narrow = total.high - total.low < 2 * usual and abs(total.low) < 2**50
@@ -169,10 +166,8 @@ def heatmap(
     at, tensor = one_tensor(call, path)
     if not tensor.count:
         raise UsageError(f"{at} has no elements to draw: its shape is {list(tensor.shape)}")
-    label, split = (
-        paths.printable(path) if path.endswith("]") else at,
-        cell_grid.row_axes(tensor.shape),
-    )
+    label = paths.printable(path) if path.endswith("]") else at
+    split = cell_grid.row_axes(tensor.shape)
     size = prod(tensor.shape[:split]), prod(tensor.shape[split:])
     usual = (_PICTURE_CELLS,) * 2 if output else room or (_SCREEN_CELLS,) * 2
     down = cell_grid.edges(size[0], rows or usual[0])

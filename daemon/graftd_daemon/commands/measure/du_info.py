@@ -1,6 +1,6 @@
 """`du` and `info`: what takes the space, and a summary of the whole."""
 
-from collections import Counter
+from collections.abc import Callable
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Here, Record, Result, query
@@ -92,10 +92,10 @@ class Summary(Result, kw_only=True):
     unsaved: int
 
 
-def _shares(tensors: list[AnyTensor], attribute: str) -> list[Share]:
+def _shares(tensors: list[AnyTensor], name_of: Callable[[AnyTensor], str]) -> list[Share]:
     shares: dict[str, Share] = {}
     for tensor in tensors:
-        name = getattr(tensor, attribute)
+        name = name_of(tensor)
         if name not in shares:
             shares[name] = Share(name=paths.printable(name), tensors=0, parameters=0, bytes=0)
         share = shares[name]
@@ -106,13 +106,13 @@ def _shares(tensors: list[AnyTensor], attribute: str) -> list[Share]:
 
 
 def _classes(node: Node) -> list[str]:
-    names: Counter[str] = Counter()
+    names: set[str] = set()
     for _, child in tree.walk(node, hidden=True):
         value = child.value
         if isinstance(value, Container | Symbol):
-            names[value.type_name if isinstance(value, Container) else value.describe()] += 1
+            names.add(value.type_name if isinstance(value, Container) else value.describe())
         elif isinstance(value, Tensor) and value.traits.subclass:
-            names[value.traits.subclass.describe()] += 1
+            names.add(value.traits.subclass.describe())
     return sorted(paths.printable(name) for name in names if name)
 
 
@@ -138,8 +138,8 @@ def summarise(call: Call, path: Here = "/") -> Summary:
         bytes=usage.bytes,
         unreachable=usage.unreachable,
         values=sum(child.is_leaf for _, child in tree.walk(node)) - len(tensors),
-        dtypes=_shares(tensors, "dtype"),
-        devices=_shares(tensors, "device"),
+        dtypes=_shares(tensors, lambda tensor: tensor.dtype),
+        devices=_shares(tensors, lambda tensor: tensor.device),
         ties=[list(map(paths.spell, group)) for group in ties.values() if len(group) > 1],
         classes=_classes(node),
         metadata=[

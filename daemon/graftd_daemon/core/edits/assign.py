@@ -18,7 +18,7 @@ from graftd_protocol.units import listed
 
 
 class Premises(Remark, frozen=True, tag="Premises"):
-    """It records what the values that follow were computed from."""
+    """A record of what an edit's values were computed from, to be checked on replay."""
 
     fingerprints: tuple[tuple[Path, str], ...]
 
@@ -33,7 +33,7 @@ def _is_differentiable(tensor: AnyTensor) -> bool:
 
 
 def _in_place_of(old: AnyTensor, new: AnyTensor) -> AnyTensor:
-    """New values, with what the file knew of the old tensor and a program does not carry."""
+    """The new tensor, with the old one's traits and device, which a program does not carry."""
     if (old.traits.family == "numpy") != (new.traits.family == "numpy"):
         return replace(new, traits=replace(new.traits, layout=old.traits.layout))
     traits = replace(
@@ -101,7 +101,7 @@ def _by_key(node: Node) -> dict[str, Located]:
 
 
 def _updates_entries(old: Node, new: Node) -> bool:
-    """A program gets a directory as a plain dict or list, which must not replace its class."""
+    """Whether to assign entry by entry, so that a plain dict or list does not replace a class."""
     given, kept = new.value, old.value
     if not isinstance(given, Container) or given.kind not in ("dict", "list", "tuple"):
         return False
@@ -114,7 +114,7 @@ def _updates_entries(old: Node, new: Node) -> bool:
 
 
 def _joins_state_dict(root: Node, path: Path, new: Node) -> bool:
-    """A layer's tensors, given for a new name among dotted keys, become dotted keys too."""
+    """Whether a new dict of tensors lands among dotted keys, and so becomes dotted keys too."""
     holder = tree.owner(root, path)[1]
     entries = _by_key(new).values() if is_kind(new, "dict") else ()
     return (
@@ -175,7 +175,10 @@ def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[
         progress.warn(
             f"the new value has no {listed(list(map(paths.spell, gone)))}, so that is removed"
         )
-    changes: list[Change] = [Substitute(tuple(tensors), tuple(tensors.values()))] * bool(tensors)
-    changes += [Remove(tuple(gone))] * bool(gone)
-    changes += [Put(tuple(others.items()), replaced=tuple(replaced))] * bool(others)
-    return changes + [Remove(tuple(removed))] * bool(removed)
+    changes: list[Change] = [
+        Substitute(tuple(tensors), tuple(tensors.values())),
+        Remove(tuple(gone)),
+        Put(tuple(others.items()), replaced=tuple(replaced)),
+        Remove(tuple(removed)),
+    ]
+    return [change for change in changes if change.touched()]

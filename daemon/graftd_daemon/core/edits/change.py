@@ -42,7 +42,7 @@ class Change(Stored, frozen=True, tag="Change"):
 
 
 class Move(Change, frozen=True, tag="Move"):
-    """All sources leave before any arrives, so names may swap or shift."""
+    """Move nodes. All sources leave before any arrives, so names may swap or shift."""
 
     pairs: Pairs
     overwrite: bool = False
@@ -73,7 +73,7 @@ def _first_rank(node: Node) -> int:
 
 
 class Copy(Change, frozen=True, tag="Copy"):
-    """Copies share bytes with their sources, but are not tied to them."""
+    """Copy nodes. Copies share bytes with their sources, but are not tied to them."""
 
     pairs: Pairs
     overwrite: bool = False
@@ -109,7 +109,7 @@ class Remove(Change, frozen=True, tag="Remove"):
 
 
 class Put(Change, frozen=True, tag="Put"):
-    """New values, as new entries or in the place of those at the `replaced` paths."""
+    """Set values, as new entries or in the place of those at the `replaced` paths."""
 
     values: tuple[tuple[Path, Node], ...]
     summary: str = "a new value"

@@ -10,7 +10,7 @@ from graftd_daemon.core.values import Container
 
 
 def left_behind(before: Node, after: Node, change: Change) -> Move | None:
-    """The move that brings them along, after a rename of only the tensor itself."""
+    """The move that brings a tensor's dependants along, after a rename of only the tensor."""
     if not isinstance(change, Move) or not change.values_only:
         return None
     moved, pairs = dict(change.pairs), {}

@@ -48,7 +48,7 @@ class _Branch:
 
 
 class Draft:
-    """Paths mean what they meant at the start: lists are renumbered only by `finish`."""
+    """A tree being edited. Paths keep their meaning, since only `finish` renumbers lists."""
 
     def __init__(self, root: Node) -> None:
         self._root = _Branch(root)
@@ -88,11 +88,7 @@ class Draft:
         """Give an entry another value. It keeps its key and its place."""
         branch = self._branch(path)
         old = branch.node
-        if (
-            isinstance(old.value, Container)
-            or isinstance(new.value, Container)
-            or old.value is None
-        ):
+        if isinstance(old.value, Container | None) or isinstance(new.value, Container):
             if path and old.value is None:
                 self.attach(path, new, overwrite=True)
                 return
@@ -176,27 +172,27 @@ def _replacing(path: Path, old: Node, new: Node, overwrite: bool, keeps_rank: bo
 
 
 def _as_dict(path: Path, node: Node) -> Node:
-    """A virtual directory made real, for a container whose keys cannot be dotted."""
+    """Turn a virtual directory into a dict, for a container whose keys cannot be dotted."""
     if node.value is not None:
         raise UsageError(f"{paths.spell(path)} cannot be both a value and a directory there")
     return Node(replace(new_dict(), irregular=True), node.children, fresh())
 
 
 def _reranked(node: Node) -> Node:
-    """The same entries, ranked after all others and in the same order among themselves."""
+    """Rank a node's entries after all others, keeping their order among themselves."""
     if isinstance(node.value, Container) or not node.children:
         return replace(node, rank=fresh())
     own = [((), node)] if node.value is not None else []
     ordered = sorted([*own, *tree.entries(node)], key=lambda entry: entry[1].rank)
-    ranks = {relative: fresh() for relative, _ in ordered}
+    return with_ranks(node, {relative: fresh() for relative, _ in ordered})
 
-    def copy(relative: Path, node: Node) -> Node:
-        if not isinstance(node.value, Container):
-            below = {name: copy((*relative, name), child) for name, child in node.children.items()}
-            node = replace(node, children=below or NO_CHILDREN)
-        return replace(node, rank=ranks.get(relative, 0))
 
-    return copy((), node)
+def with_ranks(node: Node, ranks: dict[Path, int], relative: Path = ()) -> Node:
+    """Copy a node and the longer keys below it, with these ranks by relative path."""
+    if not isinstance(node.value, Container):
+        below = {n: with_ranks(child, ranks, (*relative, n)) for n, child in node.children.items()}
+        node = replace(node, children=below or NO_CHILDREN)
+    return replace(node, rank=ranks.get(relative, 0))
 
 
 def _has_joined_name(name: str, node: Node, separator: str | None) -> bool:

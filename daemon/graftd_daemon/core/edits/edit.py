@@ -14,7 +14,7 @@ from graftd_protocol.paths import Path
 
 
 class Remark(Change, frozen=True, tag="Remark"):
-    """Changes nothing. It keeps a fact about its edit in the history and the journal."""
+    """A change that does nothing but keep a fact about its edit in the history and journal."""
 
     def apply(self, root: Node) -> Node:
         return root
@@ -27,7 +27,7 @@ class Remark(Change, frozen=True, tag="Remark"):
 
 
 def _refuse_arguments(root: Node, change: Change) -> None:
-    """What a torch.Size or an enum is made from has no meaning that graftd could keep."""
+    """Refuse a change inside a value such as a torch.Size or an enum, which is set whole."""
     for parent in {path[:-1] for path in change.touched() if path}:
         home, holder = tree.owner(root, (*parent, ""))
         if isinstance(holder.value, Container) and holder.value.kind == "call":

@@ -1,22 +1,19 @@
 """The change that brings nodes of another checkpoint into the tree."""
 
-from msgspec.structs import replace
-
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Put
-from graftd_daemon.core.edits.draft import Draft
+from graftd_daemon.core.edits.draft import Draft, with_ranks
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.display import tensor_summary
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import map_tensors
-from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
 class Graft(Put, frozen=True, tag="Graft"):
-    """`summary` is the other checkpoint. `versions` are its `_metadata`, by module's new path."""
+    """Put nodes of the checkpoint `summary`. `versions` are its `_metadata`, by new path."""
 
     overwrite: bool = False
     versions: tuple[tuple[Path, Node], ...] = ()
@@ -41,19 +38,12 @@ class Graft(Put, frozen=True, tag="Graft"):
 
 
 def _in_the_place_of(old: Node, new: Node) -> Node:
-    """A virtual directory whose keys stand where those of the old one did."""
+    """Rank a new virtual directory's keys so that they stand where the old one's did."""
     ranks = {relative: node.rank for relative, node in tree.entries(old)}
     rank = min(ranks.values())
     for relative, _ in tree.entries(new):
         rank = ranks.setdefault(relative, rank)
-
-    def ranked(relative: Path, node: Node) -> Node:
-        if not isinstance(node.value, Container):
-            below = {name: ranked((*relative, name), c) for name, c in node.children.items()}
-            node = replace(node, children=below)
-        return replace(node, rank=ranks.get(relative, 0))
-
-    return ranked((), new)
+    return with_ranks(new, ranks)
 
 
 def _with_ties_kept(root: Node, replaced: dict[Path, AnyTensor]) -> Node:

@@ -16,17 +16,17 @@ from graftd_protocol.paths import Path
 Item = TypeVar("Item")
 
 
-class Link(Struct, Generic[Item], frozen=True, eq=False):
+class Stack(Struct, Generic[Item], frozen=True, eq=False):
     """A stack that shares its tail with earlier versions of itself."""
 
     top: Item
-    rest: "Link[Item] | None"
+    rest: "Stack[Item] | None"
 
 
-def newest_first(link: Link[Item] | None, until: Link[Item] | None = None) -> Iterator[Item]:
-    while link is not None and link is not until:
-        yield link.top
-        link = link.rest
+def newest_first(stack: Stack[Item] | None, until: Stack[Item] | None = None) -> Iterator[Item]:
+    while stack is not None and stack is not until:
+        yield stack.top
+        stack = stack.rest
 
 
 class Record(Stored, frozen=True, tag="Record"):
@@ -46,7 +46,7 @@ class State(Struct, frozen=True, eq=False):
     root: Node
     revision: int
     saved_root: Node  # the tree of the file as it was then, which `unsaved` starts from
-    unsaved: Link[Record] | None = None
+    unsaved: Stack[Record] | None = None
     unsaved_count: int = 0
 
 
@@ -61,9 +61,9 @@ class History(Struct, frozen=True, eq=False):
     state: State
     saved: State
     revision: int = 0
-    done: Link[Step] | None = None
-    undone: Link[Step] | None = None
-    log: Link[Record] | None = None
+    done: Stack[Step] | None = None
+    undone: Stack[Step] | None = None
+    log: Stack[Record] | None = None
 
     @staticmethod
     def starting_at(root: Node, revision: int = 0) -> "History":
@@ -97,15 +97,15 @@ class History(Struct, frozen=True, eq=False):
         return Record(self.revision + 1, action, author, command, time.time(), changes)
 
     def logged(self, record: Record, state: State) -> "History":
-        return replace(self, state=state, revision=record.revision, log=Link(record, self.log))
+        return replace(self, state=state, revision=record.revision, log=Stack(record, self.log))
 
     def _after(self, record: Record, root: Node) -> State:
-        unsaved = Link(record, self.state.unsaved)
+        unsaved = Stack(record, self.state.unsaved)
         return State(root, record.revision, self.saved.root, unsaved, self.state.unsaved_count + 1)
 
     def stepped(self, record: Record, state: State) -> "History":
         """Go to a state by a step that can be undone."""
-        done = Link(Step(record, self.state), self.done)
+        done = Stack(Step(record, self.state), self.done)
         return replace(self.logged(record, state), done=done, undone=None)
 
     def edited(self, record: Record, root: Node) -> "History":
@@ -117,7 +117,7 @@ class History(Struct, frozen=True, eq=False):
     def saved_as(
         self, root: Node, author: str, command: str, action: str = "save", lossy: bool = False
     ) -> "History":
-        """The file now holds `root`. Undo still reaches the states before it.
+        """Record that the file now holds `root`. Undo still reaches the states before it.
 
         A save that left values out is itself a step, so that undo brings them back.
         """
@@ -151,7 +151,7 @@ class History(Struct, frozen=True, eq=False):
         if record.action == "redo":
             source, target = target, source
         assert source is not None
-        target = Link(Step(source.top.record, self.state), target)
+        target = Stack(Step(source.top.record, self.state), target)
         source = source.rest
         done, undone = (source, target) if record.action == "undo" else (target, source)
         return replace(self.logged(record, state), done=done, undone=undone)

@@ -42,7 +42,7 @@ def _parse_long(text: str) -> object:
 
 
 def parse(text: str) -> object:
-    """A Python or JSON literal. Anything else is a string."""
+    """Parse a Python or JSON literal. Anything else is a string."""
     if len(text) > _LONGEST_PYTHON:
         return _parse_long(text)
     if text.lower() in _WORDS:
@@ -68,7 +68,7 @@ def holds_text(node: Node | None) -> bool:
 
 
 def encode(value: object, dtype: str, shape: tuple[int, ...] = ()) -> bytes | None:
-    """A number or nested list as elements of `dtype`; None if they would overflow or be cut."""
+    """Encode a number or nested list as `dtype`; None if it would overflow or be cut."""
     import numpy as np
 
     try:

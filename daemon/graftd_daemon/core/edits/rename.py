@@ -22,7 +22,7 @@ def _has_text_key(node: Node) -> bool:
 
 
 def _segments(holder: Node, key: str, containers: Collection[str]) -> Path:
-    """`n.x` stays one name beside a container `n`, whose own entries are below that."""
+    """Split a key into names. `n.x` stays whole beside a container `n`."""
     separator = holder.value.separator if isinstance(holder.value, Container) else None
     if separator is None:
         return (key,)
@@ -38,17 +38,14 @@ def routes_in(home: Path, holder: Node, new_keys: dict[Path, str]) -> list[tuple
     for relative, child in tree.entries(holder):
         if child.slot.hidden or not _has_text_key(child):
             continue
-        key = (
-            new_keys[relative]
-            if relative in new_keys
-            else keys.key_text(relative, child, separator)
-        )
+        key = new_keys.get(relative, keys.key_text(relative, child, separator))
         if not key and relative in new_keys:
             raise UsageError(f"{paths.spell(home + relative)} would be left without a name")
         if (other := final.setdefault(key, relative)) != relative:
             both = f"{paths.spell(home + other)} and {paths.spell(home + relative)}"
             raise ExistsError(f"{both} would both be called {paths.printable(key)}")
-        containers |= {key} if isinstance(child.value, Container) else set()
+        if isinstance(child.value, Container):
+            containers.add(key)
     return [(home + old, home + _segments(holder, k, containers)) for old, k in new_keys.items()]
 
 
@@ -56,7 +53,7 @@ def _scopes(root: Node, path: Path, node: Node) -> Iterator[tuple[Path, Node, li
     """Each container with keys at or below `path`, and those of its entries."""
     if path and not isinstance(node.value, Container):
         home, holder = tree.owner(root, path)
-        own = [((), node)] * (node.value is not None) + tree.entries(node)
+        own = tree.entries(node) if node.value is None else [((), node), *tree.entries(node)]
         yield home, holder, [(path[len(home) :] + relative, child) for relative, child in own]
     for at, child in tree.walk(node, path):
         if isinstance(child.value, Container):
@@ -89,7 +86,7 @@ def renames(
 
 
 def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
-    """Each later number goes down by those removed before it, so a Sequential keeps its gaps."""
+    """The moves that lower each layer's number by those removed before it. Older gaps stay."""
     gone: dict[tuple[Path, str], list[int]] = {}
     for path in removed:
         if not (found := numbered(path[-1])):
@@ -105,7 +102,9 @@ def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
         for name in tree.listing(node):
             if (found := numbered(name)) and found[0] == stem and (own := found[1]) not in numbers:
                 shift = sum(number < own for number in numbers)
-                width = (len(name) - len(stem)) * (name[len(stem)] == "0")
-                pairs += [((*stack, name), (*stack, f"{stem}{own - shift:0{width}}"))] * bool(shift)
-        moves += [Move(tuple(pairs))] * bool(pairs)
+                width = len(name) - len(stem) if name[len(stem)] == "0" else 0
+                if shift:
+                    pairs.append(((*stack, name), (*stack, f"{stem}{own - shift:0{width}}")))
+        if pairs:
+            moves.append(Move(tuple(pairs)))
     return moves

@@ -34,7 +34,7 @@ def is_stack(directory: Node | None, stem: str) -> bool:
 
 
 def reordered(root: Node, home: Path, order: list[Path]) -> Node:
-    """`order` lists every entry of the container at `home`, by its path below that."""
+    """Store the entries of the container at `home` in `order`, which lists each one's path."""
     ranks = {relative: rank for rank, relative in enumerate(order)}
 
     def ranked(relative: Path, node: Node) -> Node:
@@ -56,10 +56,8 @@ class SortEntries(Change, frozen=True, tag="SortEntries"):
 
     def apply(self, root: Node) -> Node:
         home, holder = tree.owner(root, (*self.directory, ""))
-        prefix, old = (
-            self.directory[len(home) :],
-            [relative for relative, _ in tree.entries(holder)],
-        )
+        prefix = self.directory[len(home) :]
+        old = [relative for relative, _ in tree.entries(holder)]
         blocks: dict[str, list[Path]] = {}
         for relative in old:
             if relative[: len(prefix)] == prefix and relative[len(prefix) :]:
@@ -92,7 +90,7 @@ class SortLayers(Change, frozen=True, tag="SortLayers"):
     stack: Path
     stem: str = ""  # what the names have before their numbers
 
-    def _order(self, root: Node) -> tuple[Path, list[Path], list[Path]]:
+    def apply(self, root: Node) -> Node:
         home, holder = tree.owner(root, (*self.stack, ""))
         prefix, old = self.stack[len(home) :], [relative for relative, _ in tree.entries(holder)]
         depth = len(prefix)
@@ -106,10 +104,6 @@ class SortLayers(Change, frozen=True, tag="SortLayers"):
         if numbers:
             start = old.index(next(iter(numbers)))
             new[start:start] = sorted(numbers, key=numbers.__getitem__)
-        return home, old, new
-
-    def apply(self, root: Node) -> Node:
-        home, old, new = self._order(root)
         return root if old == new else reordered(root, home, new)
 
     def touched(self) -> list[Path]:

@@ -32,7 +32,7 @@ _ELEMENTS_AT_ONCE = 1 << 19
 
 
 class Shaping(Rewrite, frozen=True, tag="Shaping"):
-    """It only rearranges elements, so it suits a parameter's moments and masks just as well."""
+    """A change that only rearranges elements, so it also suits a weight's moments and masks."""
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
         raise NotImplementedError
@@ -62,7 +62,7 @@ class Slice(Shaping, frozen=True, tag="Slice"):
 
 
 class Transpose(Shaping, frozen=True, tag="Transpose"):
-    """Two axes are swapped. Any other number is the new order of all of them."""
+    """Swap two axes, or put all of them in the given order."""
 
     axes: tuple[int, ...]
 
@@ -106,7 +106,7 @@ class Reshape(Shaping, frozen=True, tag="Reshape"):
 
 
 class MeanRows(Data, frozen=True, tag="MeanRows"):
-    """The mean of a tensor's rows, over and over."""
+    """Data that repeats the mean of a tensor's rows."""
 
     tensor: Tensor
     cache: list[bytes]
@@ -129,15 +129,13 @@ class MeanRows(Data, frozen=True, tag="MeanRows"):
         with np.errstate(all="ignore"):
             for offset in range(0, data.nbytes, step):
                 progress.current().advance()
-                block = np.frombuffer(data.read(offset, step, context), dtype).reshape(
-                    -1, len(total)
-                )
-                total += block.astype(np.float64).sum(0)
+                block = np.frombuffer(data.read(offset, step, context), dtype)
+                total += block.reshape(-1, len(total)).astype(np.float64).sum(0)
             return (total / rows).astype(dtype).tobytes()
 
 
 class Resize(Shaping, frozen=True, tag="Resize"):
-    """`init` is mean, zeros or ones. Only floating-point rows have a mean."""
+    """Cut or add rows. `init` is mean, zeros or ones; only floating-point rows have a mean."""
 
     rows: int
     init: str

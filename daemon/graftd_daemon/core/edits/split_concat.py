@@ -26,7 +26,7 @@ def _spelled(group: tuple[Path, ...]) -> str:
 
 
 class Regroup(Change, frozen=True, tag="Regroup"):
-    """The results take the sources' place. With `groups`, the parts alternate along the axis."""
+    """Make tensors of others, in their place. With `groups`, parts alternate on the axis."""
 
     batches: tuple[Batch, ...]
     axis: int
@@ -57,7 +57,7 @@ class Regroup(Change, frozen=True, tag="Regroup"):
         return self._in_module_order(after)
 
     def _in_module_order(self, root: Node) -> Node:
-        """As a model would list them: q.weight, q.bias, k.weight, k.bias."""
+        """Order the results as a model would: q.weight, q.bias, k.weight, k.bias."""
         ranks: dict[Path, dict[Path, tuple[int, int]]] = {}
         starts: dict[tuple[Path, ...], int] = {}
         for _, targets in self.batches:

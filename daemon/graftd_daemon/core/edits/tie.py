@@ -13,7 +13,7 @@ from graftd_protocol.paths import Path
 
 
 class Tie(Change, frozen=True, tag="Tie"):
-    """A target that does not exist is made."""
+    """Make the targets names of the source's tensor. One that does not exist is made."""
 
     source: Path
     targets: tuple[Path, ...]

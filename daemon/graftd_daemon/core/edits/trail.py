@@ -15,7 +15,7 @@ from graftd_protocol.paths import Path
 
 
 class Heir(NamedTuple):
-    """With `by`, its elements were rearranged; with `batch` too, it is that batch's `piece`."""
+    """Where a tensor went. `by` rearranged it, and with `batch` it is that batch's `piece`."""
 
     path: Path
     by: Shaping | Regroup | None = None
@@ -32,7 +32,7 @@ def _prefixes(path: Path) -> list[Path]:
 
 def _removal(change: Remove) -> Step:
     targets = set(change.targets)
-    return lambda heir: [heir] * targets.isdisjoint(_prefixes(heir.path))
+    return lambda heir: [heir] if targets.isdisjoint(_prefixes(heir.path)) else []
 
 
 def _transfer(root: Node, change: Move | Copy) -> Step:
@@ -44,7 +44,7 @@ def _transfer(root: Node, change: Move | Copy) -> Step:
 
     def step(heir: Heir) -> list[Heir]:
         path = heir.path
-        stays = [heir] * covered.isdisjoint(_prefixes(path))
+        stays = [heir] if covered.isdisjoint(_prefixes(path)) else []
         for source in filter(routes.__contains__, _prefixes(path)):
             if (
                 source == path
@@ -77,7 +77,7 @@ def _regrouping(change: Regroup) -> Step:
         if batch is None:
             return [heir]
         pieces = [Heir(path, change, batch, number) for number, path in enumerate(batch[1])]
-        return [heir] * change.keep + pieces
+        return [heir, *pieces] if change.keep else pieces
 
     return step
 

@@ -14,7 +14,7 @@ from graftd_daemon.core.values import Blob, Container, NumpyScalar, Python2Strin
 
 
 def _essence(value: object) -> object:
-    """Equal for equal values, whichever files they are from."""
+    """A form of a value that compares equal across files, without identities."""
     if isinstance(value, Node) and isinstance(value.value, Container):
         parts = [(name, _essence(child)) for name, child in value.children.items()]
         is_set = value.value.kind in ("set", "frozenset")
@@ -37,7 +37,7 @@ def _essence(value: object) -> object:
 
 
 def is_identical(old: Node | None, new: Node | None) -> bool:
-    """In everything below them too, bit for bit."""
+    """Whether two nodes and everything below them are the same, bit for bit."""
     return old is new or _essence(old) == _essence(new)
 
 

@@ -14,7 +14,7 @@ from graftd_protocol.paths import Path
 
 
 def sha256(tensor: Tensor, label: str, context: ReadContext) -> str:
-    """Of the elements in row-major order, little-endian."""
+    """The SHA-256 of a tensor's elements in row-major order, little-endian."""
     digest = hashlib.sha256()
     for chunk in stream_tensor(tensor, label, context):
         digest.update(chunk)
@@ -22,7 +22,7 @@ def sha256(tensor: Tensor, label: str, context: ReadContext) -> str:
 
 
 def fingerprint(node: Node, path: Path, context: ReadContext) -> str:
-    """Equal for subtrees with the same names and values, in whatever file."""
+    """A digest of a subtree's names and values, which does not depend on its file."""
     digest = hashlib.sha256()
     for relative, child in tree.walk(node):
         value, label = child.value, paths.spell(path + relative)

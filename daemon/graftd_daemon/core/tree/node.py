@@ -40,7 +40,7 @@ NO_CHILDREN: Mapping[str, "Node"] = MappingProxyType({})
 
 
 class Node(Stored, frozen=True, tag="Node"):
-    """Below a container are its entries. Below anything else are longer keys of the same one."""
+    """A node. Its children are a container's entries, or else keys that extend its own."""
 
     value: Value | None
     children: Mapping[str, "Node"] = NO_CHILDREN

@@ -236,7 +236,7 @@ def only(found: list[Found], text: str) -> Found:
 
 
 def outermost(found: list[Located]) -> list[Located]:
-    """Without repeats, and without nodes that lie below another."""
+    """Drop repeated matches, and those that lie below another."""
     nodes = dict(found)
     depths = {len(path) for path in nodes}
     return [

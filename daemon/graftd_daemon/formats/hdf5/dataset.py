@@ -29,7 +29,7 @@ Way = Literal["stream", "copy", "encode", "none"]
 
 
 class Dataset(NamedTuple):
-    """`way` is how its values get there.
+    """The plan for one dataset. `way` is how its values reach the file.
 
     stream  the daemon writes its bytes into the room that the library leaves
     copy    the library copies its compressed chunks
@@ -105,12 +105,8 @@ def streamed(dataset: Dataset, buffer: memoryview, context: ReadContext) -> Iter
     if not dataset.type or not dataset.type.big_endian:
         return stream_tensor(part, dataset.label, context, buffer)
     verify(part.storage.data, dataset.label, context)
-    return stream(
-        swapped(readable(part, context), dtypes.word_size(part.dtype)),
-        dataset.label,
-        context,
-        buffer,
-    )
+    big_endian = swapped(readable(part, context), dtypes.word_size(part.dtype))
+    return stream(big_endian, dataset.label, context, buffer)
 
 
 def _encode_strings(library: Library, path: bytes, tensor: Encoded, label: str) -> None:
@@ -126,12 +122,9 @@ def _encode_strings(library: Library, path: bytes, tensor: Encoded, label: str) 
 
 
 def _encode_tiles(library: Library, path: bytes, dataset: Dataset, context: ReadContext) -> None:
-    """Whole chunks at a time, so that each is compressed once."""
-    shape, size, data = (
-        dataset.tensor.shape,
-        dataset.item_size,
-        readable(dataset.tensor.parts[0], context),
-    )
+    """Send a dataset's values to the library in whole chunks, so each is compressed once."""
+    shape, size = dataset.tensor.shape, dataset.item_size
+    data = readable(dataset.tensor.parts[0], context)
     tile = _grown(dataset.storage.chunks or (1,) * len(shape), shape, CHUNK_BYTES // size)
     strides = contiguous_strides(shape)
     for starts in product(*map(range, (0,) * len(shape), shape, tile)):
@@ -143,7 +136,7 @@ def _encode_tiles(library: Library, path: bytes, dataset: Dataset, context: Read
 
 
 def hand_over(library: Library, path: bytes, dataset: Dataset, context: ReadContext) -> None:
-    """For the ways `copy` and `encode`."""
+    """Have the library write a dataset whose way is `copy` or `encode`."""
     tensor, data = dataset.tensor, dataset.tensor.parts[0].storage.data
     verify(data, dataset.label, context)
     if dataset.way == "copy" and isinstance(data, Hdf5Values):

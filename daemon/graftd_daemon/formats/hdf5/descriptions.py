@@ -15,7 +15,7 @@ NO_FILTER = -1  # in a reply, in the place of an errno
 
 
 class Hdf5Type(Stored, frozen=True, tag="Hdf5Type"):
-    """The kind says how values travel.
+    """An HDF5 type. Its `kind` says how values pass between the library and the daemon.
 
     numbers  as little-endian elements
     records  as the file's own bytes
@@ -44,7 +44,7 @@ class Hdf5Storage(Stored, frozen=True, tag="Hdf5Storage"):
 
 
 class Attribute(Struct, array_like=True, gc=False):
-    """`value` is a number, bytes or nested lists of them. What they cannot say is in `packed`."""
+    """An attribute. `value` is a number, bytes or lists of them; any other is in `packed`."""
 
     name: bytes
     type: bytes | None  # encoded; None lets the value decide
@@ -55,7 +55,7 @@ class Attribute(Struct, array_like=True, gc=False):
 
 
 class Link(Struct, array_like=True, gc=False):
-    """A hard link has an address, a soft one a target, and an external one a file too."""
+    """A group's member: a hard link's address, a soft one's target, or a file and a target."""
 
     name: bytes
     address: int | None
@@ -64,7 +64,7 @@ class Link(Struct, array_like=True, gc=False):
 
 
 class Object(Struct, array_like=True, gc=False):
-    """A group has links, a dataset a type and a storage, and a named type only a type."""
+    """A group (with links), a dataset (a type and a storage) or a named type (only a type)."""
 
     path: bytes
     attributes: list[Attribute]
@@ -79,7 +79,7 @@ class Object(Struct, array_like=True, gc=False):
 
 
 class Survey(Struct):
-    """Objects by address, the root first."""
+    """All that a file holds: its objects by address, the root first."""
 
     objects: dict[int, Object]
     types: list[Hdf5Type]

@@ -28,7 +28,7 @@ _ENCODINGS = strings.STRING, strings.RECORDS, records.ITEMS, records.NULL, recor
 
 @dataclass(eq=False)
 class Member:
-    """A group if it has no value."""
+    """An object to write into an HDF5 file. Without a value, it is a group."""
 
     path: Path  # in the tree
     value: AnyTensor | Hdf5Link | Hdf5NamedType | None = None

@@ -41,7 +41,7 @@ class Library:
     def call(
         self, name: str, *arguments: object, files: Sequence[int] = (), returns: Any = Any
     ) -> Any:
-        """Raises `OSError` if a read or write failed, and `FormatError` if the library did."""
+        """Call the library. Raise `OSError` if I/O failed, and `FormatError` if the library did."""
         try:
             descriptions.send(self._socket, [name, arguments], files)
             while not self._replies.poll(100):
@@ -62,7 +62,7 @@ class Library:
         return msgspec.msgpack.decode(result, type=returns)
 
     def about(self, source: Extent, name: str, *arguments: object, **options: Any) -> Any:
-        """A call whose first argument is the HDF5 file in `source`."""
+        """Make a call whose first argument is the HDF5 file in `source`."""
         file = source.file
         identity = (*file.stamp, source.start, source.nbytes)
         descriptor = file.open()

@@ -196,7 +196,7 @@ class _Lifter:
 def _with_stated_dtype(
     stored: Hdf5Type, attributes: list[Attribute]
 ) -> tuple[Hdf5Type, list[Attribute]]:
-    """Keras stores bfloat16 as opaque bytes, with an attribute that says what they are."""
+    """Give opaque bytes the dtype that an attribute states, as Keras stores bfloat16."""
     if stored.dtype.startswith("void"):
         for stated in attributes:
             dtype = str(_decoded(stated.value))
@@ -227,7 +227,7 @@ def names(source: Extent) -> list[str]:
 
 
 def tree_of(source: Extent, guard: Callable[[Data], Data] = lambda data: data) -> Node:
-    """`guard` may add a checksum to each dataset's bytes."""
+    """Read an HDF5 file's tree. `guard` may add a checksum to each dataset's bytes."""
     mark = f"{source.nbytes:x}-{source.file.stamp.modified:x}"
     with tempfile.TemporaryFile() as spill:
         try:

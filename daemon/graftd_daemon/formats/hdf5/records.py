@@ -74,7 +74,7 @@ class Hdf5Object(Stored, frozen=True, tag="Hdf5Object"):
 
 
 class Hdf5Link(Value, frozen=True, tag="Hdf5Link"):
-    """As an entry, a link that is not followed: to nothing, another file or an enclosing group."""
+    """A soft link's marker, or an unfollowed link: to nothing, another file or an encloser."""
 
     target: str
     file: str | None = None

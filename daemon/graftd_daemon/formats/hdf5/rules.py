@@ -59,7 +59,7 @@ def _bare(node: Node) -> Node | None:
 
 
 def _homes(before: Node, moves: dict[Path, Path]) -> dict[Path, Path]:
-    """After a rename of keys: where each went, and each group whose keys all went together."""
+    """The new path of each renamed key, and of each group whose keys all went together."""
     places: dict[Path, set[Path | None]] = {}
     for old, node in tree.entries(before):
         if not node.slot.hidden:
@@ -73,7 +73,7 @@ def _homes(before: Node, moves: dict[Path, Path]) -> dict[Path, Path]:
 
 
 class AnnotationsMoved(Change, frozen=True, tag="AnnotationsMoved"):
-    """Attributes, link markers and empty groups join what was renamed. The root takes none."""
+    """Move attributes, link markers and empty groups after a rename. The root takes none."""
 
     pairs: tuple[tuple[Path, Path], ...]
 
@@ -96,7 +96,7 @@ class AnnotationsMoved(Change, frozen=True, tag="AnnotationsMoved"):
 
 
 def _with(node: Node, changes: dict[Path, Node | None]) -> Node | None:
-    """Unlike a move, this keeps the nodes hidden."""
+    """Set or remove nodes by path. Unlike a move, this keeps them hidden."""
     if () in changes:
         return changes[()]
     below: dict[str, dict[Path, Node | None]] = {}
@@ -114,7 +114,7 @@ def _origins(root: Node, group: str) -> dict[Path, Path]:
 
 
 def _orphaned_slots(before: Node, after: Node) -> tuple[Path, ...]:
-    """An `.h5` file's slots are restored by position, and each is named after its weight.
+    """Find the optimizer slots of removed weights, by name. Keras restores them by position.
 
     Keras 2 writes Adam/m/dense/kernel, and Keras 3 writes adam/dense_kernel_momentum.
     """

@@ -49,7 +49,7 @@ def _attributes(member: Member) -> list[Attribute]:
 
 
 def _object_of(member: Member) -> Hashable:
-    """Equal for the names of one object."""
+    """A key that is equal for all names of one object."""
     return member.value.tie if isinstance(member.value, AnyTensor) else member.identity or member
 
 
@@ -72,7 +72,7 @@ class Planner:
         return sum(dataset.tensor.nbytes for dataset in self._datasets.values())
 
     def _describe(self, member: Member) -> Hashable:
-        """Names share an object only while nothing tells them apart."""
+        """A key of a member's whole state. Names share an object only while theirs are equal."""
         below = tuple((n, m.soft_target, self._state(m)) for n, m in member.members.items())
         own = repr(member.value) if isinstance(member.value, Hdf5Link) else _object_of(member)
         return own, repr(member.attributes), frozenset(below)
@@ -129,7 +129,7 @@ class Planner:
             self._add((*path, name), below)
 
     def _soft_target(self, path: Path, text: str, home: Path) -> bytes:
-        """Its own text, if that still leads to the same object."""
+        """A soft link's target: its old text if that still leads to the object, or else `home`."""
         named = posixpath.normpath(posixpath.join("/", *path[:-1], text))
         found = self._root.find(tuple(filter(None, named.split("/"))))
         is_right = found and self._homes.get(self._state(found)) == home
@@ -146,7 +146,7 @@ class Planner:
         )
 
     def _version(self, least: int) -> int:
-        """The first version of the format holds no attribute over 64 KiB."""
+        """The format version to write. The first holds no attribute over 64 KiB."""
 
         def size(attribute: Attribute) -> int:
             if isinstance(attribute.value, list):
@@ -178,7 +178,7 @@ class Planner:
 
     @contextmanager
     def built(self, buffer: memoryview) -> Iterator[tuple[int, Iterator[memoryview]]]:
-        """The file's size, and its bytes in chunks."""
+        """Build the file, and yield its size and its bytes in chunks."""
         known = conventions.of(self._job.root)
         known = known if isinstance(known, Hdf5File) else Hdf5File(inline(b""), 0, False)
         user_block, version = known.user_block, known.version

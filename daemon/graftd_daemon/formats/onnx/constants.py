@@ -33,7 +33,7 @@ def holds(tensor: AnyTensor) -> bool:
 
 
 def decode(fields: Fields, label: str) -> tuple[AnyTensor, Fields] | None:
-    """The tensor and its other fields; None if its type is newer than graftd."""
+    """Decode a TensorProto to a tensor and its other fields; None for an unknown type."""
     last = dict(fields)
     dtype, raw = schema.DTYPES.get(last.get(schema.DATA_TYPE, 0)), last.get(schema.RAW_DATA)
     if dtype is None or _SEGMENT in last:
@@ -57,7 +57,7 @@ def decode(fields: Fields, label: str) -> tuple[AnyTensor, Fields] | None:
 def encode(
     tensor: AnyTensor, others: Fields, label: str, is_external: bool, context: ReadContext
 ) -> Fields:
-    """An external tensor is marked so, and has raw data until `external.Spill` takes that."""
+    """Encode a TensorProto. An external one has raw data until `external.Spill` takes it."""
     values = elements.value_fields(tensor, "onnx", 9, _STRINGS, label, context)
     if is_external and tensor.dtype != strings.STRING:
         values = (schema.RAW_DATA, contents(tensor.parts[0])), (schema.DATA_LOCATION, 1)

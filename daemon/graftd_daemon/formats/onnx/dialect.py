@@ -20,7 +20,7 @@ _CASTS_SINCE = {"bfloat16": 13, "float8": 19}
 
 
 class OnnxDialect(GraphConventions, frozen=True, tag="OnnxDialect"):
-    """`model` is the model without its graph, and `graph` what belongs to none of its nodes."""
+    """ONNX's dialect. `model` is the model less its graph, and `graph` that less its nodes."""
 
     format = "onnx"
     separator = "."

@@ -51,7 +51,7 @@ def _relocated(
     may_hold: Callable[[object], bool],
     depth: int = 0,
 ) -> Fields:
-    """The very same fields, if no tensor in them is external."""
+    """Apply `relocate` to each external tensor. With none, return the very same fields."""
     if kind == "tensor":
         return relocate(fields) if wire.last(fields, schema.DATA_LOCATION, 0) == 1 else fields
     if depth > MAX_MESSAGE_DEPTH:

@@ -13,7 +13,7 @@ _OUTPUTS, _OPSET = " outputs", " opset"  # passed to rules among the attributes
 
 
 def _given(x: Inputs, a: Attributes, index: int, key: str) -> Sequence[int] | None:
-    """A list that older operator sets have as an attribute, and newer ones as an input."""
+    """Get a list that older operator sets have as an attribute, and newer ones as an input."""
     return integers(x[index]) if len(x) > index else a.get(key)
 
 
@@ -113,11 +113,16 @@ def _resize(x: Inputs, a: Attributes) -> Signal:
 
 def _constant(x: Inputs, a: Attributes) -> Signal:
     (value,) = (value for key, value in a.items() if key.startswith("value"))
+    if isinstance(value, Signal):
+        return shaped(value.shape)
     items = value if isinstance(value, list) else [value]
     numbers = tuple(items) if "value_int" in a or "value_ints" in a else None
-    return shaped(
-        value.shape if isinstance(value, Signal) else (len(items),) * (items is value), numbers
-    )
+    return shaped((len(items),) if items is value else (), numbers)
+
+
+def _top_k(x: Inputs, a: Attributes) -> list[Signal]:
+    k = known(x[1].values)[0] if x[1:] else a["k"]
+    return [shapes.resized(x[0].shape, a.get("axis", -1), k)] * 2
 
 
 def _cast(x: Inputs, a: Attributes) -> Signal:
@@ -127,7 +132,7 @@ def _cast(x: Inputs, a: Attributes) -> Signal:
 
 
 def _arithmetic(x: Inputs, a: Attributes) -> Signal:
-    """Before version 7, only the second operand was broadcast, from an axis."""
+    """The shape of an elementwise result. Before version 7, it is the first operand's."""
     return shapes.same(x, a) if a[_OPSET] < 7 else shapes.elementwise(x, a)
 
 
@@ -182,14 +187,7 @@ _SHAPES = shapes.table(
         "ArgMax ArgMin": lambda x, a: shapes.reduced(
             x[0].shape, [a.get("axis", 0)], a.get("keepdims", 1)
         ),
-        "TopK": lambda x, a: (
-            [
-                shapes.resized(
-                    x[0].shape, a.get("axis", -1), known(x[1].values)[0] if x[1:] else a["k"]
-                )
-            ]
-            * 2
-        ),
+        "TopK": _top_k,
     }
 )
 _FIXED_DTYPES: dict[str, list[object]] = {

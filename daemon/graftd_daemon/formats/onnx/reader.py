@@ -42,7 +42,7 @@ def _initializer(message: wire.Message) -> Entry:
 
 
 def _constant(operation: Operation) -> Entry:
-    """The node keeps its attribute, with a gap where the tensor was."""
+    """Take the tensor out of a Constant node, which keeps the rest of its attribute."""
     operation, fields = replace(operation, kind=CONSTANT), operation.fields
     places = [index for index, (tag, _) in enumerate(fields) if tag == schema.ATTRIBUTE]
     attribute = wire.parse(fields[places[0]][1]) if len(places) == 1 else ()
@@ -97,7 +97,7 @@ def _declarations(graph: Fields) -> dict[str, list[Declaration]]:
 
 
 def _entries(graph: Fields, declared: dict[str, list[Declaration]]) -> Iterator[tuple[str, Value]]:
-    """Each takes its declarations out of `declared`."""
+    """Yield a graph's labelled values, taking their declarations out of `declared`."""
     stored = list(map(_initializer, wire.every(graph, schema.INITIALIZER)))
     for fields in map(wire.parse, wire.every(graph, schema.SPARSE_INITIALIZER)):
         outputs = (schema.sparse_name(fields),)

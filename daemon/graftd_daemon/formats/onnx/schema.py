@@ -61,7 +61,7 @@ def declared_signal(declaration: Fields) -> Signal:
 
 
 def type_fields(signal: Signal) -> Fields:
-    """A declaration without its name."""
+    """The fields that declare a value of this dtype and shape, without its name."""
     if signal.dtype is None:
         return ()
 

@@ -64,7 +64,7 @@ def _renamed_at(fields: Fields, wanted: int, names: Mapping[str, str]) -> Fields
 
 
 def renamed(node: Fields, names: Mapping[str, str]) -> Fields:
-    """The node, with its subgraphs reading other values from outside."""
+    """Rename the outer values that a node's subgraphs read."""
 
     def rewrite(graph: Fields) -> Fields:
         own = _defined(graph)

@@ -60,7 +60,7 @@ def _entry(vertex: Vertex, spills: bool, context: ReadContext) -> wire.Field:
 
 
 def _declarations(vertex: Vertex, dialect: OnnxDialect) -> Iterator[Declaration]:
-    """Those of a constant follow its tensor."""
+    """A vertex's declarations. A constant's are brought up to date with its tensor."""
     operation, tensor = vertex.operation, vertex.tensor
     if tensor is None:
         yield from operation.declarations
@@ -92,7 +92,7 @@ def _model(graph: Graph, spills: bool, context: ReadContext) -> Fields:
 
 
 def _data_name(job: Job) -> str:
-    """The model's own data file is replaced only if it is named after it: others may share one."""
+    """Name the data file. An old one is reused only if named after the model, so unshared."""
     folder, model = os.path.split(job.destination)
     if job.destination != job.source.path:
         return f"{model}.data"

@@ -38,7 +38,7 @@ def _untagged(node: Node) -> Node:
 
 
 def _plain(node: Node) -> Node:
-    """Objects become dicts: their classes exist only in the archive, so no copy could load."""
+    """Turn objects into dicts, since their classes exist only in the archive."""
     node = _untagged(node)
     value = node.value
     if not isinstance(value, Container) or not value.is_directory:

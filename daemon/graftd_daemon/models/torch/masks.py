@@ -77,7 +77,9 @@ class _Table:
             if places and isinstance(by := heirs[0].by, Shaping):
                 mask, weight = self.masks[path].value, tree.get(self.trail.before, path).value
                 if isinstance(mask, Tensor) and isinstance(weight, Tensor):
-                    reshaped.setdefault(by, []).extend(places[:1] * (mask.shape == weight.shape))
+                    targets = reshaped.setdefault(by, [])
+                    if mask.shape == weight.shape:
+                        targets.append(places[0])
         if removed and (len(removed) < len(self.owners) or made):
             yield Remove(tuple(removed)), f"{counted(len(removed), 'mask')} removed"
         if moves:
@@ -89,10 +91,8 @@ class _Table:
         for by, targets in reshaped.items():
             by = replace(by, init="ones") if isinstance(by, Resize) else by
             if targets:
-                yield (
-                    replace(by, targets=tuple(targets)),
-                    f"{counted(len(targets), 'mask')} reshaped",
-                )
+                text = f"{counted(len(targets), 'mask')} reshaped"
+                yield replace(by, targets=tuple(targets)), text
 
 
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:

@@ -54,7 +54,7 @@ def rebased(container: Node, prefix: Path) -> Node | None:
 
 
 def _with_emptied_parents(before: Node, pairs: dict[Path, Path]) -> dict[Path, Path]:
-    """`mv module/* /` moves the module itself, with its children that have no weights."""
+    """Add a move for each module whose entries all moved, as in `mv module/* /`."""
     pairs, latest = dict(pairs), pairs
     arrivals: Counter[tuple[Path, Path]] = Counter()
     while latest:

@@ -18,7 +18,7 @@ from graftd_protocol.paths import Path
 
 
 class Seat(Stored, frozen=True, tag="Seat"):
-    """One parameter. Its state is that of `sources`, with `moments` rearranged as it was."""
+    """A parameter's new place. Its state comes from `sources`, with `moments` rearranged."""
 
     key: int | str
     group: int
@@ -54,7 +54,7 @@ def _with_list(group: Node, name: str, items: list[object]) -> Node:
 
 
 class Reseat(Change, frozen=True, tag="Reseat"):
-    """A group that has lost its last parameter goes too."""
+    """Rewrite an optimizer's state and groups. A group that lost its last parameter goes."""
 
     optimizer: Path
     seats: tuple[Seat, ...]

@@ -1,7 +1,7 @@
 """Which parameter each slot of a torch optimizer belongs to.
 
 An optimizer stores only numbers, given out group by group in the order of `model.parameters()`.
-Unless it also stores names, the link is found by order and shape: each group must be a
+Unless it also stores names, the binding is found by order and shape: each group must be a
 subsequence of the state dict's tensors, without buffers and repeats of a tie. Matching from the
 left and from the right gives the first and the last tensor that a slot could be.
 """
@@ -29,7 +29,9 @@ _AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z]).*/.*/")
 _TRAINABLE = dtypes.FLOATS | dtypes.COMPLEX_PARTS.keys()
 
 
-class Slot(NamedTuple):
+class OptimizerSlot(NamedTuple):
+    """One parameter's place in an optimizer."""
+
     key: SlotKey
     group: int
     name: str | None
@@ -37,11 +39,11 @@ class Slot(NamedTuple):
     shape: Shape | None
 
 
-class Link(NamedTuple):
-    """`choices` are the tensors that each slot could belong to; empty if no model fits."""
+class Binding(NamedTuple):
+    """An optimizer's slots, and the `choices` of tensor for each; none if no model fits."""
 
     optimizer: Path
-    slots: list[Slot]
+    slots: list[OptimizerSlot]
     choices: list[list[Path]]
     weights: Weights
 
@@ -55,9 +57,9 @@ def _moment_shape(state: Node) -> Shape | None:
     return None
 
 
-def slots_of(optimizer: Node) -> list[Slot] | None:
-    """None if it is not laid out as torch's are."""
-    table, slots = optimizer.children["state"], list[Slot]()
+def slots_of(optimizer: Node) -> list[OptimizerSlot] | None:
+    """List an optimizer's slots, or return None if it is not laid out as torch's are."""
+    table, slots = optimizer.children["state"], list[OptimizerSlot]()
     try:
         states = {keys.key_of(at, node, table): (at, node) for at, node in tree.entries(table)}
         for number, (_, group) in enumerate(tree.entries(optimizer.children["param_groups"])):
@@ -71,7 +73,9 @@ def slots_of(optimizer: Node) -> list[Slot] | None:
             for key, name in zip(listed, names, strict=True):
                 at, state = states.get(key, (None, None))
                 shape = _moment_shape(state) if state else None
-                slots.append(Slot(key, number, name if isinstance(name, str) else None, at, shape))
+                slots.append(
+                    OptimizerSlot(key, number, name if isinstance(name, str) else None, at, shape)
+                )
     except (KeyError, TypeError, keys.NotLiteralError):
         return None
     return slots
@@ -94,8 +98,8 @@ def parameters_in(root: Node, weights: Weights) -> Weights:
     return {path: weights[path] for path in trained or first.values()}
 
 
-def _by_names(slots: list[Slot], home: Path, weights: Weights) -> list[list[Path]] | None:
-    """A name may lack a wrapper or a prefix that the state dict has, or the other way round."""
+def _by_names(slots: list[OptimizerSlot], home: Path, weights: Weights) -> list[list[Path]] | None:
+    """Match slots to weights by name, allowing for a wrapper or prefix that one side lacks."""
     exact = {".".join(path[len(home) :]): path for path in weights}
     if all(slot.name in exact for slot in slots):
         return [[exact[str(slot.name)]] for slot in slots]
@@ -118,7 +122,7 @@ def _earliest(options: list[list[int]]) -> list[int] | None:
 
 
 def _narrowed(options: list[list[int]]) -> list[list[int]] | None:
-    """Without the options that no increasing sequence uses."""
+    """Drop the options that no increasing sequence uses. None if there is no such sequence."""
     mirrored: dict[int, list[int]] = {}
     for positions in options:  # slots of one shape share one list
         if id(positions) not in mirrored:
@@ -133,7 +137,7 @@ def _narrowed(options: list[list[int]]) -> list[list[int]] | None:
     ]
 
 
-def _by_order(slots: list[Slot], parameters: Weights) -> list[list[Path]] | None:
+def _by_order(slots: list[OptimizerSlot], parameters: Weights) -> list[list[Path]] | None:
     found, by_shape = list(parameters), dict[Shape | None, list[int]]()
     for position, tensor in enumerate(parameters.values()):
         by_shape.setdefault(tensor.shape, []).append(position)
@@ -164,7 +168,7 @@ def _words(path: Path) -> set[str]:
     return {word.lower() for word in words} - {"state", "dict", "model"}
 
 
-def _link(root: Node, at: Path, slots: list[Slot], models: dict[Path, Weights]) -> Link:
+def _bind(root: Node, at: Path, slots: list[OptimizerSlot], models: dict[Path, Weights]) -> Binding:
     def choices_in(home: Path, weights: Weights) -> list[list[Path]] | None:
         if all(slot.name for slot in slots) and (named := _by_names(slots, home, weights)):
             return named
@@ -173,40 +177,46 @@ def _link(root: Node, at: Path, slots: list[Slot], models: dict[Path, Weights]) 
     fits = {home: found for home in models if (found := choices_in(home, models[home]))}
     if not fits and len(homes := anatomy.without_shadows(list(models))) > 1:
         joint = {path: tensor for home in homes for path, tensor in models[home].items()}
-        return Link(at, slots, _by_order(slots, parameters_in(root, joint)) or [], joint)
+        return Binding(at, slots, _by_order(slots, parameters_in(root, joint)) or [], joint)
     homes = anatomy.without_shadows(list(fits))
     homes = [home for home in homes if _words(home) & _words(at)] or homes  # actor, actor_optimizer
     homes = [h for h in homes if len(parameters_in(root, models[h])) == len(slots)] or homes
     choices = [[path for home in homes for path in fits[home][n]] for n in range(len(slots))]
     weights = {path: tensor for home in homes for path, tensor in models[home].items()}
-    return Link(at, slots, choices if homes else [], weights)
+    return Binding(at, slots, choices if homes else [], weights)
 
 
-def _is_named_alike(root: Node, link: Link) -> bool:
-    homes = {anatomy.home_of(root, path) for choices in link.choices[:1] for path in choices}
-    return any(_words(home) & _words(link.optimizer) for home in homes)
+def _is_named_alike(root: Node, binding: Binding) -> bool:
+    homes = {anatomy.home_of(root, path) for choices in binding.choices[:1] for path in choices}
+    return any(_words(home) & _words(binding.optimizer) for home in homes)
 
 
-def links(root: Node) -> Iterator[Link]:
+def bindings(root: Node) -> Iterator[Binding]:
     optimizers = [part for part in anatomy.parts_of(root) if anatomy.is_optimizer(part[1])]
     models = anatomy.models_in(root) if optimizers else {}
     found = [
-        _link(root, path, slots, models)
+        _bind(root, path, slots, models)
         for path, node in optimizers
         if models and (slots := slots_of(node))
     ]
-    named = [link for link in found if _is_named_alike(root, link)]
-    for link in found:  # opt_B fits the model of opt_A by shape, once its own is gone
-        rivals = [other for other in named if other.choices == link.choices]
-        yield link._replace(choices=[]) if rivals and not _is_named_alike(root, link) else link
+    named = [binding for binding in found if _is_named_alike(root, binding)]
+    for binding in found:  # opt_B fits the model of opt_A by shape, once its own is gone
+        rivals = [other for other in named if other.choices == binding.choices]
+        yield (
+            binding._replace(choices=[])
+            if rivals and not _is_named_alike(root, binding)
+            else binding
+        )
 
 
 def slot_notes(root: Node) -> dict[Path, str]:
     """The parameter of each slot, by the slot's path."""
     notes = {}
-    for link in links(root):
-        for slot, choices in zip(link.slots, link.choices, strict=False):
+    for binding in bindings(root):
+        for slot, choices in zip(binding.slots, binding.choices, strict=False):
             if slot.state is not None:
-                names = " or ".join(map(paths.spell, choices[:2])) + " or ..." * (len(choices) > 2)
-                notes[(*link.optimizer, "state", *slot.state)] = f"for {names}"
+                names = " or ".join(map(paths.spell, choices[:2]))
+                if len(choices) > 2:
+                    names += " or ..."
+                notes[(*binding.optimizer, "state", *slot.state)] = f"for {names}"
     return notes

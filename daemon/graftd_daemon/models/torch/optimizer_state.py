@@ -23,7 +23,7 @@ from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.torch import optimizer_links, schedulers
 from graftd_daemon.models.torch.optimizer_layout import Reseat, Seat
-from graftd_daemon.models.torch.optimizer_links import Link, Slot, Weights
+from graftd_daemon.models.torch.optimizer_links import Binding, OptimizerSlot, Weights
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted, listed
@@ -32,7 +32,7 @@ from graftd_protocol.units import counted, listed
 class _Claim(NamedTuple):
     """A slot, the tensor that it belonged to, and one that has been made of that."""
 
-    slot: Slot | None
+    slot: OptimizerSlot | None
     old: Path
     heir: Heir
 
@@ -42,13 +42,13 @@ class _AmbiguousError(Exception):
 
 
 class _Follower:
-    def __init__(self, link: Link, trail: Trail, root: Node) -> None:
-        self.link, self.trail, self.root = link, trail, root
-        self.table = tree.get(trail.before, (*link.optimizer, "state"))
+    def __init__(self, binding: Binding, trail: Trail, root: Node) -> None:
+        self.binding, self.trail, self.root = binding, trail, root
+        self.table = tree.get(trail.before, (*binding.optimizer, "state"))
         self.names: dict[object, list[Path]] = {}
-        for path, tensor in link.weights.items():
+        for path, tensor in binding.weights.items():
             self.names.setdefault(tensor.tie, []).append(path)
-        self.heirs = {path: self._surviving(path) for path in link.weights}
+        self.heirs = {path: self._surviving(path) for path in binding.weights}
         self.homes = self._homes()
         self.weights: Weights = {}
         self.order: dict[Path, int] = {}
@@ -66,7 +66,7 @@ class _Follower:
         return list(dict.fromkeys(v.most_common(1)[0][0] for v in votes.values() if v))
 
     def sorts(self) -> list[Change]:
-        """The stored order must be the model's, for the next edit.
+        """The changes that restore the model's order of keys, on which the next edit relies.
 
         A model lists its layers by number, and a name that comes back has the place that it had.
         """
@@ -75,9 +75,8 @@ class _Follower:
         arrivals += [path for path in self.trail.touched if tree.find(self.root, path)]
         saved, before = self.trail.saved, self.trail.before
         prefixes = {path[:depth] for path in arrivals for depth in range(1, len(path) + 1)}
-        arrived = {path for path in prefixes if not tree.find(before, path)} | set(
-            self.trail.touched
-        )
+        arrived = {path for path in prefixes if not tree.find(before, path)}
+        arrived.update(self.trail.touched)
         counts_up = cache(
             lambda at, stem: is_stack(tree.find(saved, at) or tree.find(before, at), stem)
         )
@@ -99,11 +98,11 @@ class _Follower:
             self.weights |= anatomy.weights_of(home, tree.get(root, home))
         self.order = {path: position for position, path in enumerate(self.weights)}
 
-    def _claims(self, slot: Slot | None, path: Path) -> list[_Claim]:
-        """One for each distinct tensor that has come of a parameter, under any of its names."""
+    def _claims(self, slot: OptimizerSlot | None, path: Path) -> list[_Claim]:
+        """Make a claim for each distinct tensor that came of a parameter, under any name."""
         found: dict[object, _Claim] = {}
         heirs = [
-            heir for name in self.names[self.link.weights[path].tie] for heir in self.heirs[name]
+            heir for name in self.names[self.binding.weights[path].tie] for heir in self.heirs[name]
         ]
         present = [heir for heir in heirs if heir.path in self.weights]
         for heir in sorted(present, key=lambda heir: self.order[heir.path]):
@@ -111,7 +110,7 @@ class _Follower:
         return list(found.values())
 
     def _fate(self, path: Path) -> list[object]:
-        old = self.link.weights[path]
+        old = self.binding.weights[path]
         return [
             (claim.heir[1:], self.weights[claim.heir.path].shape == old.shape)
             for claim in self._claims(None, path)
@@ -120,10 +119,10 @@ class _Follower:
     def _lineup(self, pick: int) -> list[_Claim]:
         """The new parameters in order, if each slot belongs to its first or its last choice."""
         found: dict[object, _Claim] = {}
-        for slot, choices in zip(self.link.slots, self.link.choices, strict=True):
+        for slot, choices in zip(self.binding.slots, self.binding.choices, strict=True):
             for claim in self._claims(slot, choices[pick]):
                 tie = self.weights[claim.heir.path].tie
-                is_unchanged = tie == self.link.weights[claim.old].tie
+                is_unchanged = tie == self.binding.weights[claim.old].tie
                 # Two slots may have one first choice. They stay two, unless the edit joined them.
                 key = tie if len(choices) == 1 else (tie, slot.key)
                 if key not in found or is_unchanged:
@@ -134,12 +133,12 @@ class _Follower:
     @cached_property
     def _own_order(self) -> dict[Path, int]:
         """Each parameter's slot, if the stored names show an order other than the model's."""
-        rank = {path: position for position, path in enumerate(self.link.weights)}
-        pairs = zip(self.link.slots, self.link.choices, strict=True)
+        rank = {path: position for position, path in enumerate(self.binding.weights)}
+        pairs = zip(self.binding.slots, self.binding.choices, strict=True)
         ranks = [(slot.group, rank[choices[0]]) for slot, choices in pairs]
-        if self.link.slots[0].name is None or ranks == sorted(ranks):
+        if self.binding.slots[0].name is None or ranks == sorted(ranks):
             return {}
-        return {choices[0]: number for number, choices in enumerate(self.link.choices)}
+        return {choices[0]: number for number, choices in enumerate(self.binding.choices)}
 
     def _place(self, claim: _Claim) -> tuple[int, int, int]:
         own, path = self._own_order, claim.heir.path
@@ -150,10 +149,10 @@ class _Follower:
         ties = {self.weights[path].tie for path in known if path in self.weights}
         parameters = optimizer_links.parameters_in(self.root, self.weights)
         new = [path for path, tensor in parameters.items() if tensor.tie not in ties]
-        trained = optimizer_links.parameters_in(self.trail.before, self.link.weights)
-        if new and (self.link.slots[-1].group or len(trained) != len(self.link.slots)):
+        trained = optimizer_links.parameters_in(self.trail.before, self.binding.weights)
+        if new and (self.binding.slots[-1].group or len(trained) != len(self.binding.slots)):
             progress.warn(
-                f"{paths.spell(self.link.optimizer)} gets no slot for "
+                f"{paths.spell(self.binding.optimizer)} gets no slot for "
                 f"{listed(list(map(paths.spell, new)))}: it is not clear which group would train it"
             )
             return []
@@ -164,7 +163,7 @@ class _Follower:
         return claim.slot.group if claim.slot else 0
 
     def claims(self) -> list[_Claim]:
-        for choices in self.link.choices:
+        for choices in self.binding.choices:
             fates = [self._fate(path) for path in choices] if choices[1:] else []
             if any(fate != fates[0] for fate in fates):
                 raise _AmbiguousError(choices)
@@ -175,7 +174,7 @@ class _Follower:
         return first
 
     def _name(self, claim: _Claim) -> str | None:
-        if self.link.slots[0].name is None:
+        if self.binding.slots[0].name is None:
             return None
         new = claim.heir.path[len(anatomy.home_of(self.root, claim.heir.path)) :]
         old = claim.old[len(anatomy.home_of(self.trail.before, claim.old)) :]
@@ -192,19 +191,19 @@ class _Follower:
         """The state and the old path of each parameter that went into a new one."""
         if claim.heir.batch is None or len(claim.heir.batch[0]) == 1:
             return [(claim.slot and claim.slot.state, claim.old)]
-        pairs = zip(self.link.slots, self.link.choices, strict=True)
+        pairs = zip(self.binding.slots, self.binding.choices, strict=True)
         states = {choices[0]: slot.state for slot, choices in pairs}
         return [(states.get(source), source) for source in claim.heir.batch[0]]
 
     def seat(self, claim: _Claim, key: int | str) -> Seat:
-        """Without sources, if the old state cannot serve the new tensor."""
+        """Make a claim's seat. It has no sources if the old state cannot serve the new tensor."""
         empty = Seat(key, self._group(claim), self._name(claim), ())
         sources, (path, by, batch, piece) = self._sources(claim), claim.heir
         states = tuple(state for state, _ in sources if state is not None)
         if len(states) < len(sources):
             return empty
         if by is None:
-            fits = self.weights[path].shape == self.link.weights[claim.old].shape
+            fits = self.weights[path].shape == self.binding.weights[claim.old].shape
             return replace(empty, sources=states) if fits else empty
         moments = set()
         for state, (_, old) in zip(states, sources, strict=True):
@@ -213,7 +212,7 @@ class _Follower:
                 for name, child in tree.get(self.table, state).children.items()
                 if isinstance(child.value, Tensor) and child.value.shape and name != "step"
             }
-            if any(shape != self.link.weights[old].shape for shape in shapes.values()):
+            if any(shape != self.binding.weights[old].shape for shape in shapes.values()):
                 return empty  # factored or quantized moments
             moments.add(tuple(shapes))
         by = replace(by, init="zeros") if isinstance(by, Resize) else by
@@ -221,8 +220,8 @@ class _Follower:
         return replace(seat, moments=moments.pop()) if len(moments) == 1 else empty
 
     def seats(self, claims: list[_Claim]) -> list[Seat]:
-        """Numbers are given out afresh, as torch does. Old files use addresses, which stay."""
-        old = [slot.key for slot in self.link.slots]
+        """Seat each claim. Numbers start afresh, as in torch; old files' addresses stay."""
+        old = [slot.key for slot in self.binding.slots]
         if isinstance(old[0], str):
             return [self.seat(claim, str(self._name(claim))) for claim in claims]
         if old == list(range(len(old))):
@@ -230,17 +229,20 @@ class _Follower:
         seats, used, spare = [], set(), max(int(key) for key in old)
         for claim in claims:
             is_free = claim.slot is not None and claim.slot.key not in used
-            spare += not is_free
+            if not is_free:
+                spare += 1
             seats.append(self.seat(claim, claim.slot.key if claim.slot and is_free else spare))
             used.add(seats[-1].key)
         return seats
 
 
-def _report(link: Link, claims: list[_Claim], seats: list[Seat], emptied: set[int]) -> list[str]:
+def _report(
+    binding: Binding, claims: list[_Claim], seats: list[Seat], emptied: set[int]
+) -> list[str]:
     pairs = list(zip(claims, seats, strict=True))
     kept = list(dict.fromkeys(claim.slot for claim in claims if claim.slot))
     counts = {
-        "removed": len(link.slots) - len(kept),
+        "removed": len(binding.slots) - len(kept),
         "added": len(claims) - len(kept),
         "reshaped": sum(bool(seat.moments) for seat in seats),
         "reset": sum(bool(c.slot and c.slot.state and not seat.sources) for c, seat in pairs),
@@ -248,7 +250,8 @@ def _report(link: Link, claims: list[_Claim], seats: list[Seat], emptied: set[in
     }
     lines = [f"{counted(count, 'slot')} {what}" for what, count in counts.items() if count]
     survivors = set(kept)
-    lines += ["slots reordered"] * (kept != [slot for slot in link.slots if slot in survivors])
+    if kept != [slot for slot in binding.slots if slot in survivors]:
+        lines.append("slots reordered")
     return lines + [f"group {number} dropped, as it is empty" for number in sorted(emptied)]
 
 
@@ -264,7 +267,7 @@ def _changes_layout(trail: Trail, root: Node) -> bool:
 
 
 def _notice_objects(trail: Trail, root: Node) -> None:
-    """An optimizer that was pickled itself holds on to the parameters, as its state's keys."""
+    """Warn of each optimizer that was pickled as an object, since it cannot follow an edit."""
     for at, node in anatomy.parts_of(root):
         is_object = is_kind(node, "object") and anatomy.is_optimizer(node)
         if is_object and _changes_layout(trail, root):
@@ -276,21 +279,21 @@ def _notice_objects(trail: Trail, root: Node) -> None:
 
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     _notice_objects(trail, root)
-    for link in optimizer_links.links(trail.before):
-        at = trail.new_path(link.optimizer)
+    for binding in optimizer_links.bindings(trail.before):
+        at = trail.new_path(binding.optimizer)
         node = None if at is None else tree.find(root, at)
         if at is None or node is None or not anatomy.is_optimizer(node):
             continue
         label = paths.spell(at)
-        if optimizer_links.slots_of(node) != link.slots:
+        if optimizer_links.slots_of(node) != binding.slots:
             continue  # the command has edited the optimizer itself
-        if not link.choices:
+        if not binding.choices:
             if _changes_layout(trail, root):
                 progress.warn(
                     f"{label} is left as it is: its slots match no model in this checkpoint"
                 )
             continue
-        follower = _Follower(link, trail, root)
+        follower = _Follower(binding, trail, root)
         if not follower.homes:
             continue
         for sort in follower.sorts():
@@ -306,12 +309,14 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             )
             continue
         seats = follower.seats(claims)
-        emptied = {slot.group for slot in link.slots} - {seat.group for seat in seats}
-        if report := _report(link, claims, seats, emptied):
+        emptied = {slot.group for slot in binding.slots} - {seat.group for seat in seats}
+        if report := _report(binding, claims, seats, emptied):
             groups = len(node.children["param_groups"].children)
             root = apply(Reseat(at, tuple(seats)))
-            is_assumed = link.slots[0].name is None or any(not claim.slot for claim in claims)
-            assumed = "; its parameters are taken to be in the order of the keys" * is_assumed
-            progress.notice(f"{label} follows: {', '.join(report)}{assumed}")
+            is_assumed = binding.slots[0].name is None or any(not claim.slot for claim in claims)
+            text = f"{label} follows: {', '.join(report)}"
+            if is_assumed:
+                text += "; its parameters are taken to be in the order of the keys"
+            progress.notice(text)
             for change in schedulers.without_groups(trail.before, root, groups, emptied):
                 root = apply(change)

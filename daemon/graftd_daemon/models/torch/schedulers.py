@@ -13,7 +13,7 @@ _MOMENTUM_LISTS = ("base_momentums", "max_momentums")
 
 
 def without_groups(before: Node, root: Node, groups: int, gone: set[int]) -> Iterator[Remove]:
-    """`gone` were dropped from an optimizer that had so many `groups`."""
+    """Remove from schedulers the groups `gone`, of an optimizer that had so many `groups`."""
     if not gone:
         return
     optimizers = [node for _, node in anatomy.parts_of(before) if anatomy.is_optimizer(node)]

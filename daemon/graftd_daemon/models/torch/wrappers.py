@@ -68,7 +68,7 @@ def _contents(node: Node, path: Path = ()) -> Iterator[tuple[Path, _Form]]:
 
 
 def _distributed_form(stated: _Form, old: _Form, new: _Form) -> _Form | None:
-    """None if an axis that may be split over ranks changed, since the others' sizes are unknown."""
+    """A DTensor's new whole form; None if an axis that may be split over ranks changed."""
     if not len(stated.shape) == len(old.shape) == len(new.shape):
         return None
     sizes = list(zip(stated.shape, old.shape, new.shape, strict=True))

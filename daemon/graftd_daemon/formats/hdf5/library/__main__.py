@@ -18,11 +18,16 @@ from graftd_daemon.formats.hdf5.library import build, sources, survey, watchdog
 _MOST_MEMORY = 12 << 30  # a chunk may have 4 GiB; a damaged length may ask for anything
 _KEEP_FILES_SECONDS = 2
 
+_NEW_FILE = build.NewFile()
 _CALLS: dict[str, Callable[..., object]] = {
     "names": survey.names,
     "survey": survey.survey,
     "read": sources.read,
-    **{name: getattr(build.NEW_FILE, name) for name in build.CALLS},
+    "create": _NEW_FILE.create,
+    "write": _NEW_FILE.write,
+    "write_items": _NEW_FILE.write_items,
+    "copy": _NEW_FILE.copy,
+    "finish": _NEW_FILE.finish,
 }
 
 

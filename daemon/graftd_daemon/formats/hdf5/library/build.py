@@ -16,8 +16,6 @@ from graftd_daemon.formats.hdf5.descriptions import (
 )
 from graftd_daemon.formats.hdf5.library import elements, sources, watchdog
 
-CALLS = ("create", "write", "write_items", "copy", "finish")
-
 _ORDERED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 _VERSIONS = {0: "earliest", 1: "earliest", 2: "v108"}
 
@@ -92,7 +90,7 @@ class NewFile:
         user_block: int,
         version: int,
     ) -> list[int | None]:
-        """The first creation is the root. Returns the offset of each that is reserved."""
+        """Make the file's objects, the root first. Return the offset of each that is reserved."""
         watchdog.allow(len(creations) * 1000)
         self._creations = msgspec.convert(creations, list[Creation])
         self._places, self._dangling = places, 0
@@ -123,10 +121,8 @@ class NewFile:
             elements.decoded(new.type or b"").commit(root, new.path, link)
         else:
             stored = elements.decoded(new.type) if new.type else elements.new_type(new.dtype)
-            storage, settings = (
-                new.storage or Hdf5Storage(),
-                _settings(h5p.DATASET_CREATE, new.is_ordered),
-            )
+            storage = new.storage or Hdf5Storage()
+            settings = _settings(h5p.DATASET_CREATE, new.is_ordered)
             _apply(storage, settings, stored)
             if new.reserve:
                 settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
@@ -137,7 +133,7 @@ class NewFile:
         return None
 
     def write(self, path: bytes, starts: Shape, sizes: Shape, values: bytes | list[bytes]) -> None:
-        """A box of numbers, records or strings."""
+        """Write a box of numbers, records or strings into a dataset."""
         dataset = h5d.open(self._file.id, path)
         stored = dataset.get_type()
         if isinstance(values, list):
@@ -164,7 +160,7 @@ class NewFile:
         dataset.write(h5s.ALL, h5s.ALL, *self._restored(packed, dataset.get_type()))
 
     def copy(self, descriptor: int, identity: list[int], source: bytes, path: bytes) -> None:
-        """The chunks that were ever written, still compressed and with their checksums."""
+        """Copy a dataset's written chunks, still compressed and with their checksums."""
         old, _ = sources.opened(descriptor, identity).dataset(source)
         new, places = h5d.open(self._file.id, path), list[Shape]()
         watchdog.allow(old.get_storage_size())
@@ -192,7 +188,7 @@ class NewFile:
             created.write(array, memory)
 
     def finish(self) -> int:
-        """Attributes come last, as they may refer to anything. Counts references to nothing."""
+        """Write the attributes, which may refer to anything, and close. Count null references."""
         for new in self._creations:
             holder = new.attributes and h5o.open(self._file.id, new.path)
             for attribute in new.attributes:
@@ -207,6 +203,3 @@ class NewFile:
         self._file.close()
         self._creations = []
         return self._dangling
-
-
-NEW_FILE = NewFile()

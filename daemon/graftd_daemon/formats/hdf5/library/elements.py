@@ -32,14 +32,15 @@ def _description(dtype: "np.dtype[Any]") -> object:
     fields: list[tuple[Any, ...]] = []
     end = 0
     for name, (inner, offset, *_) in sorted(dtype.fields.items(), key=lambda item: item[1][1]):
-        fields += [("", f"|V{offset - end}")] * (offset > end)
+        if offset > end:
+            fields.append(("", f"|V{offset - end}"))
         fields.append((name, _description(inner.base), inner.shape))
         end = offset + inner.itemsize
-    return fields + [("", f"|V{dtype.itemsize - end}")] * (dtype.itemsize > end)
+    return [*fields, ("", f"|V{dtype.itemsize - end}")] if dtype.itemsize > end else fields
 
 
 def decoded(encoded: bytes) -> Any:
-    """h5py knows a list of references, as a dimension scale has, only in a copy of its type."""
+    """Decode a type. It is copied, since h5py knows a list of references only in a copy."""
     return h5t.decode(encoded).copy()
 
 
@@ -74,7 +75,7 @@ def classify(stored: Any) -> Hdf5Type:
 
 
 def memory_type(stored: Any) -> Any:
-    """For numbers and records."""
+    """The type in memory of stored numbers or records."""
     known = classify(stored)
     if known.kind == "records":
         return stored
@@ -82,7 +83,7 @@ def memory_type(stored: Any) -> Any:
 
 
 def new_type(dtype: str) -> Any:
-    """HDF5 has no bfloat16 or float8, so as in Keras they are opaque, and an attribute says so."""
+    """The HDF5 type for a dtype. As in Keras, bfloat16 and float8 are opaque bytes."""
     if dtype == "string":
         return h5t.py_create(h5py.string_dtype(), logical=True)
     is_opaque = dtype == "bfloat16" or dtype.startswith("float8")
@@ -98,7 +99,7 @@ def string_buffer(stored: Any, items: list[bytes] | int) -> tuple[NDArray[Any], 
 
 
 def fitted(stored: Any, longest: int) -> Any:
-    """A string type that holds the strings."""
+    """Widen a string type, if need be, to hold `longest` bytes."""
     stored = stored.copy()
     if not stored.is_variable_str() and longest > stored.get_size():
         stored.set_size(longest + (stored.get_strpad() == h5t.STR_NULLTERM))
@@ -106,7 +107,7 @@ def fitted(stored: Any, longest: int) -> Any:
 
 
 def plain(value: Any, file: Any, mark: str) -> object:
-    """A value that holds sequences or references, as nested lists."""
+    """Convert a value that holds sequences or references to nested lists."""
     if isinstance(value, h5r.Reference):
         try:
             target = h5r.dereference(value, file)

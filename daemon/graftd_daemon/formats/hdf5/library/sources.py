@@ -82,7 +82,7 @@ class Source:
         self._last: tuple[bytes, Any, int] | None = None
 
     def dataset(self, path: bytes) -> tuple[Any, int]:
-        """It stays open with its cache of chunks, whose size comes with it."""
+        """Open a dataset, and keep it open for its cache. Also return the bytes of one chunk."""
         if self._last is None or self._last[0] != path:
             self._last, dataset = None, h5d.open(self.file.id, path)
             settings, chunk_bytes = dataset.get_create_plist(), 0
@@ -149,7 +149,7 @@ def decompressing(dataset: Any, path: bytes) -> Iterator[None]:
 
 
 def read(descriptor: int, identity: list[int], path: bytes, first: int, count: int) -> Any:
-    """A range of numbers or records."""
+    """Read a range of a dataset's numbers or records."""
     dataset, chunk_bytes = opened(descriptor, identity).dataset(path)
     memory_type = elements.memory_type(dataset.get_type())
     out = left = np.zeros(count * memory_type.get_size(), np.uint8)

@@ -1,6 +1,7 @@
 """Describe every object of a file. Only hard links are followed, so no other file is opened."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, BinaryIO
 
@@ -28,7 +29,7 @@ _STRINGS_AT_ONCE = 4096
 
 
 def names(descriptor: int, identity: list[int]) -> list[bytes]:
-    """In the order of h5py's `visit`."""
+    """The names of a file's objects, in the order of h5py's `visit`."""
     found: list[bytes] = []
 
     def note(name: bytes) -> None:
@@ -159,22 +160,19 @@ class _Surveyor:
             found.spilled = self._spill_strings(dataset, stored, found.shape)
         elif known.kind == "items":
             watchdog.allow(count * 100)
-            found.spilled = [self._put(self._items(dataset, found.shape, self._read_all(dataset)))]
+            read = partial(dataset.read, h5s.ALL, h5s.ALL)
+            found.spilled = [self._put(self._items(dataset, found.shape, read))]
         elif "chunks" in fields or dataset.get_storage_size():
             found.is_written = True
             found.offset = (
                 dataset.get_offset() if known.is_plain and set(fields) <= {"fill"} else None
             )
 
-    @staticmethod
-    def _read_all(dataset: Any) -> Callable[[Any, Any], None]:
-        return lambda array, memory: dataset.read(h5s.ALL, h5s.ALL, array, memory)
-
     def _put(self, content: bytes) -> tuple[int, int]:
         return self._spill.tell(), self._spill.write(content)
 
     def _spill_strings(self, dataset: Any, stored: Any, shape: Shape) -> list[tuple[int, int]]:
-        """In the layout of `core.strings`. Only reading them tells their lengths."""
+        """Copy strings to the spill file, laid out as `core.tensor.strings` reads them."""
         lengths, crc, start = bytearray(), 0, self._spill.tell()
         step = max(min(_STRINGS_AT_ONCE, (4 << 20) // stored.get_size()), 1)
         for first in range(0, prod(shape), step):
@@ -223,7 +221,7 @@ class _Surveyor:
 
 
 def survey(descriptor: int, spill_descriptor: int, identity: list[int], mark: str) -> Survey:
-    """Values of varying length go to the spill file. `mark` starts each reference's origin."""
+    """Describe a file, spilling values of varying length. `mark` starts references' origins."""
     with open(spill_descriptor, "wb", closefd=False) as spill:
         surveyor = _Surveyor(sources.opened(descriptor, identity).file.id, mark, spill)
         surveyor.visit_all()

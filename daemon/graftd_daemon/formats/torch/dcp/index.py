@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A tensor; or, without a dtype, any other value, pickled as its one piece."""
+    """An entry of the index: a tensor or, without a dtype, a value pickled as one piece."""
 
     name: str
     keys: Keys
@@ -188,7 +188,7 @@ class _Writer(Emitter):
 
     @contextmanager
     def instance(self, name: str, module: str = _MODULE, /, **fields: object) -> Iterator[None]:
-        """With these fields, and any that are emitted inside the block."""
+        """Emit an instance with these fields, and any that are emitted inside the block."""
         self.new(name, module)
         with self.mapping():
             for field, value in fields.items():

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 def mark(value: Value | None) -> object:
-    """What stays the same through a move, and through edits below."""
+    """A key for a value that stays the same through a move, and through edits below it."""
     return value.identity if isinstance(value, Container) else value
 
 
@@ -78,7 +78,7 @@ def _node(item: Item, layout: Layout) -> Node:
 
 
 def _nest(level: dict[Any, Any] | Node) -> Node:
-    """Integer keys are positions in a list. One that held only an empty dict was not saved."""
+    """Build the tree of nested keys. Integers index a list, and a gap in one becomes None."""
     if isinstance(level, Node):
         return level
     if level and all(type(key) is int and 0 <= key < MAX_NODES // 100 for key in level):

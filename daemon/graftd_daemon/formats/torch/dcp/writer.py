@@ -115,7 +115,7 @@ def _by_rows(shape: Shape, nbytes: int) -> list[Piece]:
 
 
 def _records(job: Job, old: Layout, at: Keys, path: Path, node: Node) -> list[_Record]:
-    """A piece that is unchanged has its old place."""
+    """Plan the records of one value. A piece that is unchanged has its old place."""
     value, name = node.value, ".".join(map(str, at))
     if not isinstance(value, Tensor) or value in old.values:
         before, was = old.values.get(mark(value), (None, None))
@@ -158,7 +158,7 @@ def _data_file(name: str, records: list[_Record]) -> PlannedFile:
 
 
 def _grouped(records: list[_Record]) -> list[list[_Record]]:
-    """Records that shared a file still do, so that each rank reads as few files as before."""
+    """Group records into files as they were, so that each rank reads as few as before."""
     by_file: dict[str, list[list[_Record]]] = {}
     sizes: dict[str, int] = {}
     for record in records:
