@@ -7,7 +7,7 @@ VSCODE := editors/vscode
 GRAFTD ?= $(abspath $(BIN))/graftd
 CODE_SERVER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-editor-tests/code-server
 
-.PHONY: setup demo test lint generate bench vsix lint-editor test-editor clean
+.PHONY: setup demo quick test lint generate bench vsix lint-editor test-editor clean
 
 setup: .venv/.ready
 
@@ -19,6 +19,9 @@ setup: .venv/.ready
 
 demo: setup
 	$(BIN)/graftd demo
+
+quick: setup
+	$(BIN)/pytest --quick --quiet $(ARGS)
 
 test: setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)

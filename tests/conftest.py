@@ -3,9 +3,25 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 import graftd  # noqa: E402
+from support import quick  # noqa: E402
 from support.daemons import Daemon  # noqa: E402
 from support.tensorflow_process import TensorFlow  # noqa: E402
 from support.terminals import Terminal  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests without a daemon or torch")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        quick.forbid_slow_things()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        return not quick.is_quick(collection_path.read_text("utf-8")) or None
+    return None
 
 
 @pytest.fixture(autouse=True)
