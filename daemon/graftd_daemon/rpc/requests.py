@@ -86,17 +86,17 @@ class Request:
         self.connection.send_event("$/progress", {"token": self.token, "value": value})
 
     def _report(self) -> None:
-        job = self.task
-        title, done = job.title or "working", min(job.done, job.total)
+        task = self.task
+        title, done = task.title or "working", min(task.done, task.total)
         value: dict[str, object] = {
             "kind": "report",
             "title": title,
             "cancellable": True,
             "message": title,
         }
-        if job.total:
-            value["message"] = f"{title}: {format_size(done)} of {format_size(job.total)}"
-            value |= {"percentage": 100 * done // job.total, "done": done, "total": job.total}
+        if task.total:
+            value["message"] = f"{title}: {format_size(done)} of {format_size(task.total)}"
+            value |= {"percentage": 100 * done // task.total, "done": done, "total": task.total}
         self._progress(value if self._reported else value | {"kind": "begin"})
         self._reported = True
         self.start_reporting(_REPORT_SECONDS)
@@ -143,11 +143,11 @@ def _refusal(error: Exception) -> JsonRpcException:
     return JsonRpcException(_fit_to_send(str(explained)), explained.code, data)
 
 
-def _as_task(job: Task, work: Callable[[], Result]) -> Result | JsonRpcException:
+def _as_task(task: Task, work: Callable[[], Result]) -> Result | JsonRpcException:
     """Run work as a task. Return an error, since a traceback would keep trees and files alive."""
-    with job.running():
+    with task.running():
         try:
-            job.advance()
+            task.advance()
             return work()
         except Exception as error:
             return _refusal(error)

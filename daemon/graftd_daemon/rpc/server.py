@@ -98,8 +98,8 @@ class Server:
         await asyncio.sleep(0.02)
         for connection in self._connections:
             connection.cancel_all()
-        while tasks := [job for connection in self._connections for job in connection.tasks]:
-            is_committing = any(job.is_committing for job in tasks)
+        while tasks := [task for connection in self._connections for task in connection.tasks]:
+            is_committing = any(task.is_committing for task in tasks)
             if is_committing:
                 self._watchdog.stopping(committing=True)
             patience = _COMMIT_SECONDS if is_committing else _WIND_UP_SECONDS

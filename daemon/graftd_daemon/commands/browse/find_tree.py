@@ -46,9 +46,9 @@ def find(
     limit: Annotated[int | None, Param("the most entries to return")] = None,
 ) -> Matches:
     """Search at any depth by name, dtype or size."""
-    job, patterns = progress.current(), []
+    task, patterns = progress.current(), []
     for choice in select.expand_braces(name or "*"):
-        job.advance()
+        task.advance()
         patterns.append(select.glob(choice).match)
     wanted = dtype and dtypes.canonical(dtype)
     low = 0 if min_size is None else parse_size(min_size)
@@ -56,7 +56,7 @@ def find(
     only_tensors = kind == "tensor" or (dtype, min_size, max_size) != (None, None, None)
 
     def is_named(at: Path) -> bool:
-        job.advance()
+        task.advance()
         tails = (
             [".".join(at[start:]) for start in range(len(at))] if "." in (name or "") else at[-1:]
         )

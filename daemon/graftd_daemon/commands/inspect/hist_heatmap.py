@@ -67,7 +67,6 @@ def histogram(
     force: Replace = False,
 ) -> Histogram:
     """Draw the distribution of a tensor's values, or of all those in a directory."""
-    from graftd_daemon.compute.pictures import charts
     from graftd_daemon.compute.scans import statistics
 
     _vet_scale(min, max)
@@ -89,6 +88,8 @@ def histogram(
         counts = statistics.histogram(tensors, edges, call.context)
     label = found[0][0] if len(found) == 1 and not path.endswith("]") else path
     if output is not None:
+        from graftd_daemon.compute.pictures import charts
+
         png = charts.histogram(label, edges, counts[1:-1], total.nan, total.inf, log)
         picture_file.save(output, png, force)
     return Histogram(
@@ -157,7 +158,6 @@ def heatmap(
     """
     import numpy as np
 
-    from graftd_daemon.compute.pictures import charts
     from graftd_daemon.compute.scans import cell_grid, statistics
 
     _vet_scale(min, max)
@@ -187,6 +187,8 @@ def heatmap(
         ys, xs = np.nonzero(cells.nan + cells.inf)
         flagged = np.stack([ys, xs, cells.nan[ys, xs], cells.inf[ys, xs]], 1).tolist()
     else:
+        from graftd_daemon.compute.pictures import charts
+
         remark = f"{tensor.dtype} {list(tensor.shape)}, {how} of each cell"
         picture_file.save(output, charts.heatmap(label, remark, size, cells, (low, high)), force)
     return Heatmap(

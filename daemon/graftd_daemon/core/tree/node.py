@@ -118,7 +118,7 @@ def entries(node: Node) -> list[Located]:
 
 def walk(node: Node, path: Path = (), hidden: bool = False) -> Iterator[Located]:
     """This node and every node below it that has a value, parents first, in stored order."""
-    job = progress.current()
+    task = progress.current()
     if node.value is not None:
         yield path, node
     stack = [(path, iter(entries(node)))]
@@ -128,7 +128,7 @@ def walk(node: Node, path: Path = (), hidden: bool = False) -> Iterator[Located]
             if hidden or not child.slot.hidden:
                 yield prefix + relative, child
                 if child.children and isinstance(child.value, Container):
-                    job.advance()
+                    task.advance()
                     stack.append((prefix + relative, iter(entries(child))))
                     break
         else:

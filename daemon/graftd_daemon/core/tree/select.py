@@ -46,9 +46,9 @@ def is_pattern(text: str) -> bool:
 
 def expand_braces(text: str) -> list[str]:
     _check_length(text)
-    done, pending, made, job = [], [text], 0, progress.current()
+    done, pending, made, task = [], [text], 0, progress.current()
     while pending:
-        job.advance()
+        task.advance()
         text = pending.pop()
         group = _first_group(text) if "{" in text else None
         if group is None:
@@ -123,13 +123,13 @@ def _step(path: Path, node: Node, segment: str) -> Iterator[Located]:
 
 
 def descendants(path: Path, node: Node) -> Iterator[Located]:
-    job = progress.current()
+    task = progress.current()
     stack = [(path, node)]
     while stack:
         path, node = stack.pop()
         yield path, node
         if node.children:
-            job.advance()
+            task.advance()
             stack += [((*path, name), node.children[name]) for name in tree.listing(node)[::-1]]
 
 

@@ -57,12 +57,12 @@ def _constant(operation: Operation) -> Entry:
 
 def _nodes(messages: list[wire.Message]) -> Iterator[Entry]:
     known: dict[wire.Message, tuple[Fields, tuple[str, ...], tuple[str, ...]]] = {}
-    job = progress.current()
+    task = progress.current()
     for message in messages:
         (inputs, outputs, names, ops), rest = wire.leading_strings(message, 4)
         shared = known.get(rest)
         if shared is None:
-            job.advance()
+            task.advance()
             fields = wire.parse(rest)
             if min(fields, key=wire.tag_of, default=(99, 0))[0] < schema.ATTRIBUTE:
                 (inputs, outputs, names, ops), rest = wire.leading_strings(wire.parse(message), 4)
