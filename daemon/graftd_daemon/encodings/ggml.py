@@ -61,7 +61,7 @@ def code_of(tensor: Encoded) -> int:
 
 
 class GgmlBlocks(Encoding, frozen=True, tag="GgmlBlocks"):
-    """The one part is the blocks' bytes, and the one setting is GGUF's number for their type."""
+    """GGUF's blocks. The one part is their bytes, and the one setting is their type's number."""
 
     stands_for_values = True
 

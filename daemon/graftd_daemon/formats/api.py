@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Value
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, urls
@@ -182,8 +184,12 @@ class Job(Options):
     def spell(self, path: Path) -> str:
         return paths.spell(self.origin + path)
 
-    def lose(self, path: Path, what: str) -> None:
+    def lose(self, path: Path, what: Value | str) -> None:
         """Note a value that the format cannot hold. The save stops, unless it is `--lossy`."""
+        if isinstance(what, Tensor | Encoded):
+            what = f"{what.encoding if isinstance(what, Encoded) else what.dtype} tensor"
+        elif isinstance(what, Value):
+            what = what.type_label()
         self.lost.append(f"{self.spell(path)} ({what})")
 
 

@@ -23,7 +23,7 @@ class Named(NamedTuple):
 
 
 def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = False) -> list[Named]:
-    """Every tensor that the format `holds`, under its dotted key. The rest is reported.
+    """List every tensor that the format `holds`, under its dotted key. The rest are losses.
 
     `keeps_torch` is for a flat torch file, which still has device tags and `_metadata`.
     """
@@ -35,8 +35,7 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
         value = node.value
         if isinstance(value, Tensor | Encoded):
             if not holds(value):
-                kind = value.encoding if isinstance(value, Encoded) else value.dtype
-                job.lose(path, f"{kind} tensor")
+                job.lose(path, value)
             elif table.setdefault(key, Named(key, path, value)).path != path:
                 both = f"{job.spell(table[key].path)} and {job.spell(path)}"
                 raise Error(f"{both} would both be stored as {key!r}; rename one of them")
@@ -52,7 +51,7 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
         elif isinstance(value, Reference):
             dropped["nesting"] = None
         elif value is not None:
-            job.lose(path, value.type_label())
+            job.lose(path, value)
 
     def descend(prefix: str, path: Path, node: Node, container: Container) -> None:
         if container.type_name not in ("", "collections.OrderedDict"):
@@ -62,10 +61,11 @@ def flatten(job: Job, holds: Callable[[AnyTensor], bool], keeps_torch: bool = Fa
             if child.slot.hidden:
                 if child.slot.role != "annotation":
                     hidden.extend(tree.tensors(child, path + relative, hidden=True))
-                if relative == ("_metadata",) and (path or not keeps_torch):
-                    dropped["_metadata"] = None
+                if relative == ("_metadata",):
+                    if path or not keeps_torch:
+                        dropped["_metadata"] = None
                 elif container.kind != "module" and child.slot.role == "attribute":
-                    dropped.update({} if relative == ("_metadata",) else {relative[0]: None})
+                    dropped[relative[0]] = None
             elif relative[0] in transient:
                 dropped["non-persistent buffers"] = None
             else:

@@ -61,7 +61,7 @@ _COUNTED = {
 
 
 class MsgpackExtension(Value, frozen=True, tag="MsgpackExtension"):
-    """One that Flax does not define. It is written back as it was read."""
+    """A msgpack extension that Flax does not define. It is written back as it was read."""
 
     code: int
     data: Data
@@ -74,7 +74,7 @@ def _head(cursor: Cursor) -> tuple[str, Any]:
     """The kind of the next value, and its length; or "plain" and the value itself."""
     code = cursor.take(1)[0]
     if code < 0x80 or code >= 0xE0:
-        return "plain", code - 256 * (code >= 0xE0)
+        return "plain", code if code < 0x80 else code - 256
     if code < 0xC0:
         return ("str", code & 31) if code >= 0xA0 else ("list" if code & 16 else "dict", code & 15)
     if code in _CONSTANTS:
@@ -238,30 +238,24 @@ class _Packer:
         self.job = job
 
     def pack(self, path: Path, node: Node) -> list[Piece] | None:
-        """None for a value that the format cannot hold, which is reported."""
+        """Pack a node. If the format cannot hold it, note the loss and return None."""
         value, label = node.value, ".".join(self.job.origin + path)
-        if isinstance(value, Tensor | Encoded):
-            if (
-                value.encoding == _ENCODING
-                if isinstance(value, Encoded)
-                else value.dtype in _DTYPES
-            ):
-                return [(value, label)]
-            what = f"{value.encoding if isinstance(value, Encoded) else value.dtype} tensor"
-        elif isinstance(value, Container) and value.is_directory:
+        if isinstance(value, Tensor) and value.dtype in _DTYPES:
+            return [(value, label)]
+        if isinstance(value, Encoded) and value.encoding == _ENCODING:
+            return [(value, label)]
+        if isinstance(value, Container) and value.is_directory:
             return self.container(path, node, value)
-        elif isinstance(value, NumpyScalar):
+        if isinstance(value, NumpyScalar):
             return [_array_head(_SCALAR, value.dtype, (), len(value.raw)) + value.raw]
-        elif isinstance(value, Blob):
+        if isinstance(value, Blob):
             head = _counted(0xDB if value.kind == "str" else 0xC6, value.data.nbytes)
             return [head, (value.data, label)]
-        elif isinstance(value, MsgpackExtension):
+        if isinstance(value, MsgpackExtension):
             return [_counted(0xC9, value.data.nbytes) + bytes([value.code]), (value.data, label)]
-        elif isinstance(value, Scalar | Python2String) and (raw := _plain(keys.to_python(node))):
+        if isinstance(value, Scalar | Python2String) and (raw := _plain(keys.to_python(node))):
             return [raw]
-        else:
-            what = value.type_label() if value else "directory"
-        self.job.lose(path, what)
+        self.job.lose(path, value or "directory")
         return None
 
     def container(self, path: Path, node: Node, container: Container) -> list[Piece]:
@@ -285,7 +279,7 @@ class _Packer:
         return [entry for entry in entries if not entry[1].slot.hidden]
 
     def map(self, path: Path, node: Node, separator: str) -> list[Piece]:
-        """Flax looks for a dict at each level, so a dotted key nests as the tree shows it."""
+        """Pack a dict, nesting its dotted keys, since Flax looks for a dict at each level."""
         items: dict[bytes, list[Piece]] = {}
         nested_names = set()
         for relative, child in self.shown(path, tree.entries(node)):
@@ -307,7 +301,7 @@ class _Packer:
         return [msgpack.Packer().pack_map_header(len(items)), *pieces]
 
     def key(self, relative: Path, child: Node, node: Node, separator: str) -> bytes:
-        """Flax refuses a key that is a number, so only a file that came with one keeps it."""
+        """Pack a key as text, which Flax needs, unless it came from a Flax file as a number."""
         own = self.job.source.format == "flax" and child.slot.key is not None
         kept = _plain(keys.key_of(relative, child, node)) if own else b""
         if len(relative) == 1 and child.slot.key and isinstance(child.slot.key.value, Scalar):
@@ -320,7 +314,7 @@ def _text(name: str) -> bytes:
 
 
 def _plain(value: object) -> bytes:
-    """Empty if msgpack has no such value."""
+    """Pack a small value, or return no bytes if msgpack cannot hold it."""
     if isinstance(value, complex):
         value = msgpack.ExtType(_COMPLEX, msgpack.packb((value.real, value.imag)))
     try:

@@ -12,7 +12,7 @@ from graftd_protocol.units import listed
 
 
 class Inventory(NamedTuple):
-    """All paths are absolute. One that stands for a whole subfolder ends in a slash."""
+    """What a write does to each file, by absolute path. A whole subfolder ends in a slash."""
 
     written: list[str]
     kept: list[str]  # at the destination, as they are

@@ -21,7 +21,7 @@ def problems(repeated: list[str]) -> tuple[str, ...]:
 
 
 def warn_of_loss(job: Job) -> None:
-    """For a save in the source's own format, which may replace the only copy."""
+    """Warn that a save drops the repeated names' other values, perhaps from the only copy."""
     for problem in job.source.problems:
         if problem.endswith(_ENDING):
             progress.warn(problem)

@@ -48,7 +48,7 @@ class Fit(Edited, kw_only=True):
 
 
 def state_dict_at(path: Path, node: Node, whose: str) -> Located:
-    """Of a training checkpoint, its one model. Anything else is taken as it is."""
+    """Find the one model in a training checkpoint. Any other node is returned as it is."""
     homes = anatomy.without_shadows(list(anatomy.models_in(node)))
     homes = [home for home in homes if home] if len(homes) == 2 and () in homes else homes
     if len(homes) != 1 or not homes[0] or len(anatomy.weights_of((), node)) > 3:
@@ -67,7 +67,7 @@ def _table(path: Path, node: Node) -> Table:
 
 
 def _excused(table: Table, other: Table, other_root: Node) -> set[Key]:
-    """A Hugging Face folder leaves out a head that is tied to a tensor which it has."""
+    """Find the keys that may be absent: tied heads, which a Hugging Face folder leaves out."""
     if anatomy.CONFIG not in other_root.children:
         return set()
     shared = {tensor.tie for key, (_, tensor) in table.items() if key in other}
@@ -75,7 +75,7 @@ def _excused(table: Table, other: Table, other_root: Node) -> set[Key]:
 
 
 def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
-    """Returns the tensors that it has renamed: those whose new key is in their own container."""
+    """Rename the tensors whose new key is in their own container, and return their old paths."""
     wanted: dict[Path, dict[Path, str]] = {}
     for path, key in new_keys.items():
         home, holder = tree.owner(call.root, path)
@@ -94,7 +94,7 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
 
 
 def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
-    """Keys are compared as if joined by dots, which a load of nested dicts does not do."""
+    """Warn that keys which match when joined by dots will not load while they are nested."""
     nested = state_dicts.nested_dicts(node)
     is_usual = formats.named(call.session.checkpoint.format).nests_weights
     if nested and not (is_usual and state_dicts.has_only_tensors(node)):

@@ -45,7 +45,7 @@ def _leaves(node: Node, prefix: Path) -> Iterator[tuple[Path, Node]]:
 
 
 def _dissolved(node: Node, separator: str) -> Node:
-    """Containers of nothing but tensors as a virtual directory, whose keys join the target's."""
+    """Turn containers that hold only tensors into a virtual directory of joined keys."""
     leaves = [] if node.is_leaf else list(_leaves(node, ()))
     tensors = [(at, n.value) for at, n in leaves if isinstance(n.value, Tensor | Encoded)]
     if not leaves or len(tensors) < len(leaves):
@@ -60,7 +60,7 @@ def _dissolved(node: Node, separator: str) -> Node:
 
 
 def _naturalised(node: Node, separator: str, is_foreign: bool) -> Node:
-    """Without what only its own file means: annotations, and recipes other than a pickle's."""
+    """Drop what has meaning only in a node's own file: annotations, and its format's recipes."""
     value = node.value
     if isinstance(value, Container) and not isinstance(value.recipe, Construction):
         joiner = value.separator and separator

@@ -108,7 +108,7 @@ def save(
 
 
 def subtree(root: Node, path: Path, node: Node) -> Node:
-    """A node as a checkpoint of its own. A virtual directory becomes a dict like its own."""
+    """Make a node the root of a tree. A virtual directory becomes a dict of its holder's kind."""
     if node.value is not None and (isinstance(node.value, Container) or not node.children):
         return Node(node.value, node.children)
     home, holder = tree.owner(root, path)

@@ -133,7 +133,7 @@ class _Encoder:
             return {"$type": "opaque", "value": paths.printable(text)}
 
     def _items(self, node: Node, path: Path, prefix: str | None) -> list[list[object]]:
-        """With a prefix, nested dicts and modules are flattened, as in a state dict."""
+        """Encode a node's entries. With a prefix, nested dicts and modules are flattened."""
         items: list[list[object]] = []
         skipped = keys.transient_buffers(node) if prefix is not None else ()
         for at, child in tree.entries(node):
@@ -155,7 +155,7 @@ def _flags(tensor: Tensor) -> str:
 
 
 def _transient_copies(wanted: dict[Data, str], context: ReadContext) -> dict[Data, Resident]:
-    """Memory that becomes the client's: the daemon lets go of it once it is collected."""
+    """Copy storages into memory for the client, which the daemon releases once it is collected."""
     placed, size = lay_out(wanted)
     if size > host_memory():
         raise DeviceError(f"out of memory: {format_size(size)} is more than this machine has")
@@ -169,7 +169,7 @@ def _share(block: WorkerBlock) -> dict[str, Any] | None:
 
 
 def _deliver(call: Call, encoder: _Encoder, cuda: bool, result: Fetched) -> None:
-    """Resident storages are handed over as they are, and the rest are copied for the client."""
+    """Hand storages to the client: resident ones as they are, and the rest as copies."""
     memories: dict[Block, Memory | None] = {}
     for block in call.session.residency.blocks():
         if isinstance(block, HostBlock) and len(memories) < _MOST_DESCRIPTORS:

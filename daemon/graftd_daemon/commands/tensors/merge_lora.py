@@ -50,7 +50,7 @@ class Merged(Edited, kw_only=True):
 
 
 def _rebased(names: list[str], own: Keyed, file: str) -> tuple[str, str]:
-    """A prefix to drop and one to add, where the base was saved with or without its head."""
+    """Find the prefix to drop and the one to add, so that the adapter's keys are the base's."""
     pieces = names[0].split(".")
     options = [("", "")] + [(".".join(pieces[:n]) + ".", "") for n in range(1, len(pieces) - 1)]
     options += [("", key.removesuffix(names[0])) for key in own if key.endswith("." + names[0])]
@@ -80,7 +80,7 @@ def _matrix(tensor: Tensor, transposed: bool) -> Tensor:
 def _delta(
     at: Path, base: Tensor, a: Tensor, b: Tensor, scale: float, flip: bool
 ) -> tuple[Delta, bool]:
-    """The config has one layout for all layers, so the shape overrules it where it can."""
+    """Build a weight's update, and say if it is transposed. The shape overrules the config."""
     usual, rank = (b.shape[0], *a.shape[1:]), b.shape[1]
     if base.dtype not in dtypes.FLOATS or base.dtype in dtypes.FLOAT8:
         raise UsageError(f"{paths.spell(at)} is {base.dtype}; merge into an unquantized model")
@@ -95,7 +95,7 @@ def _delta(
 
 
 def _is_transposed(at: Path, root: Node, layouts: set[bool], stated: bool) -> bool:
-    """For a square weight. PEFT records only the layout of the last layer that it adapted."""
+    """Infer a square weight's layout from its neighbours, since PEFT records only one layer's."""
     if not any(map(is_number, at)):
         return stated
     fused = tree.find(root, (*at[:-2], "c_attn", "weight"))  # GPT-2's is always oblong
@@ -116,7 +116,7 @@ def _omits_tied_head(call: Call, own: Keyed) -> bool:
 def _replace_whole(
     call: Call, top: Path, own: Keyed, tensors: dict[str, Tensor], trained_apart: set[str]
 ) -> list[Path]:
-    """A head or a token table that was trained by itself is no longer tied to the other."""
+    """Put in the adapter's whole tensors, untying a head or token table that was trained apart."""
     names = Counter(tensor.tie for _, tensor in own.values())
     in_place, apart = {}, {}
     tables = [own[key][0] for key in trained_apart & own.keys()]

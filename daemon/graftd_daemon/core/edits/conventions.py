@@ -10,14 +10,14 @@ from graftd_daemon.core.values import Container
 
 
 class Conventions(Stored, frozen=True, tag="Conventions"):
-    """As the root container's recipe, this sees every change."""
+    """A format's rules for edits. They are the root container's recipe, and see every change."""
 
     def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
         """The changes that keep the file valid. Raising an `Error` refuses the edit."""
         return ()
 
     def follow_command(self, trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
-        """What keeps the model usable, once the whole command is done."""
+        """Apply the changes that keep the model usable, once the whole command is done."""
 
     def stored_keys(self, keys: list[object]) -> list[object]:
         """A tensor's keys as its file spells them, where the tree shows shorter ones."""

@@ -17,7 +17,6 @@ from graftd_daemon.core.tensor.data import Checksum, Data, inline, stream, swapp
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.geometry import box_of
 from graftd_daemon.core.tensor.tensor import (
-    PLAIN,
     AnyTensor,
     Encoded,
     Shape,
@@ -132,7 +131,7 @@ def _read_objects(data: Data, start: int, shape: Shape) -> tuple[Node, Pickled]:
 
 
 def read_array(data: Data) -> tuple[Node, Pickled | None]:
-    """Numbers become plain tensors, so that they are torch's in whatever they are copied to."""
+    """Read an array. Numbers become plain tensors, so a copy into a torch file is torch's."""
     header, descr, fortran, shape = _read_header(data)
     if descr in ("|O", "|O8", "|O4"):
         return _read_objects(data, len(header), shape)
@@ -148,7 +147,7 @@ def read_array(data: Data) -> tuple[Node, Pickled | None]:
     if descr[0] == ">":
         tensor = dense(swapped(body, dtypes.word_size(dtype)), dtype, shape, traits=_BIG_ENDIAN)
     else:
-        tensor = dense(body, dtype, shape, traits=PLAIN)
+        tensor = dense(body, dtype, shape)
     if fortran:
         tensor = replace(tensor, strides=contiguous_strides(shape[::-1])[::-1])
     return Node(tensor), None
@@ -245,8 +244,7 @@ def plan(job: Job) -> PlannedFile:
     value, details = job.root.value, job.source.details
     if isinstance(value, Tensor | Encoded):
         if not holds(value):
-            kind = value.encoding if isinstance(value, Encoded) else value.dtype
-            job.lose((), f"{kind} tensor")
+            job.lose((), value)
             return PlannedFile(0, _refuse)
         made = tensor_stream(value, ".".join(job.origin) or "the array", job.context)
     elif isinstance(details, Pickled) and not job.origin:

@@ -22,7 +22,7 @@ class _Details(NamedTuple):
 
 
 def _mark(value: Value | None) -> object:
-    """What stays the same through a move, and through edits below."""
+    """Identify a value in a way that survives a move, and edits below it."""
     return value.identity if isinstance(value, Container) else value
 
 

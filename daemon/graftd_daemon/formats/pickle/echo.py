@@ -3,15 +3,13 @@
 import pickle as op
 from typing import Any
 
-from graftd_daemon.core.tensor.data import inline
-from graftd_daemon.core.values import Blob, Python2String, Symbol
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.vm import NO_STATE, Call, Members, Pairs
 from graftd_protocol.errors import FormatError
 
 
 class Echo:
-    """Emits the records that `opcodes.load` makes. What they shared is still shared."""
+    """Emits the records that `vm.load` makes. What they shared is still shared."""
 
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
@@ -21,26 +19,12 @@ class Echo:
         emitter = self._emitter
         if id(raw) in self._written:
             emitter.out += self._written[id(raw)]
-        elif isinstance(raw, Python2String):
-            emitter.python2_string(inline(raw.raw))
-        elif isinstance(raw, Blob):
-            self._blob(raw)
         elif isinstance(raw, tuple | list | Pairs | Members | Call):
             self._create(raw)
             self._written[id(raw)] = emitter.remember()
             self._fill(raw)
         else:
             emitter.literal(raw)
-
-    def _blob(self, blob: Blob) -> None:
-        emitter = self._emitter
-        if blob.kind == "bytearray":
-            emitter.symbol(Symbol("builtins", "bytearray"))
-            emitter.binary(blob.data)
-            emitter.out += op.TUPLE1 + op.REDUCE
-        else:
-            writers = {"str": emitter.long_text, "python2": emitter.python2_string}
-            writers.get(blob.kind, emitter.binary)(blob.data)
 
     def _marked(self, items: Any, closing: bytes) -> None:
         self._emitter.out += op.MARK

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, inline, stream
-from graftd_daemon.core.values import Symbol
+from graftd_daemon.core.values import Blob, Python2String, Symbol
 from graftd_daemon.formats.pickle import latin1
 
 # Python only translates these old names while it reads protocols below 3.
@@ -145,8 +145,17 @@ class Emitter:
         self.common_text("latin1")
         self.out += op.TUPLE2 + op.REDUCE
 
+    def _blob(self, blob: Blob) -> None:
+        if blob.kind == "bytearray":
+            self.symbol(Symbol("__builtin__", "bytearray"))
+            self.binary(blob.data)
+            self.out += op.TUPLE1 + op.REDUCE
+        else:
+            emit = {"str": self.long_text, "python2": self.python2_string}
+            emit.get(blob.kind, self.binary)(blob.data)
+
     def literal(self, value: object) -> None:
-        """A scalar, a symbol, or a tuple, list or dict of them."""
+        """Emit a scalar, a blob, a symbol, or a tuple, list or dict of them."""
         if value is None or isinstance(value, bool):
             self.out += op.NONE if value is None else op.NEWTRUE if value else op.NEWFALSE
         elif isinstance(value, int):
@@ -166,6 +175,10 @@ class Emitter:
             self.call(Symbol("__builtin__", "complex"), value.real, value.imag)
         elif isinstance(value, Symbol):
             self.symbol(value)
+        elif isinstance(value, Python2String):
+            self.python2_string(inline(value.raw))
+        elif isinstance(value, Blob):
+            self._blob(value)
         else:
             assert isinstance(value, dict)
             self.out += op.EMPTY_DICT + op.MARK

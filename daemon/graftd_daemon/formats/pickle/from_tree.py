@@ -40,7 +40,7 @@ _BATCH = 1000
 
 
 def _is_unread_storage(value: Container, node: Node) -> bool:
-    """Written back, its key would name another storage's bytes, since those are renumbered."""
+    """Whether it is a storage of unknown kind, whose key would be wrong after renumbering."""
     if not isinstance(value.recipe, Construction) or value.recipe.opcode != "persistent":
         return False
     parts = (child.value for _, child in tree.walk(node, hidden=True))
@@ -83,8 +83,7 @@ class _Survey:
         elif isinstance(value, Reference):
             self._references.append((path, value))
         elif value is not None and not isinstance(value, _LEAVES):
-            what = f"{value.encoding} tensor" if isinstance(value, Encoded) else value.type_label()
-            self.job.lose(path, what)
+            self.job.lose(path, value)
             self.lost.add(value)
         for name, child in node.children.items():
             if child.slot.role != "annotation":
@@ -123,24 +122,22 @@ class Dumper:
         class_sources: ClassSources | None = None,
     ) -> None:
         flat_table.notice_dropped_annotations(job.root)
-        self.emitter = Emitter(protocol)
-        self._survey = survey = _Survey(job)
-
-        def tensor_dumper() -> TensorDumper:
-            return TensorDumper(self.emitter, survey.views, survey.labels, emit_storage, self._dump)
-
-        self._tensors = tensor_dumper()
-        self._class_sources = dict(class_sources or {})
-        self._written: dict[int, list[tuple[Node, bytes]]] = {}
-        self._enclosing: dict[int, bytes] = {}
-        self._depth = 0
-        self._dump(job.root)
-        if protocol < 3 <= self.emitter.needs:  # from 3 on, Python 2's names are not translated
-            self.emitter = Emitter(self.emitter.needs)
-            self._tensors = tensor_dumper()
-            self._written.clear()
+        self._survey = _Survey(job)
+        for _ in range(2):
+            self.emitter, survey = Emitter(protocol), self._survey
+            self._tensors = TensorDumper(
+                self.emitter, survey.views, survey.labels, emit_storage, self._dump
+            )
             self._class_sources = dict(class_sources or {})
+            self._written: dict[int, list[tuple[Node, bytes]]] = {}
+            self._enclosing: dict[int, bytes] = {}
+            self._depth = 0
             self._dump(job.root)
+            if protocol >= 3 or self.emitter.needs < 3:
+                break
+            protocol = (
+                self.emitter.needs
+            )  # start again: from 3 on, Python 2's names are not translated
         self.storages = list(self._tensors.storages.values())
         del self._tensors, self._survey, self._written
 
@@ -161,10 +158,8 @@ class Dumper:
             self._symbol(value)
         elif isinstance(value, NumpyScalar):
             self._tensors.numpy_scalar(value)
-        elif isinstance(value, Python2String):
-            emitter.python2_string(inline(value.raw))
-        elif isinstance(value, Blob):
-            self._blob(value)
+        else:
+            emitter.literal(value)
 
     def _symbol(self, symbol: Symbol) -> None:
         source = self._class_sources.pop((symbol.module, symbol.name), None)
@@ -175,16 +170,6 @@ class Dumper:
         for field in (Scalar("module"), symbol, *source):
             self._dump(Node(field))
         self.emitter.out += op.TUPLE + op.BINPERSID
-
-    def _blob(self, blob: Blob) -> None:
-        emitter = self.emitter
-        if blob.kind == "bytearray":
-            emitter.symbol(Symbol("__builtin__", "bytearray"))
-            emitter.binary(blob.data)
-            emitter.out += op.TUPLE1 + op.REDUCE
-        else:
-            emit = {"str": emitter.long_text, "python2": emitter.python2_string}
-            emit.get(blob.kind, emitter.binary)(blob.data)
 
     def _shared(self, node: Node, value: Tensor | Encoded | Container) -> None:
         for earlier, fetch in self._written.get(value.identity, ()):
@@ -252,7 +237,8 @@ class Dumper:
             self._dump(body[0][1])
             emitter.out += op.BINPERSID
             return
-        emitter.out += op.MARK * (recipe.opcode == "instance")
+        if recipe.opcode == "instance":
+            emitter.out += op.MARK
         self._dump(parts["function"][0][1] if "function" in parts else Node(recipe.function))
         if "args" in parts:
             args = tree.entries(parts["args"][0][1])
@@ -304,7 +290,8 @@ class Dumper:
         self.emitter.out += op.SETITEMS
 
     def _tuple(self, items: list[Located]) -> None:
-        self.emitter.out += op.MARK * bool(items)
+        if items:
+            self.emitter.out += op.MARK
         for _, item in items:
             self._dump(item)
         self.emitter.out += op.TUPLE if items else op.EMPTY_TUPLE

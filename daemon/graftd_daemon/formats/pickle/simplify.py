@@ -79,7 +79,7 @@ def _plain(job: Job, path: Path, node: Node) -> Node | None:
         return Node(value if is_dtype else Scalar(value.describe()))
     if isinstance(value, Container):
         return _plain_container(job, path, node, value)
-    job.lose(path, value.type_label() if value else "directory")
+    job.lose(path, value or "directory")
     return None
 
 

@@ -23,7 +23,7 @@ class PickleDetails(NamedTuple):
 def resolver(
     find: Callable[[StorageId], Data], views: dict[int, StorageId] | None = None
 ) -> Callable[[Call], tuple[Storage, StorageId] | None]:
-    """`views` gets each view of a storage, by the identity that it has as a bare storage."""
+    """Make the function that finds a persistent id's storage. It records views in `views`."""
     storages: dict[str, Storage] = {}
 
     def resolve(call: Call) -> tuple[Storage, StorageId] | None:
@@ -41,7 +41,7 @@ def resolver(
 
 
 def protocol_for(job: Job, format_name: str) -> int:
-    """A save keeps the source's protocol. Otherwise 2 is the one that `weights_only` takes."""
+    """Choose the pickle protocol: the source's for a save, else 2 for torch's safe loader or 4."""
     details = job.source.details
     if (
         isinstance(details, PickleDetails)

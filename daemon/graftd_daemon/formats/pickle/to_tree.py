@@ -49,13 +49,13 @@ class _Lifter:
         self.finished: dict[int, _Lifted] = {}
         self.enclosing: dict[int, int] = {}
         self.size = self.tensors = self.depth = self.deepest = 0
-        self.job = progress.current()
+        self.task = progress.current()
         self.recogniser = Recogniser(self.lift, storages)
 
     def lift(self, raw: Any) -> Node:
         self.size += 1
         if not self.size % 4096:  # one list may hold millions
-            self.job.advance()
+            self.task.advance()
             self.reach(self.depth)
         kind = type(raw)
         if kind not in (Call, tuple, Pairs, list, Members):
@@ -90,7 +90,7 @@ class _Lifter:
             raise FormatError(f"it expands to more than {MAX_NODES:,} nodes")
 
     def builtin(self, raw: Any, identity: int) -> Node:
-        self.job.advance()
+        self.task.advance()
         if type(raw) is Pairs:
             return build(Container("dict", identity, "."), self.entries(raw.items))
         if type(raw) is Members:
@@ -215,7 +215,7 @@ class _Lifter:
         )
 
     def module(self, items: list[Any]) -> list[Entry]:
-        """Parameters, buffers and children by name. Each table stays too, empty, for its class."""
+        """List a module's parameters, buffers and children. Their tables stay too, emptied."""
         entries: list[Entry] = []
         for key, raw in zip(items[::2], items[1::2], strict=True):
             table, before = text(key), self.tensors
@@ -240,7 +240,7 @@ def _concealed(entry: Entry) -> Entry:
 
 
 def _unsplit(container: Container, children: Any) -> tuple[Value | None, Any]:
-    """Module paths stay whole names: `a` and `a.b` are both dicts there."""
+    """Keep the module paths in `_metadata` as whole names, since `a` and `a.b` are both dicts."""
     entries = [
         nested(keys.key_text(relative, child), child, child.slot)
         for relative, child in tree.entries(Node(container, children))
@@ -262,7 +262,7 @@ def _atom(raw: Any) -> Value:
 
 
 def _legacy_class(raw: Any) -> Symbol | None:
-    """The non-zip format names a module's class by a persistent id, with its source code."""
+    """Find the class that the non-zip format names by a persistent id, beside its source code."""
     found = class_source(raw.args[0]) if type(raw) is Call and raw.opcode == "persistent" else None
     return found[0] if found else None
 

@@ -3,6 +3,7 @@
 import codecs
 import pickle as op
 import struct
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import progress
@@ -18,38 +19,32 @@ _LONGEST_LINE = 256 << 20
 NO_STATE: Any = object()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Pairs:
     """A dict, as keys and values in turn."""
 
-    __slots__ = ("items",)
-
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
+    items: list[Any]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Members:
     """A set or frozenset."""
 
-    __slots__ = ("elements", "kind")
-
-    def __init__(self, kind: str, elements: list[Any]) -> None:
-        self.kind = kind
-        self.elements = elements
+    kind: str
+    elements: list[Any]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """An object: how it would be made, and what would then be put in it."""
 
-    __slots__ = ("args", "elements", "function", "items", "kwargs", "opcode", "state")
-
-    def __init__(self, opcode: str, function: Any, args: Any, kwargs: Any = None) -> None:
-        self.opcode = opcode  # reduce, newobj, instance or persistent
-        self.function = function
-        self.args = args
-        self.kwargs = kwargs
-        self.state = NO_STATE
-        self.elements: list[Any] | None = None
-        self.items: list[Any] | None = None
+    opcode: str  # reduce, newobj, instance or persistent
+    function: Any
+    args: Any
+    kwargs: Any = None
+    state: Any = NO_STATE
+    elements: list[Any] | None = None
+    items: list[Any] | None = None
 
 
 class Pickle(NamedTuple):
@@ -107,14 +102,14 @@ class _Machine:
         self.placed = 0  # entries of containers, each of which will be a node
 
     def run(self) -> Pickle:
-        """The opcodes that make up a state dict are here, commonest first; the rest in `rare`."""
+        """Run the pickle. A state dict's opcodes are here, commonest first; `rare` has the rest."""
         stack, marks, memo = self.stack, self.marks, self.memo
-        push, pop, job = stack.append, stack.pop, progress.current()
+        push, pop, task = stack.append, stack.pop, progress.current()
         fetched: set[int] = set()
         window, at, refill_at = b"", 0, 0
         while True:
             if at >= refill_at:
-                job.advance()
+                task.advance()
                 if max(len(stack) + len(marks) + len(memo), self.placed) > MAX_NODES:
                     raise FormatError(f"its pickle holds more than {MAX_NODES:,} objects")
                 self.base, at = self.base + at, 0

@@ -27,7 +27,7 @@ class Listing(NamedTuple):
 
 
 class ListedElements(Wrapper, frozen=True, tag="ListedElements"):
-    """Remembers how its file spelled it, so one value that stands for a million stays one."""
+    """Elements with the fields that spelled them, so that one repeated value is saved as one."""
 
     form: tuple[str, str, Shape]  # the format, dtype and shape that `fields` are right for
     fields: Fields
@@ -97,7 +97,7 @@ def wrong_size(label: str, dtype: str, shape: Shape, nbytes: int) -> FormatError
 def listed(
     tensor: Fields, listing: Listing, item_size: int, count: int, form: tuple[str, str, Shape]
 ) -> Data:
-    """In a GraphDef, the last value stands for all that follow it, and none stands for zeros."""
+    """Read listed values. A GraphDef repeats the last one to fill the shape, or else zeros."""
     fields = tuple([field for field in tensor if field[0] >> 3 == listing.field])
     data, nbytes = _numbers(fields, listing, item_size), count * item_size
     if form[0] == "graphdef" and data.nbytes > nbytes:

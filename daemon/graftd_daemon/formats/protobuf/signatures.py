@@ -63,7 +63,7 @@ def onnx(candidate: Candidate) -> bool:
 
 
 def other_kind(candidate: Candidate) -> str | None:
-    """What a protocol buffer is, given that it is no graph."""
+    """Say what kind of protocol buffer a file is, given that it is not a graph."""
     fields, is_valid = _glimpse(candidate.head)
     tags = [tag for tag, _ in fields]
     is_named_so = candidate.path.endswith((".pb", ".onnx", ".meta", ".pbtxt", ".caffemodel"))

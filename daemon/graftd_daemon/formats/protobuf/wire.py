@@ -162,7 +162,7 @@ def every(fields: Fields, wanted: int) -> list[Any]:
 
 
 def without(fields: Fields, unwanted: Iterable[int]) -> Fields:
-    """By field number, whether or not the field is packed."""
+    """Drop the fields with these numbers, whether or not they are packed."""
     return tuple([field for field in fields if field[0] >> 3 not in unwanted])
 
 
@@ -211,7 +211,7 @@ def size_of(pieces: Pieces) -> int:
 
 
 def encode(fields: Iterable[Field]) -> Pieces:
-    """Also takes strings and negative numbers. Reads nothing."""
+    """Encode fields, which may hold strings and negative numbers. Long data stays unread."""
     pieces: Pieces = []
     run = bytearray()
     for tag, value in fields:

@@ -42,7 +42,7 @@ def _read_index(index: SourceFile) -> tuple[Any, dict[bytes, Any]]:
 
 
 class _Shards:
-    """The data files. Damage is gathered, so that one message names every tensor it costs."""
+    """The data files. Damage is collected, so that one message names every lost tensor."""
 
     def __init__(self, near: Candidate, prefix: str, header: Any) -> None:
         count = header.num_shards

@@ -110,7 +110,7 @@ def _meta_graph(
 
 
 def _state(job: Job, folder: str, stem: str) -> Data | None:
-    """A new checkpoint becomes the folder's latest. An export or a save in place does not."""
+    """The new state file, if it changes. A save under a new name becomes the folder's latest."""
     old, latest = state.read(folder), state.latest(folder)
     if stem == state.NAME or (latest is None and os.path.lexists(os.path.join(folder, state.NAME))):
         progress.warn(f"no state file is written, since the name `{state.NAME}` is taken there")
@@ -123,7 +123,7 @@ def _state(job: Job, folder: str, stem: str) -> Data | None:
 
 
 def _notice_gaps(variables: Variables) -> None:
-    """Keras finds each layer's weights by a count, and loads a wrong one without a word."""
+    """Warn of gaps in layer numbers, which make Keras load the wrong weights silently."""
     for parent, numbers in variable_names.keras_layers(variables).items():
         for number in sorted(n for n in numbers if n and n - 1 not in numbers):
             progress.warn(

@@ -10,7 +10,7 @@ _PIECE = 256 << 10  # the library takes only bytes, and a copy of this size stay
 
 
 class Crc32c(Checksum):
-    """In strings and variants, lengths are stored as varints but summed as fixed-width numbers."""
+    """A tensor's CRC-32C. Lengths in strings and variants are summed at a fixed width."""
 
     name = "checksum"
 

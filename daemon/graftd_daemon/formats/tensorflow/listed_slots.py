@@ -41,7 +41,7 @@ def _shapes(root: Node) -> tuple[dict[Path, Shapes], Shapes]:
 
 
 def _owners(root: Node, slots: Shapes, weights: Shapes) -> Owners | None:
-    """None unless every slot is named after exactly one variable."""
+    """Find each slot's variable. Returns None unless every slot is named after exactly one."""
     known = conventions.of(root)
     assert isinstance(known, variable_names.TensorFlowNames)
     stored, owners = known.variable_names(), Owners()
@@ -93,7 +93,7 @@ class _Follower:
         return sum(map(len, targets.values()))
 
     def _remove(self, owners: Owners) -> int:
-        """While the layers have a gap the model is as it was, and so are the slots' places."""
+        """Remove and count the slots of removed weights, but not while the layers have a gap."""
         gone = [slot for slot, weight in owners.items() if weight is None]
         if not gone or len(gone) == len(owners) or _has_gaps(self.new):
             return 0

@@ -15,7 +15,7 @@ _V1_ONLY = ("Restore", "RestoreSlice")
 def updated(
     meta: Data, file: str, renames: dict[str, str], changed: list[str], was_v1: bool
 ) -> Data:
-    """Follow renames, and report what cannot be followed.
+    """Rename variables in a `.meta` graph, and report the edits that it cannot follow.
 
     `changed` are the variables that are gone, or have another shape or dtype.
     """

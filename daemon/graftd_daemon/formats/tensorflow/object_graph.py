@@ -27,7 +27,7 @@ def _split(key: str) -> tuple[Path, str]:
 
 
 def _whole_moves(moves: dict[Path, Path]) -> dict[Path, Path]:
-    """Where each object went whose values all went together."""
+    """Find the new path of each object whose values all moved together."""
     places: dict[Path, set[Path | None]] = {}
     for old, new in moves.items():
         for depth in range(1, len(old) + 1):
@@ -38,7 +38,7 @@ def _whole_moves(moves: dict[Path, Path]) -> dict[Path, Path]:
 
 
 class _Graph:
-    """Objects keep their numbers, and so their other names and the slots that they own."""
+    """An object graph under edit. Objects keep their numbers, and so their aliases and slots."""
 
     def __init__(self, raw: bytes) -> None:
         self.proto = messages.parse(TrackableObjectGraph, raw, "the object graph")
@@ -89,7 +89,7 @@ class _Graph:
                 self.edges[number] = self.edges[occupant] | self.edges[number]
 
     def drop_stale_counts(self, named: set[tuple[int | None, str]]) -> None:
-        """Keras also calls a layer `layer-N`, and would follow that to the wrong weights."""
+        """Drop outdated `layer-N` aliases, which Keras would follow to the wrong weights."""
         for holder, (node, edges) in enumerate(zip(self.nodes, self.edges, strict=True)):
             was = {child.local_name: child.node_id for child in node.children}
             counted = [name for name in was | edges if name.startswith(KERAS_LAYER)]
@@ -99,7 +99,7 @@ class _Graph:
                         del edges[name]
 
     def serialized(self, emptied: set[int], named: set[int | None]) -> bytes:
-        """`named` objects are in some key. Any other list only repeats others, and closes up."""
+        """Encode the graph. A list of which no key names an item (`named`) closes its gaps."""
         for holder, (node, edges) in enumerate(zip(self.nodes, self.edges, strict=True)):
             del node.children[:]
             kept = [(name, number) for name, number in edges.items() if number not in emptied]
@@ -110,7 +110,7 @@ class _Graph:
 
 
 def variable_names(raw: bytes) -> dict[str, str]:
-    """By key."""
+    """Map each stored key to the name that the program gave its variable."""
     return {a.checkpoint_key: a.full_name for node in _Graph(raw).nodes for a in node.attributes}
 
 

@@ -24,7 +24,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def is_table(path: str) -> bool:
-    """By its start too, so that a truncated file is known for what it is."""
+    """Whether a file is a sorted table, by its end or, in case it is truncated, by its start."""
     if not os.path.isfile(path):
         return False
     try:
@@ -37,7 +37,7 @@ def is_table(path: str) -> bool:
 
 
 def has_index(prefix: str) -> bool:
-    """Also while the index waits in a save that was cut short, which opening completes."""
+    """Whether a prefix has an index, counting one that an interrupted save left staged."""
     folder, name = os.path.split(prefix)
     places = (folder, os.path.join(folder, commit.EARLIER_STAGING))
     return any(os.path.isfile(os.path.join(place, name + ".index")) for place in places)
@@ -73,7 +73,7 @@ def without_shard(name: str) -> str:
 
 
 def prefixes_in(folder: str) -> list[str]:
-    """The one that the state file names, or else all that are there."""
+    """List a folder's checkpoints: the one that its state file names, or else all of them."""
     if latest := state.latest(folder):
         # The state file may still name the place that the folder was copied from.
         local = os.path.join(folder, without_shard(os.path.basename(latest)))
@@ -106,7 +106,7 @@ def prefix(path: str) -> str | None:
 
 
 def is_remote_index(path: str) -> bool:
-    """A server may not list files, so there a checkpoint goes by the name of its index."""
+    """Whether it is the URL of an index, which names a checkpoint where files cannot be listed."""
     return urls.is_url(path) and path.endswith(".index")
 
 
@@ -137,7 +137,7 @@ def is_saved_model(folder: str) -> bool:
 
 
 def saved_model(path: str) -> str | None:
-    """Its variables are part of it, however they are reached, since its graph names them."""
+    """Find the SavedModel folder that a path is, or is a part of, such as its variables."""
     folder, name = os.path.split(path)
     if _V2_FILE.sub("", name) == "variables" and os.path.basename(folder) == "variables":
         folder = os.path.dirname(folder)

@@ -21,7 +21,7 @@ def extents_of(proto: Any) -> Extents:
 
 
 def _ordered(number: int) -> bytes:
-    """A signed number whose bytes sort as it does: leading ones count the bytes."""
+    """Encode a signed number so that its bytes sort as it does. Leading ones count the bytes."""
     size = (number if number >= 0 else ~number).bit_length() // 7 + 1
     header = ((1 << size) - 1) << 7 * size
     return (number & (1 << 8 * size) - 1 ^ header).to_bytes(size, "big")

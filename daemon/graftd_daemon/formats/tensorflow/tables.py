@@ -96,7 +96,7 @@ class _Block:
         self.last, self._count = key, self._count + 1
 
     def append_to(self, out: bytearray) -> bytes:
-        """Returns the block's handle."""
+        """Append the finished block to `out`, and return its handle."""
         restarts = self._restarts or [0]
         raw = bytes(self.body) + struct.pack(f"<{len(restarts)}IIx", *restarts, len(restarts))
         handle = varint(len(out)) + varint(len(raw) - 1)

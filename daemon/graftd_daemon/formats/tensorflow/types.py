@@ -1,4 +1,4 @@
-"""TensorFlow's element types, and tensors from its `TensorProto`."""
+"""TensorFlow's element types, and tensors of them."""
 
 from math import prod
 from typing import Any
@@ -7,7 +7,7 @@ from graftd_daemon.core import dtypes
 from graftd_daemon.core.limits import MAX_RANK
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor import strings
-from graftd_daemon.core.tensor.data import Data, Repeated, inline, join
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, dense
 from graftd_protocol.errors import FormatError, UnreadFormatError
 
@@ -53,20 +53,6 @@ _REFERENCE = 100  # added to the code of a mutable tensor
 # The encoding of a tensor whose type only TensorFlow has. Its one part is its stored bytes.
 NATIVE = "tensorflow"
 
-# The field that lists a type's values, and the type of the numbers in it.
-_LISTS = {
-    "float32": ("float_val", "f4"),
-    "float64": ("double_val", "f8"),
-    "complex64": ("scomplex_val", "f4"),
-    "complex128": ("dcomplex_val", "f8"),
-    "int64": ("int64_val", "i8"),
-    "uint32": ("uint32_val", "u4"),
-    "uint64": ("uint64_val", "u8"),
-    "bool": ("bool_val", "u1"),
-    "float16": ("half_val", "u2"),
-    "bfloat16": ("half_val", "u2"),
-}
-
 
 def dtype_of(code: int) -> str:
     dtype = DTYPES.get(code - _REFERENCE if code > _REFERENCE else code)
@@ -78,7 +64,7 @@ def dtype_of(code: int) -> str:
 
 
 def item_size(dtype: str) -> int | None:
-    """None for the types whose elements vary in length."""
+    """The bytes in one element, or None for the types whose elements vary in length."""
     if dtype in ("string", "variant", "resource"):
         return None
     return dtypes.ITEM_SIZES.get(dtype.removeprefix("q"), 1)
@@ -104,37 +90,3 @@ def holds(tensor: AnyTensor) -> bool:
     if isinstance(tensor, Encoded):
         return tensor.encoding in (strings.STRING, NATIVE)
     return tensor.dtype in CODES
-
-
-def listed_bytes(proto: Any, dtype: str, size: int) -> bytes:
-    """The elements that a `TensorProto` spells out, which may be fewer than its shape has."""
-    import numpy as np
-
-    if content := proto.tensor_content:
-        return bytes(content)
-    if dtype.startswith("float8"):
-        return bytes(getattr(proto, "float8_val", b""))
-    field, number = _LISTS.get(dtype, ("int_val", f"i{size}"))
-    values = getattr(proto, field)
-    is_narrowed = field in ("int_val", "half_val")
-    return np.array(values, "i8" if is_narrowed else number).astype(number, copy=False).tobytes()
-
-
-def from_proto(proto: Any, dtype: str | None = None, shape: Shape | None = None) -> AnyTensor:
-    """The last value that is listed stands for all that follow it, and none stands for zeros."""
-    dtype = dtype or dtype_of(proto.dtype)
-    shape = shape_of(proto.tensor_shape) if shape is None else shape
-    count, size = prod(shape), item_size(dtype)
-    if dtype == strings.STRING:
-        items = list(proto.string_val)[:count]
-        if count - len(items) > 1 << 24:
-            raise FormatError(f"it repeats one string {count:,} times")
-        return strings.pack(items + (items[-1:] or [b""]) * (count - len(items)), shape)
-    if size is None:
-        return Encoded(fresh(), "opaque", dtype, shape, ())
-    raw = listed_bytes(proto, dtype, size)
-    missing = count * size - len(raw)
-    if missing < 0 or missing % size or (missing and proto.tensor_content):
-        raise FormatError(f"a {dtype} tensor of shape {list(shape)} has {len(raw):,} bytes")
-    filler = Repeated(missing, raw[-size:] or bytes(size))
-    return tensor_over(join([inline(raw), filler]), dtype, shape)

@@ -6,21 +6,21 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from tensorboard.compat.proto.tensor_pb2 import TensorProto
-
+from graftd_daemon.core.tensor import strings
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Checksum, Data, SecondPass, inline, verify
 from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.strings import read_varint
 from graftd_daemon.core.tensor.tensor import Shape
+from graftd_daemon.formats.protobuf import elements, wire
 from graftd_daemon.formats.tensorflow import messages, slices, tables, types
 from graftd_daemon.formats.tensorflow.bundle import Variables, text_of
+from graftd_daemon.formats.tensorflow.graphdef.constants import STRINGS, listing_of
 from graftd_daemon.formats.tensorflow.slices import SliceBytes
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError
 
-# The fields of a TensorProto whose bytes are the elements themselves.
-_PACKED = {"float32": 5, "float64": 6, "complex64": 9, "bool": 11, "complex128": 12}
+_CONTENT = 4  # the field of a TensorProto for raw bytes of any dtype
 
 
 def _field(message: Data, wanted: int) -> Data:
@@ -40,13 +40,15 @@ def _field(message: Data, wanted: int) -> Data:
 
 
 def _decoded(message: Data, dtype: str, shape: Shape) -> Data:
-    proto = messages.parse(TensorProto, message.read(), "a tensor")
+    fields, count = wire.parse(message), prod(shape)
     if size := types.item_size(dtype):
-        raw = types.listed_bytes(proto, dtype, size)
-        if len(raw) == size * prod(shape):
-            return inline(raw)
-    elif len(proto.string_val) == prod(shape) and dtype == "string":
-        return contents(types.from_proto(proto, dtype, shape).parts[0])
+        data = wire.as_data(wire.last(fields, wire.block(_CONTENT)))
+        if not data.nbytes:
+            data = elements.listed(fields, listing_of(dtype), size, count, ("v1", dtype, shape))
+        if data.nbytes == size * count:
+            return inline(data.read())
+    elif len(items := wire.every(fields, wire.block(STRINGS))) == count and dtype == "string":
+        return contents(strings.pack(list(map(wire.as_bytes, items)), shape).parts[0])
     raise FormatError(f"a {dtype} tensor of shape {list(shape)} has the wrong number of values")
 
 
@@ -77,7 +79,9 @@ def _values(name: str, value: Data, block: Data | None, dtype: str, shape: Shape
         if block:
             verify(block, name, ReadContext())
         return _decoded(message, dtype, shape)
-    packed, nbytes = _field(message, _PACKED.get(dtype, 4)), size * prod(shape)
+    listing, nbytes = listing_of(dtype), size * prod(shape)
+    is_raw = listing.width or dtype == "bool"  # a list of these is the elements' own bytes
+    packed = _field(message, listing.field if is_raw else _CONTENT)
     return V1Values(
         nbytes, message, packed if packed.nbytes == nbytes else None, dtype, shape, block
     )

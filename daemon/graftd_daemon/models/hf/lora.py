@@ -44,7 +44,7 @@ class Factors(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """Both tables are keyed as the base model's weights are. `whole` tensors replace those."""
+    """An adapter's tensors, under the base model's keys. `whole` tensors replace the base's."""
 
     factors: dict[str, Factors]
     whole: dict[str, Located]

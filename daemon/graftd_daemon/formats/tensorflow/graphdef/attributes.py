@@ -67,7 +67,7 @@ def _tensor_summary(message: Message) -> str:
 
 
 def _items(fields: Fields, function_field: int) -> list[Any]:
-    """A value and a list of values use the same field numbers, except for functions."""
+    """List an attribute's values. One value and a list share field numbers, except functions."""
     functions = map(wire.parse, wire.every(fields, block(function_field)))
     return [
         *(wire.as_bytes(s).decode("utf-8", "backslashreplace") for s in wire.every(fields, STRING)),

@@ -13,9 +13,8 @@ from graftd_daemon.formats.tensorflow.graphdef import attributes
 from graftd_daemon.graph.model import Fields
 
 _DTYPE, _SHAPE, _CONTENT = wire.number(1), wire.block(2), wire.block(4)
-_STRINGS = 8
+STRINGS = 8
 _OWN_FIELDS = frozenset((1, 2, *range(4, 19)))
-_INTEGERS = Listing(7)
 _LISTINGS = {
     "float32": Listing(5, 4),
     "float64": Listing(6, 8),
@@ -31,6 +30,10 @@ _LISTINGS = {
 }
 
 
+def listing_of(dtype: str) -> Listing:
+    return _LISTINGS.get(dtype, Listing(7))
+
+
 @lru_cache(maxsize=1024)
 def _shape(raw: bytes) -> Shape:
     return elements.checked_shape(attributes.sizes(wire.parse(raw)), "a constant")
@@ -43,13 +46,13 @@ def decode(fields: Fields, label: str) -> tuple[AnyTensor, Fields] | None:
     shape, size = _shape(wire.as_bytes(last.get(_SHAPE, b""))), types.item_size(dtype)
     form = "graphdef", dtype, shape
     if dtype == strings.STRING and not content:
-        data = elements.listed_strings(fields, _STRINGS, form, label)
+        data = elements.listed_strings(fields, STRINGS, form, label)
     elif size is None:
         return None
     elif content:
         data = wire.as_data(content)
     else:
-        data = elements.listed(fields, _LISTINGS.get(dtype, _INTEGERS), size, prod(shape), form)
+        data = elements.listed(fields, listing_of(dtype), size, prod(shape), form)
     if size and data.nbytes != size * prod(shape):
         raise elements.wrong_size(label, dtype, shape, data.nbytes)
     return types.tensor_over(data, dtype, shape), wire.without(fields, _OWN_FIELDS)
@@ -59,9 +62,7 @@ def encode(
     tensor: AnyTensor, others: Fields, label: str, context: ReadContext, with_values: bool = True
 ) -> Fields:
     values = (
-        elements.value_fields(tensor, "graphdef", 4, _STRINGS, label, context)
-        if with_values
-        else ()
+        elements.value_fields(tensor, "graphdef", 4, STRINGS, label, context) if with_values else ()
     )
     code, shape = attributes.dtype_code(tensor.dtype), attributes.shape_fields(tensor.shape)
     return wire.in_order((_DTYPE, code), (_SHAPE, shape), *values, *others)

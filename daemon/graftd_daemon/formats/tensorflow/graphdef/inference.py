@@ -181,7 +181,7 @@ _SHAPES = shapes.table(
 
 
 def _dtypes(op: str, a: Attributes) -> list[object] | None:
-    """One for each output; None if not even their number is known."""
+    """The dtype of each output, or None if not even their number is known."""
     own = a.get("T")
     match op:
         case "NoOp" | "Assert" | "ControlTrigger":

@@ -40,12 +40,12 @@ def _constant(fields: Fields, name: str) -> tuple[AnyTensor, Fields, Fields] | N
 
 def _nodes(messages: list[wire.Message]) -> Iterator[tuple[str, Value]]:
     known: dict[wire.Message, tuple[Fields, tuple[str, ...]]] = {}
-    job = progress.current()
+    task = progress.current()
     for message in messages:
         (names, ops, inputs), rest = wire.leading_strings(message, 3)
         shared = known.get(rest)
         if shared is None:
-            job.advance()
+            task.advance()
             fields = wire.parse(rest)
             if min(fields, key=wire.tag_of, default=(99, 0))[0] < attributes.DEVICE:
                 (names, ops, inputs), rest = wire.leading_strings(wire.parse(message), 3)

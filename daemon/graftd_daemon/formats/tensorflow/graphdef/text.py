@@ -26,12 +26,12 @@ def read(candidate: Candidate) -> Checkpoint:
 
     if candidate.file.size > MAX_HEADER_BYTES:
         raise FormatError(_too_long())
-    graph, job = _empty_graph(), progress.current()
-    job.begin("reading text", candidate.file.size)
+    graph, task = _empty_graph(), progress.current()
+    task.begin("reading text", candidate.file.size)
     lines = candidate.file.extent().read().removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n")
 
     def decoded(line: bytes) -> str:
-        job.advance(len(line) + 1)
+        task.advance(len(line) + 1)
         return line.decode()
 
     try:
