@@ -1,12 +1,9 @@
 """The tree of a checkpoint. `node` is used everywhere, so its names are here too."""
 
 from graftd_daemon.core.tree.node import (
-    ANNOTATION,
-    ITEM,
     NO_CHILDREN,
     Located,
     Node,
-    Slot,
     entries,
     find,
     forget_listings,
@@ -19,12 +16,9 @@ from graftd_daemon.core.tree.node import (
 )
 
 __all__ = [
-    "ANNOTATION",
-    "ITEM",
     "NO_CHILDREN",
     "Located",
     "Node",
-    "Slot",
     "entries",
     "find",
     "forget_listings",
