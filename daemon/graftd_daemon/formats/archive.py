@@ -162,7 +162,7 @@ def read_members(archive: Data, repeated: list[str] | None = None) -> dict[str, 
 
 
 def _zip64_field(size: int, offset: int) -> bytes:
-    wide = [size, size] * (size >= _LIMIT) + [offset] * (offset >= _LIMIT)
+    wide = [number for number in (size, size, offset) if number >= _LIMIT]
     return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 

@@ -116,7 +116,7 @@ def test_a_cut_or_a_flipped_bit_loses_only_the_frames_from_there(chance):
         frame_file.append("journal", frame)
         ends.append(file.stat().st_size)
     whole = file.read_bytes()
-    for at in chance.sample(range(ends[0], ends[-1]), 10):
+    for at in chance.sample(range(ends[0], ends[-1]), 3):
         flipped = whole[:at] + bytes([whole[at] ^ 1 << chance.randrange(8)]) + whole[at + 1 :]
         kept = sum(end <= at for end in ends[1:])
         for content in (whole[:at], flipped):

@@ -160,13 +160,16 @@ class Command:
     def parameters(self) -> list[Parameter]:
         hints = typing.get_type_hints(self.handler, include_extras=True)
         own = list(inspect.signature(self.handler).parameters.values())[1:]
-        declared: list[tuple[str, Any, Any]] = [_SESSION] * (self.kind != "service")
+        declared: list[tuple[str, Any, Any]] = [] if self.kind == "service" else [_SESSION]
         declared += [
             (parameter.name, hints[parameter.name], parameter.default) for parameter in own
         ]
-        declared += [_NO_FOLLOW] * self.follows
-        declared += [_DRY_RUN] * (self.kind == "edit")
-        declared += [_IF_REVISION] * (self.kind in ("edit", "control"))
+        if self.follows:
+            declared.append(_NO_FOLLOW)
+        if self.kind == "edit":
+            declared.append(_DRY_RUN)
+        if self.kind in ("edit", "control"):
+            declared.append(_IF_REVISION)
         return [
             Parameter(name, _bounded(hint), default, hint.__metadata__[-1])
             for name, hint, default in declared

@@ -112,19 +112,22 @@ def _text(node: GraphNode) -> str:
     for edge in node.inputs:
         source = f"{edge.path}:{edge.output}" if edge.output else edge.path
         source = source or (f"{edge.name} (missing)" if edge.name else "(left out)")
-        remark = {"control": "(control)", "data": edge.type * bool(edge.path)}.get(edge.kind)
+        remark = {"control": "(control)", "data": edge.type if edge.path else ""}.get(edge.kind)
         index = "subgraph" if edge.index is None else edge.index
         inputs.append(f"{index}  {source}  {edge.type if remark is None else remark}".rstrip())
     for edge in node.consumers:
         how = f"input {edge.index}" if edge.kind == "data" else edge.kind
-        output = f", from output {edge.output}" * (len(node.outputs) > 1 and edge.kind != "control")
-        consumers.append(f"{edge.path}  ({how}{output})")
+        if len(node.outputs) > 1 and edge.kind != "control":
+            how += f", from output {edge.output}"
+        consumers.append(f"{edge.path}  ({how})")
+    if node.is_graph_output:
+        consumers.append("(an output of the graph)")
     sections = {
         "operation": [node.op],
-        "name": [node.name] * (node.name != node.path[1:]),
+        "name": [node.name] if node.name != node.path[1:] else [],
         "inputs": inputs,
         "outputs": [f"{flow.name}  {flow.type}" for flow in node.outputs],
-        "consumers": consumers + ["(an output of the graph)"] * node.is_graph_output or ["none"],
+        "consumers": consumers or ["none"],
         "attributes": [f"{each.name} = {each.text}" for each in node.attributes],
     }
     return "\n".join(

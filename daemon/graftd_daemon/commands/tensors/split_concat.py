@@ -30,7 +30,8 @@ def _places(root: Node, sources: list[str], targets: list[str]) -> Iterator[Batc
     prefix = "/".join(words[0][:shared])
     is_repeated, missed = select.is_pattern(prefix), list[NotFoundError]()
     bases = [paths.spell(at) for at, _ in select.select(root, prefix)] if is_repeated else [prefix]
-    bases += [prefix.removesuffix("**")] * (prefix == "/**")
+    if prefix == "/**":
+        bases.append("/")
     for base in bases:
         texts = ["/".join([base, *word[shared:]]) for word in words]
         try:

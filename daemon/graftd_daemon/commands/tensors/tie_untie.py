@@ -47,7 +47,8 @@ def tie(
 def _omitted_head(root: Node, text: str) -> Copy | None:
     """The file of a tied Hugging Face model stores its token table, and no head."""
     target = select.destination(root, text)
-    target += ("weight",) * (target[-1:] != ("weight",))
+    if target[-1:] != ("weight",):
+        target += ("weight",)
     tables = [path for path, _ in tree.tensors(root) if anatomy.is_token_table(path)]
     config = config_in(root)
     if config is None or not tables or not vocabulary.looks_like_head(target):
@@ -84,8 +85,8 @@ def untie(
             names[tensor.tie] -= 1
             targets.append(at)
     if not targets:
-        hint = "; name the head, as in `untie lm_head/weight`" * (
-            anatomy.CONFIG in call.root.children and not any(anatomy.is_head(at) for at, _ in found)
-        )
+        hint = ""
+        if anatomy.CONFIG in call.root.children and not any(anatomy.is_head(at) for at, _ in found):
+            hint = "; name the head, as in `untie lm_head/weight`"
         raise UsageError(f"nothing at or below {path} is tied{hint}")
     call.edit.apply(Untie(tuple(reversed(targets))))
