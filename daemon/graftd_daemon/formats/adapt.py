@@ -33,6 +33,17 @@ def _flattened(job: Job, source: Format, target: Format) -> Node:
     return simplify.flat(job) if job.flat else job.root
 
 
+def _has_encoded(root: Node) -> bool:
+    """A quick look, which spares most saves the slower pass that rebuilds the tree."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node.value, Encoded):
+            return True
+        if node.children:
+            nodes += node.children.values()
+    return False
+
+
 def _decoded(job: Job, source: Format, target: Format) -> Node:
     """Replace quantized tensors by their values, unless the target stores them as they are."""
 
@@ -46,7 +57,7 @@ def _decoded(job: Job, source: Format, target: Format) -> Node:
             progress.notice(f"quantized {scheme} tensors are written as their decoded values")
         return values
 
-    return map_tensors(job.root, decode)
+    return map_tensors(job.root, decode) if _has_encoded(job.root) else job.root
 
 
 def _cast(job: Job, source: Format, target: Format) -> Node:
