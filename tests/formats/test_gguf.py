@@ -204,3 +204,54 @@ def test_numbers_get_their_types_back_from_text_metadata(daemon):
     daemon.run("m.safetensors", "export", "/", "back.gguf")
     for key in ("llama.context_length", "llama.rope.freq_base"):
         assert fields("back.gguf")[key] == old[key]
+
+
+def write_language_model(words, **counts):
+    writer = gguf.GGUFWriter("m.gguf", "llama")
+    writer.add_block_count(2)
+    writer.add_vocab_size(words)
+    writer.add_token_list([f"tök{number}" for number in range(words)])
+    writer.add_token_scores([float(number) for number in range(words)])
+    writer.add_token_types([1] * words)
+    writer.add_eos_token_id(words - 1)
+    for name, count in counts.items():
+        writer.add_uint32(f"llama.{name}", count)
+    shapes = {"token_embd": (words, 4), "output": (words, 4), "blk.0.attn_norm": (4,)}
+    for name, shape in (shapes | {"blk.1.ffn_gate_inp": (2, 4), "blk.1.attn_q": (4, 4)}).items():
+        writer.add_tensor(f"{name}.weight", np.ones(shape, "f4"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize("script", ["cast / float16; save h.gguf", "export / h.gguf --dtype f16"])
+def test_a_cast_leaves_what_llama_cpp_reads_as_float32(daemon, script):
+    write_language_model(8)
+    daemon.run("m.gguf", "-c", script)
+    wide = {name for name, (kind, *_) in blocks("h.gguf").items() if kind == Kind.F32}
+    assert wide == {"blk.0.attn_norm.weight", "blk.1.ffn_gate_inp.weight"}
+
+
+def test_what_llama_cpp_may_not_run_is_told(daemon):
+    write_language_model(8, full_attention_interval=2)
+    for script, note in (
+        ("cast blk/0/attn_norm/weight float16; save h.gguf", "float32: blk.0.attn_norm.weight"),
+        ("slice token_embd/weight[2:]", "the metadata is left as it is"),
+        ("resize -f token_embd 6", "eos_token_id is no longer a token"),
+        ("rm --renumber blk/0", "llama.full_attention_interval by a block's number"),
+    ):
+        assert note in daemon.run("--private", "m.gguf", "-c", f"{script}; revert").stderr
+
+
+@pytest.mark.parametrize(("words", "rows"), [(4, 6), (1000, 1100), (1100, 1200), (1100, 5)])
+def test_the_token_lists_follow_a_resize(daemon, words, rows):
+    write_language_model(words)
+    old = fields("m.gguf")
+    daemon.run("m.gguf", "-c", f"resize -f token_embd {rows}; save")
+    new, added = fields("m.gguf"), range(words, rows)
+    assert new["llama.vocab_size"][1] == rows == len(values("m.gguf")["output.weight"])
+    for name, items in (
+        ("tokenizer.ggml.tokens", [f"[PAD{number}]" for number in added]),
+        ("tokenizer.ggml.scores", [-1000] * len(added)),
+        ("tokenizer.ggml.token_type", [gguf.TokenType.UNUSED] * len(added)),
+    ):
+        assert new[name] == (old[name][0], old[name][1][:rows] + items)

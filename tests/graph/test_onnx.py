@@ -147,3 +147,22 @@ def test_an_output_declares_the_shape_that_it_now_has(daemon, edit, batch, decla
     assert [size.dim_param or size.dim_value or None for size in sizes] == declared
     [result] = run("b.onnx", **{graph.input[0].name: np.ones((batch, 1, 4, 4), "f4")})
     assert list(result.shape) == [batch, *declared[1:]]
+
+
+def test_a_cast_spares_constants_that_the_dtype_cannot_hold(daemon):
+    script = "cast / float16; save b.onnx"
+    built = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        net (float[4] mask) => (float[4] y) <float least = {-3e38}, float eps = {1e-12}> {
+            a = Mul(mask, least)
+            b = Add(mask, eps)
+            c = Div(a, b)
+            y = MatMul(c, w)
+        }""")
+    built.graph.initializer.append(onnx.numpy_helper.from_array(W1, "w"))
+    onnx.save(built, "a.onnx")
+    assert "cannot hold its values" in daemon.run("a.onnx", "-c", script).stderr
+    kinds = {each.name: each.data_type for each in onnx.load("b.onnx").graph.initializer}
+    assert [name for name in kinds if kinds[name] == onnx.TensorProto.FLOAT16] == ["w"]
+    [y] = onnxruntime.InferenceSession("b.onnx").run(None, {"mask": np.zeros(4, "f4")})
+    assert not y.any()

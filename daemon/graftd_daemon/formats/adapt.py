@@ -17,6 +17,7 @@ from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.formats.api import Format, Job
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.protobuf.graph_save import constants_of
+from graftd_daemon.models import gguf
 from graftd_daemon.models.optimizer_precision import spared_from_cast
 from graftd_daemon.models.torch import wrappers
 from graftd_protocol.errors import UsageError
@@ -73,6 +74,8 @@ def _cast(job: Job, source: Format, target: Format) -> Node:
 
     floats = {at: t for at, t in tree.tensors(root) if t.dtype in dtypes.FLOATS - {dtype}}
     spared, targets = spared_from_cast(root, [()], list(floats), dtype), []
+    if target.name == "gguf":
+        spared |= gguf.spared_from_cast(root, list(floats.items()), dtype)
     for at, tensor in floats.items():
         if at in spared:
             continue

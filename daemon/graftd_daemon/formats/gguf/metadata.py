@@ -1,6 +1,7 @@
 """GGUF's metadata, as nodes that remember their types."""
 
 import struct
+from collections.abc import Callable
 
 from msgspec.structs import replace
 from zlib_ng import zlib_ng
@@ -31,6 +32,7 @@ _TYPES = (
     *("string", "array", "uint64", "int64", "float64"),
 )
 _LONGEST_LIST = 1024
+_ARRAY_HEAD = 12  # bytes: the type of its items, and their count
 _DEEPEST = 16
 
 Types = dict[str, tuple[str, str | None]]  # each key's type, and that of its items
@@ -110,6 +112,22 @@ def _value(cursor: Cursor, kind: str, depth: int = 0) -> Node:
     return Node(GgufArray(kind, length, data, ", ".join(brief(item, 40) for item in items), crc))
 
 
+def resized(node: Node, length: int, filler: Callable[[int], object]) -> Node:
+    """Cut an array short, or extend it with `filler` of each new position."""
+    kind, value = _item_type(node.value) or "", node.value
+    data = join(_packed("", node, "array"))
+    old = value.length if isinstance(value, GgufArray) else len(node.children)
+    cursor = Cursor(data)
+    cursor.skip(_ARRAY_HEAD)
+    for _ in range(min(old, length)):
+        cursor.skip(ITEM_SIZES.get(kind) or number(cursor, 8))
+    kept = data.read(_ARRAY_HEAD, cursor.position - _ARRAY_HEAD, ReadContext())
+    added = (_packed("", Node(Scalar(filler(n))), kind)[0] for n in range(old, length))
+    head = struct.pack("<IQ", _TYPES.index(kind), length)
+    pieces = [head, kept, *(piece.read(0, piece.nbytes, ReadContext()) for piece in added)]
+    return _value(Cursor(inline(b"".join(pieces))), "array")
+
+
 def _item_type(value: Value | None) -> str | None:
     if isinstance(value, Container) and isinstance(value.recipe, GgufItems):
         return value.recipe.kind
@@ -144,7 +162,7 @@ def integer(entries: dict[str, Node], key: str) -> int | None:
 
 
 def _natural_type(key: str, nodes: list[Node]) -> str:
-    """The type for values that have none yet: the one that llama.cpp mostly expects."""
+    """Choose a type for values that have none yet, as llama.cpp mostly expects it."""
     kinds = set()
     for node in nodes:
         value = node.value
@@ -188,7 +206,7 @@ def _packed(key: str, node: Node, kind: str, item_kind: str | None = None) -> li
 
 
 def _as_known(node: Node, kind: str) -> Node:
-    """Text as the number that it spells, or the reverse. Other formats' metadata is all text."""
+    """Convert between text and a number to suit `kind`. Other formats' metadata is all text."""
     value = node.value.value if isinstance(node.value, Scalar) else None
     if kind == "string":
         return Node(Scalar(str(value))) if type(value) is int else node
@@ -197,7 +215,7 @@ def _as_known(node: Node, kind: str) -> Node:
 
 
 def packed(entries: dict[str, Node], types: Types) -> Data:
-    """A key that the source has keeps its type, and a new one gets the one that llama.cpp reads."""
+    """Encode the metadata. An old key keeps its type, and a new one gets llama.cpp's."""
     stated = entries.get("general.architecture")
     architecture = stated.value.value if stated and isinstance(stated.value, Scalar) else None
     pieces, guessed = [], []
@@ -228,7 +246,7 @@ def _type_label(key: str, node: Node, kind: str) -> str:
 
 
 def as_strings(job: Job) -> Node:
-    """For other formats, whose metadata is text at most."""
+    """Turn the metadata into text, which is all that other formats can hold."""
     entries, texts = entries_of(job.root), {}
     for key, node in entries.items():
         if isinstance(node.value, Scalar):
@@ -242,3 +260,8 @@ def as_strings(job: Job) -> Node:
     _, value, children, _ = safetensors.metadata_entry({"format": "pt"} | texts)
     node = Node(value, children, job.root.children[NAME].rank, ANNOTATION)
     return replace(job.root, children=updated(job.root.children, {NAME: node}))
+
+
+def is_array(node: Node) -> bool:
+    """Whether a node is an array that was read from a file, and so knows its items' type."""
+    return _item_type(node.value) not in (None, "array")

@@ -4,7 +4,9 @@ import struct
 from math import prod
 from typing import NamedTuple
 
-from graftd_daemon.core import progress
+from msgspec.structs import replace
+
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.limits import MAX_NODES, MAX_RANK
 from graftd_daemon.core.stored import fresh
@@ -21,6 +23,8 @@ from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.formats.gguf import metadata
 from graftd_daemon.formats.gguf.metadata import number
+from graftd_daemon.formats.gguf.vocabulary import GgufRules
+from graftd_daemon.models import gguf
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import Error, FormatError, UnreadFormatError
@@ -98,7 +102,8 @@ def read(candidate: Candidate) -> Checkpoint:
     ]
     if (parts := metadata.integer(dict(table.children), "split.count") or 1) > 1:
         progress.notice(f"this model is split over {parts} files, and each opens on its own")
-    root = build(new_dict(), [*entries, nested(metadata.NAME, table, ANNOTATION)])
+    container = replace(new_dict(), recipe=GgufRules())
+    root = build(container, [*entries, nested(metadata.NAME, table, ANNOTATION)])
     details = _Details(types, frozenset(described))
     sources = (candidate.file,)
     return Checkpoint(root, "gguf", candidate.path, sources, details)
@@ -128,12 +133,27 @@ def _notice_limits(table: list[Named], entries: dict[str, Node]) -> None:
         )
 
 
+def _notice_narrowed(table: list[Named], source: Checkpoint) -> None:
+    """Warn of tensors that are no longer float32, or come from another format and never were."""
+    stored = {".".join(at): t.dtype for at, t in tree.tensors(source.root)}
+    narrowed = [
+        key
+        for key, path, tensor in table
+        if tensor.dtype in ("float16", "bfloat16", "float64") and gguf.needs_float32(path, tensor)
+        if source.format != "gguf" or stored.get(key) != tensor.dtype
+    ]
+    if narrowed:
+        progress.warn(f"llama.cpp may abort unless these are float32: {listed(narrowed)}")
+
+
 def plan(job: Job) -> PlannedFile:
     source = job.source.details if isinstance(job.source.details, _Details) else None
     table, entries = flat_table.flatten(job, _holds), metadata.entries_of(job.root)
     flat_table.notice_copied_ties(table)
     flat_table.notice_dropped_annotations(job.root, (metadata.NAME,))
     _notice_limits(table, entries)
+    if "general.architecture" in entries:
+        _notice_narrowed(table, job.source)
     total = metadata.integer(entries, _SPLIT_COUNT)
     if source and total is not None and len(table) != len(source.names):
         entries[_SPLIT_COUNT] = Node(Scalar(total + len(table) - len(source.names)))

@@ -12,7 +12,7 @@ from graftd_protocol.errors import Error, UsageError
 
 Json = Any
 
-_WIDTHS = {"Dense": "units", "Conv1D": "filters", "Conv2D": "filters", "Conv3D": "filters"}
+WIDTHS = {"Dense": "units", "Conv1D": "filters", "Conv2D": "filters", "Conv3D": "filters"}
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
@@ -22,7 +22,7 @@ class CannotFollowError(Exception):
 
 @contextmanager
 def editing(advice: str) -> Iterator[None]:
-    """The config comes from a file, so it may have any form."""
+    """Turn a failure to edit a config, which may have any form, into a clear error."""
     try:
         yield
     except CannotFollowError as error:
@@ -39,7 +39,7 @@ def reordered(optimizer: str) -> UsageError:
 
 
 def layers_of(model: Json) -> list[Json]:
-    """Empty for a layer, and for a model whose layers only its own code knows."""
+    """List a model's layers. A plain layer has none, nor has a model that is defined in code."""
     settings = model.get("config") if isinstance(model, dict) else None
     layers = settings.get("layers") if isinstance(settings, dict) else settings
     if isinstance(layers, list) and all(isinstance(x, dict) and "config" in x for x in layers):
@@ -65,6 +65,11 @@ def _outputs_in(value: Json) -> Iterator[list[Any]]:
         yield from _outputs_in(inner)
 
 
+def sources_of(layer: Json) -> list[str]:
+    """Name the layers whose outputs a layer of a functional model reads."""
+    return [mention[0] for mention in _outputs_in(layer.get("inbound_nodes"))]
+
+
 def _mentions(model: Json) -> list[list[Any]]:
     calls = [layer.get("inbound_nodes") for layer in layers_of(model)]
     return list(_outputs_in([calls, *map(model["config"].get, ("input_layers", "output_layers"))]))
@@ -77,11 +82,9 @@ def _set_name(layer: Json, name: str) -> None:
 
 
 def _order(model: Json) -> list[str]:
-    """Keras hands out weights in this order: the furthest from an output first."""
+    """List the layers as Keras hands out their weights: the furthest from an output first."""
     layers = {name_of(layer): layer for layer in layers_of(model)}
-    sources = {
-        n: [m[0] for m in _outputs_in(layer["inbound_nodes"])] for n, layer in layers.items()
-    }
+    sources = {name: sources_of(layer) for name, layer in layers.items()}
     depths: dict[str, int] = {}
     finished: list[str] = []
 
@@ -104,7 +107,7 @@ def _order(model: Json) -> list[str]:
 
 
 def _bypass(model: Json, gone: list[Json], training: Json) -> None:
-    """What read a removed layer's output reads its input instead."""
+    """Remove layers, and connect the readers of each to its input."""
     layers = layers_of(model)
     is_shared = any(len(layer["inbound_nodes"]) > 1 for layer in layers)
     if is_shared or _order(model) != list(map(name_of, layers)):
@@ -139,7 +142,7 @@ def _rename_outputs(training: Json, names: dict[str, str]) -> None:
 
 
 def follow(model: Json, change: Layers, training: Json = None) -> None:
-    """`change` is in the config's names. `training` is the config that `compile` was given."""
+    """Add, remove and rename a config's layers. `training` is the config given to `compile`."""
     layers = layers_of(model)
     by_name = {name_of(layer): layer for layer in layers}
     for name, source in reversed(change.added.items()):
@@ -167,8 +170,8 @@ def follow(model: Json, change: Layers, training: Json = None) -> None:
 def refit(layer: Json, shapes: list[Shape]) -> None:
     """Make a layer's sizes those of its weights, where the weights alone decide them."""
     kind, settings = layer.get("class_name"), layer["config"]
-    if kind in _WIDTHS and len(shapes) in (1, 2) and len(shapes[0]) >= 2:
-        settings.update({_WIDTHS[kind]: shapes[0][-1], "use_bias": len(shapes) == 2})
+    if kind in WIDTHS and len(shapes) in (1, 2) and len(shapes[0]) >= 2:
+        settings.update({WIDTHS[kind]: shapes[0][-1], "use_bias": len(shapes) == 2})
     elif kind == "Embedding" and len(shapes) == 1 and len(shapes[0]) == 2:
         settings.update(input_dim=shapes[0][0], output_dim=shapes[0][1])
     elif kind not in ("BatchNormalization", "LayerNormalization") or not shapes:

@@ -7,7 +7,7 @@ from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.formats.hdf5.outline import Member
 from graftd_daemon.formats.keras import config as keras_config
-from graftd_daemon.formats.keras import succession
+from graftd_daemon.formats.keras import succession, widths
 from graftd_daemon.formats.keras.config import Json
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
@@ -93,12 +93,18 @@ def _settle_nested(layer: Member, model: Json, old_weights: list[str]) -> None:
         count = sum(weight.startswith(f"{old}/") for weight in old_weights)
         if not keras_config.layers_of(inner[name]):
             _refit(layer, inner[name], count, f"{prefix}{name}/")
+    widths.reconcile(
+        model, {n: succession.first_weight(_weights(layer, f"{prefix}{n}/")) for n in inner}
+    )
+
+
+def _weights(layer: Member, scope: str = "") -> list[Member]:
+    names = [name for name in _list(layer, _WEIGHTS) or () if name.startswith(scope)]
+    return [weight for name in names if (weight := layer.find(tuple(name.split("/"))))]
 
 
 def _refit(layer: Member, config: Json, count: int, scope: str = "") -> None:
-    names = [name for name in _list(layer, _WEIGHTS) or () if name.startswith(scope)]
-    weights = [weight for name in names if (weight := layer.find(tuple(name.split("/"))))]
-    if (shapes := succession.changed_shapes(layer, weights, count)) is not None:
+    if (shapes := succession.changed_shapes(layer, _weights(layer, scope), count)) is not None:
         keras_config.refit(config, shapes)
         progress.warn("if Keras finds that the optimizer's state no longer fits, it starts afresh")
 
@@ -150,6 +156,8 @@ def _settle_layers(root: Member, holder: Member, old: list[str]) -> None:
                     _settle_nested(holder.members[name], described[name], old_weights[name])
                 else:
                     _refit(holder.members[name], described[name], len(old_weights[name]))
+            firsts = {n: succession.first_weight(_weights(holder.members[n])) for n in names}
+            widths.reconcile(model, firsts)
         if change.removed:
             places = {name: number for number, name in enumerate(described)}
             was, names = names, sorted(names, key=lambda name: places.get(name, len(places)))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from graftd_daemon.core import progress, tree
 from graftd_daemon.formats.hdf5.outline import Member
 from graftd_daemon.formats.keras import config as keras_config
-from graftd_daemon.formats.keras import succession
+from graftd_daemon.formats.keras import succession, widths
 from graftd_daemon.formats.keras.config import Json
 from graftd_daemon.formats.keras.succession import Layers
 from graftd_protocol.errors import UsageError
@@ -57,6 +57,11 @@ def _places_by_count(old: list[str], change: Layers) -> dict[str, str]:
     places = {new: new if _stem(new) == _stem(was) else was for was, new in kept.items()}
     left = sorted((was for was in old if was in kept and _stem(was) in gaps), key=tree.natural)
     return places | dict(zip(map(kept.__getitem__, left), _numbered(map(_stem, left)), strict=True))
+
+
+def _weights(layer: Member) -> list[Member]:
+    found = layer.members[_VARIABLES].members if _VARIABLES in layer.members else {}
+    return [found[name] for name in sorted(found, key=tree.natural)]
 
 
 class _Settler:
@@ -111,6 +116,13 @@ class _Settler:
             )
         for place, member in members.items():
             self.saveable((*path, place), member, described.get(place))
+        if described and self._has_new_shapes:
+            firsts = {
+                keras_config.name_of(layer): succession.first_weight(_weights(members[place]))
+                for place, layer in described.items()
+                if place in members
+            }
+            widths.reconcile(model, firsts)
 
     def saveable(self, path: Path, group: Member, config: Json) -> None:
         variables = group.members.get(_VARIABLES)
@@ -122,7 +134,7 @@ class _Settler:
             names = listed(["/".join((*path, name)) for name in sorted(missing)])
             progress.warn(f"Keras looks for {names} by that name, and may not load this without it")
         if variables and variables.known and path[:1] != ("optimizer",):
-            weights = [variables.members[n] for n in sorted(variables.members, key=tree.natural)]
+            weights = _weights(group)
             shapes = succession.changed_shapes(variables, weights, len(variables.known.members))
             self._has_new_shapes |= shapes is not None
             if shapes is not None and config:
@@ -147,7 +159,7 @@ class _Settler:
 
 
 def settle(root: Member, config: Json) -> Moved:
-    """Both the outline and the config are changed in place."""
+    """Name the groups as Keras expects, and make the config fit. Both are changed in place."""
     settler = _Settler(root)
     if root.known and not root.known.origin.path and _VARIABLES in root.known.members:
         with keras_config.editing(_ADVICE):
@@ -157,7 +169,7 @@ def settle(root: Member, config: Json) -> Moved:
 
 
 def asset_names(name: str, moved: Moved) -> list[str]:
-    """A layer's assets, such as a vocabulary, lie under the path of its group."""
+    """List the new names of an asset, such as a vocabulary, which lies under its layer's path."""
     top, *rest = name.split("/")
     for depth in range(len(rest), 0, -1) if top == "assets" else ():
         if (places := moved.get(tuple(rest[:depth]))) is not None:

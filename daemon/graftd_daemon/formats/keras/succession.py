@@ -20,7 +20,7 @@ def former_name(holder: Member, member: Member) -> str | None:
 
 
 def heirs(names: Iterable[str], members: dict[str, Member], *guesses: Guess) -> dict[str, str]:
-    """For each old name that has one, the name of its heir. An earlier guess beats a later one."""
+    """Map each old name to the member that stands for it now, trying the guesses in order."""
     free, left, found = set(names), dict(members), {}
     for guess in guesses:
         for name, member in list(left.items()):
@@ -44,7 +44,7 @@ class Layers(NamedTuple):
 
 
 def layers(holder: Member, names: list[str]) -> Layers:
-    """A moved layer is itself, whatever its name. Otherwise a layer is what it is called."""
+    """Match old layers to new ones: by origin first, then by name."""
     groups = {name: member for name, member in holder.members.items() if member.value is None}
     kept = heirs(
         names,
@@ -61,7 +61,7 @@ def layers(holder: Member, names: list[str]) -> Layers:
 
 
 def changed_shapes(layer: Member, weights: list[Member], count: int) -> list[Shape] | None:
-    """The shapes of a layer's weights, unless they are the `count` that it was opened with."""
+    """Return the shapes of a layer's weights, or None if they are the `count` that it had."""
     tensors = [weight.value for weight in weights if isinstance(weight.value, AnyTensor)]
     is_same = len(tensors) == count and all(
         former_name(layer, weight)
@@ -70,3 +70,12 @@ def changed_shapes(layer: Member, weights: list[Member], count: int) -> list[Sha
         for weight, tensor in zip(weights, tensors, strict=False)
     )
     return None if is_same else [tensor.shape for tensor in tensors]
+
+
+def first_weight(weights: list[Member]) -> tuple[Shape, Shape] | None:
+    """Return the shape that a layer's first weight has, and the one that it had in the file."""
+    tensor = weights[0].value if weights else None
+    if not isinstance(tensor, AnyTensor):
+        return None
+    layout = records.layout_of(tensor)
+    return tensor.shape, (layout.shape or () if layout else ())
