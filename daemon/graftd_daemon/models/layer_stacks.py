@@ -1,6 +1,9 @@
 """What an edit did to a stack of numbered layers."""
 
+from functools import cached_property
+
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Rewrite
 from graftd_daemon.core.edits.reorder import is_number
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
@@ -25,7 +28,7 @@ def touched(trail: Trail) -> list[Path]:
 
 
 def _origins(trail: Trail, stack: Path) -> dict[int, int]:
-    """The old number of each layer that has come from one of this stack, as a whole."""
+    """Map each layer that came whole from this stack to the number that it had."""
     origins = {}
     for number in layers(trail.before, stack):
         layer = (*stack, str(number))
@@ -38,7 +41,7 @@ def _origins(trail: Trail, stack: Path) -> dict[int, int]:
 
 
 def _by_contents(root: Node, stack: Path) -> dict[int, frozenset[int]]:
-    """Each layer's tensors, which keep their identities wherever they are moved."""
+    """Map each layer to its tensors' identities, which they keep wherever they are moved."""
     nodes = {n: tree.find(root, (*stack, str(n))) or Node(None) for n in layers(root, stack)}
     return {n: frozenset(t.identity for _, t in tree.tensors(node)) for n, node in nodes.items()}
 
@@ -47,7 +50,7 @@ class Restack:
     """A stack whose layers an edit has removed, added or reordered."""
 
     def __init__(self, trail: Trail, root: Node, stack: Path) -> None:
-        self._trail, self._root, self._stack = trail, root, stack
+        self._trail, self._root, self.stack = trail, root, stack
         self._old, self._new = layers(trail.before, stack), layers(root, stack)
         self._origins = _origins(trail, stack)
 
@@ -66,29 +69,74 @@ class Restack:
 
     @property
     def sources(self) -> list[int]:
-        """For each place, the old layer that it is, or else the nearest."""
+        """The old number of the layer in each place. A new layer counts as the nearest old one."""
         return [self._origins.get(n, min(n, self.old_count - 1)) for n in range(self.count)]
 
+    @property
+    def gaps(self) -> list[int]:
+        return sorted(set(range(self.count)) - set(self._new))
+
     def notice_gaps(self) -> None:
-        if gaps := [str(number) for number in range(self.count) if number not in self._new]:
+        if gaps := list(map(str, self.gaps)):
             progress.warn(
-                f"{paths.spell(self._stack)} now lacks {listed(gaps)}, so the model will not load "
+                f"{paths.spell(self.stack)} now lacks {listed(gaps)}, so the model will not load "
                 "as it is; `rm --renumber` closes the gaps that it makes"
             )
 
-    def rearranged(self, name: str, items: list[object], saved: object) -> list[object]:
-        """A list with an item for each layer. `saved` is that list in the file.
+    @property
+    def strangers(self) -> list[int]:
+        """The layers that did not come from this stack in this edit."""
+        return [number for number in self._new if number not in self._origins]
 
-        A layer that was moved aside, as in a swap, comes back with the item that it had there.
-        """
+    @cached_property
+    def saved_numbers(self) -> dict[int, int]:
+        """The number in the saved file of each layer that is there, such as one moved aside."""
+        was = {held: n for n, held in _by_contents(self._trail.saved, self.stack).items()}
+        before = _by_contents(self._trail.before, self.stack)
+        now = _by_contents(self._root, self.stack)
+        now |= {number: before[origin] for number, origin in self._origins.items()}
+        return {number: was[held] for number, held in now.items() if held in was}
+
+    def places_of(self, old: int) -> list[int]:
+        """List where a layer and its copies are now. A number that had no layer stays."""
+        if old not in self._old:
+            return [] if old in self._origins else [old]
+        return sorted(now for now, was in self._origins.items() if was == old)
+
+    def rearranged(self, name: str, items: list[object], saved: object) -> list[object]:
+        """Rearrange a list that has an item for each layer. `saved` is that list in the file."""
         result = [items[source] for source in self.sources]
-        if unknown := [number for number in self._new if number not in self._origins]:
-            now = _by_contents(self._root, self._stack)
-            was = {held: n for n, held in _by_contents(self._trail.saved, self._stack).items()}
-            known = dict(enumerate(saved)) if isinstance(saved, list) else {}
-            found = {n: known[was[now[n]]] for n in unknown if was.get(now[n]) in known}
-            result = [found.get(number, item) for number, item in enumerate(result)]
-            new = [str(number) for number in unknown if number not in found]
-            if new and any(item != items[0] for item in items):
-                progress.warn(f"check {name}: layer {listed(new)} is new to it")
+        known, new = dict(enumerate(saved)) if isinstance(saved, list) else {}, []
+        for number in self.strangers:
+            if (was := self.saved_numbers.get(number, -1)) in known:
+                result[number] = known[was]
+            else:
+                new.append(str(number))
+        if new and any(item != items[0] for item in items):
+            progress.warn(f"check {name}: layer {listed(new)} is new to it")
         return result
+
+
+def restacked(trail: Trail, root: Node) -> list[Restack]:
+    """Find the outermost numbered directories whose entries an edit removed, added or reordered."""
+    moved = (p for change in trail.changes if not isinstance(change, Rewrite) for p in change.touched())
+    stacks = {path[:n] for path in moved for n in range(1, len(path)) if is_number(path[n])}
+    found: list[Restack] = []
+    for stack in sorted(stacks):
+        top = trail.before.children.get(stack[0])
+        is_inner = any(stack[: len(outer.stack)] == outer.stack for outer in found)
+        if top and not top.slot.hidden and not is_inner:
+            if (change := Restack(trail, root, stack)).has_changed:
+                found.append(change)
+    return found
+
+
+def namesakes(root: Node, stack: Path) -> list[Path]:
+    """Find the other stacks that have the same last name, such as a vision tower's `layers`."""
+    found = {
+        path[: n + 1]
+        for path, _ in tree.tensors(root)
+        for n in range(len(path) - 1)
+        if path[n] == stack[-1] and is_number(path[n + 1])
+    }
+    return sorted(found - {stack})

@@ -7,7 +7,7 @@ each command report in a line each, and `--no-follow` leaves them out.
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.edits.edit import Rules
 from graftd_daemon.models import gguf, optax
-from graftd_daemon.models.hf import config
+from graftd_daemon.models.hf import config_rule
 from graftd_daemon.models.torch import (
     masks,
     module_metadata,
@@ -23,7 +23,7 @@ RULES = Rules(
         optax.follow,
         masks.follow,
         module_sizes.follow,
-        config.follow,
+        config_rule.follow,
         gguf.follow,
         wrappers.follow,
         conventions.follow_command,

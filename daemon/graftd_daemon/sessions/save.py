@@ -11,6 +11,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint, Harm, Options
 from graftd_daemon.formats.open import canonical
 from graftd_daemon.formats.write import Written, write_tree
+from graftd_daemon.health import saved_model
 from graftd_daemon.sessions import versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
@@ -68,9 +69,13 @@ def write_from(
             session.note_save({os.path.basename(name): stamp for name, stamp in stamps.items()})
 
     guard = partial(spare_edits, registry, file, writer=session)
-    return write_tree(
+    written = write_tree(
         root, destination, options, source, harms=harms, guard=guard, before_commit=before_commit
     )
+    if written.checkpoint:
+        with _after_commit("it could not be held against its architecture"):
+            saved_model.warn_if_unloadable(source, written.checkpoint)
+    return written
 
 
 def _mention_edits_nearby(registry: Registry, session: Session, had_edits: bool) -> None:

@@ -1,4 +1,4 @@
-"""A Hugging Face config follows the weights: layer counts, vocabulary, ties and dtype."""
+"""What a Hugging Face config says of the weights, going by its settings' usual names."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +15,8 @@ from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy, layer_stacks
 from graftd_daemon.models.anatomy import CONFIG
-from graftd_daemon.models.hf import tied_heads
+from graftd_daemon.models.hf import layer_settings, tied_heads
+from graftd_daemon.models.layer_stacks import Restack
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -28,9 +29,6 @@ _TYPE_TABLES = ("token_type_embeddings",)
 _OFFSET_POSITION_TABLES = ("embed_positions",)  # OPT and BART keep two more rows
 _CLASSIFIERS = ("classifier", "score", "fc", "head")
 _POSITION_COUNTS = ("n_positions", "max_position_embeddings")
-# Lists that may happen to be as long as the model is deep.
-_NOT_PER_LAYER = ("architectures", "token", "conv_", "label", "image", "out_", "stage_", "rope_s")
-_LAYER_NUMBERS = ("mlp_only_layers", "cross_attention_layers")
 
 
 def config_in(root: Node) -> Config | None:
@@ -42,7 +40,7 @@ def config_in(root: Node) -> Config | None:
 
 
 def _section(config: Config, path: Path) -> tuple[Path, Config]:
-    """The part of a multimodal config that describes the tensor or stack at `path`."""
+    """Find the part of a multimodal config that describes the tensor or stack at `path`."""
     text = "/".join(path)
     is_visual = "vision" in text or "visual" in text
     name = "vision_config" if is_visual else "audio_config" if "audio" in text else "text_config"
@@ -56,15 +54,14 @@ def _inner_names(root: Node, stack: Path) -> set[str]:
 def _count_names(section: Config, stack: Path) -> list[str]:
     for side, names in anatomy.SIDE_COUNTS.items():
         if side in stack and (own := [name for name in names if name in section]):
-            return own + ["num_hidden_layers"] * (side == "encoder")  # an alias of the encoder's
+            return [*own, "num_hidden_layers"] if side == "encoder" else own  # that is an alias
     return list(anatomy.LAYER_COUNTS)
 
 
-def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> Iterator[Setting]:
-    change = layer_stacks.Restack(trail, root, stack)
-    if not change.has_changed:
-        return
-    (prefix, section), count, sources = _section(config, stack), change.old_count, change.sources
+def stack_settings(config: Config, trail: Trail, root: Node, change: Restack) -> Iterator[Setting]:
+    """List the settings that count a stack, or speak of its layers, with their new values."""
+    stack, count = change.stack, change.old_count
+    prefix, section = _section(config, stack)
     names = [name for name in _count_names(section, stack) if section.get(name) == count]
     if names == ["num_layers"] and section.get("num_decoder_layers") is None:
         # T5 takes its decoder to be as deep as its encoder, unless it is told.
@@ -77,31 +74,16 @@ def _layer_settings(config: Config, trail: Trail, root: Node, stack: Path) -> It
         ):
             yield (*prefix, "num_decoder_layers"), count
     if not names:
-        progress.warn(
-            f"the config is left as it is: it does not count {count} layers in any usual way"
-        )
         return
-    change.notice_gaps()
     yield from (((*prefix, name), change.count) for name in names)
     saved = _section(config_in(trail.saved) or {}, stack)[1]
-    if type(dense := section.get("first_k_dense_replace")) is int:
-        yield (*prefix, "first_k_dense_replace"), sum(source < dense for source in sources)
     if lost := _inner_names(trail.before, stack) - _inner_names(root, stack):
         progress.warn(f"no layer has {listed(sorted(lost))} any more, and the model may need it")
-    for name, value in section.items():
-        if not isinstance(value, list) or any(word in name for word in _NOT_PER_LAYER):
-            continue
-        if name in _LAYER_NUMBERS:
-            yield (*prefix, name), [now for now, was in enumerate(sources) if was in value]
-        elif len(value) == count:
-            yield (*prefix, name), change.rearranged(f"the config's {name}", value, saved.get(name))
-    if "attention_layers" in section and "attention_types" in section:  # GPT-Neo says it twice
-        kinds = change.rearranged(
-            "the config's attention_layers",
-            section["attention_layers"],
-            saved.get("attention_layers"),
-        )
-        yield (*prefix, "attention_types"), [[kinds, 1]]
+    for name, value in layer_settings.usual(section, count, change.sources).items():
+        is_aligned = isinstance(value, list) and len(value) == change.count
+        if is_aligned and change.strangers and len(section[name]) == count:
+            value = change.rearranged(f"the config's {name}", section[name], saved.get(name))
+        yield (*prefix, name), value
 
 
 def _named(root: Node, modules: tuple[str, ...]) -> list[tuple[Path, AnyTensor]]:
@@ -142,7 +124,7 @@ def _notice_misfits(section: Config, root: Node, words: int) -> None:
 
 
 def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    """Labels are kept where the rows were added or dropped at the end."""
+    """List a classifier's labels. The old ones stay if rows were added or dropped at the end."""
     is_resized = all(isinstance(change, Resize) for change in trail.changes)
     for path, old, new in trail.reshaped(root):
         *_, module, name = ("", "", *(name for name in path if not is_number(name)))
@@ -160,11 +142,12 @@ def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
         names = [kept.get(str(number), f"LABEL_{number}") for number in range(rows)]
         yield ("id2label",), {str(number): name for number, name in enumerate(names)}
         yield ("label2id",), {str(name): number for number, name in enumerate(names)}
-        yield from [(("num_labels",), rows)] * ("num_labels" in config)
+        if "num_labels" in config:
+            yield ("num_labels",), rows
 
 
 def _is_tied(root: Node) -> bool | None:
-    """None if no head is stored, as in the file of a tied model."""
+    """Whether the head is tied to the token table, or None if no head is stored."""
     tables = {tensor.tie for _, tensor in _named(root, anatomy.TOKEN_TABLES)}
     found = _named(root, anatomy.HEADS)
     return any(tensor.tie in tables for _, tensor in found) if found and tables else None
@@ -186,9 +169,8 @@ def _tie_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]
         yield (*prefix, "tie_word_embeddings"), tied
 
 
-def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    for stack in layer_stacks.touched(trail):
-        yield from _layer_settings(config, trail, root, stack)
+def tensor_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    """List the settings for labels, vocabulary, positions, ties and dtype that an edit reaches."""
     modules = {name for path in trail.touched for name in path[-3:]}
     if modules & {*_CLASSIFIERS}:
         yield from _label_settings(config, trail, root)
@@ -208,36 +190,8 @@ def _settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
 
 
 def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:
-    found = dict(_settings(config, trail, root))
-    return {
-        path: value
-        for path, value in found.items()
-        if (config[path[0]] if path[1:] else config).get(path[-1]) != value
-    }
-
-
-def _notice_unfollowed(config: Config, path: Path, old: AnyTensor, new: AnyTensor) -> None:
-    lost = [size for size in old.shape if size not in new.shape]
-    section = _section(config, path)[1]
-    names = [f"{k} = {v}" for k, v in section.items() if type(v) is int and v in lost]
-    advice = f"; it has {listed(names, 4)}, which you may need to `set`" if names else ""
-    progress.warn(
-        f"the config is left as it is, though {paths.spell(path)} was {list(old.shape)} and is now "
-        f"{list(new.shape)}{paths.printable(advice)}"
-    )
-
-
-def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
-    node = root.children.get(CONFIG)
-    if node is None or node is not trail.before.children.get(CONFIG):
-        return
-    config, said = config_in(root) or {}, []
-    settings = updates(config, trail, root) if config else {}
-    for path, value in settings.items():
-        new = from_python(value, separator=None)
-        apply(Put((((CONFIG, *path), new),), brief(new, 60)))
-        said.append(f"{'.'.join(path)} = {brief(new, 60)}")
-    if said:
-        progress.notice(f"the config follows: {paths.printable(', '.join(said))}")
-    elif config and (reshaped := trail.reshaped(root)):
-        _notice_unfollowed(config, *reshaped[0])
+    """Find the settings that an edit has outdated, without asking transformers."""
+    found = dict(tensor_settings(config, trail, root))
+    for change in layer_stacks.restacked(trail, root):
+        found |= stack_settings(config, trail, root, change)
+    return {path: value for path, value in found.items() if layer_settings.at(config, path) != value}

@@ -30,7 +30,7 @@ def describe(model: Any) -> Architecture:
         optional=sorted(model._keys_to_ignore_on_load_missing or ()),
         ignored=sorted(model._keys_to_ignore_on_load_unexpected or ()),
         stacks=[
-            Stack(path, _stored_prefix(model, path, module), [_layer(each) for each in module])
+            Stack(path, stored_prefix(model, path, module), [_layer(each) for each in module])
             for path, module in model.named_modules()
             if isinstance(module, torch.nn.ModuleList) and len(module)
         ],
@@ -50,7 +50,7 @@ def _stored_key(model: Any, state: dict[str, torch.Tensor], key: str) -> str:
     return stored
 
 
-def _stored_prefix(model: Any, path: str, stack: torch.nn.ModuleList) -> str | None:
+def stored_prefix(model: Any, path: str, stack: torch.nn.ModuleList) -> str | None:
     """What precedes the layer number in the stack's stored keys, judged by its last layer."""
     number, layer = len(stack) - 1, stack[-1]
     try:
@@ -70,12 +70,12 @@ def _layer(layer: torch.nn.Module | None) -> Layer:
         if path:
             settings[path] = type(module).__name__
         for name, value in vars(module).items():
-            if name != "training" and not name.startswith("_") and _is_plain(value):
+            if name != "training" and not name.startswith("_") and is_plain(value):
                 settings[f"{path}.{name}".lstrip(".")] = repr(value)
     return Layer(type(layer).__name__, settings)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or isinstance(value, int | float | str)

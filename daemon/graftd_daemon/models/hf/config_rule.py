@@ -1,0 +1,197 @@
+"""The rule that keeps a model folder's settings true to its weights.
+
+It says that the config follows only once transformers has built the new config and shown it. Edits
+that change no layer and no shape never wait for that.
+"""
+
+import json
+from collections.abc import Callable
+
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Change, Put
+from graftd_daemon.core.edits.trail import Trail
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree.build import from_python
+from graftd_daemon.core.tree.display import brief
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import layer_stacks
+from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.hf import architecture, module_names, settings
+from graftd_daemon.models.hf import config as usual
+from graftd_daemon.models.hf.architecture import Misfit, UnknownArchitectureError
+from graftd_daemon.models.hf.config import Config, config_in
+from graftd_daemon.models.hf.layer_settings import at, leaves, with_settings
+from graftd_daemon.models.hf.restack import Moves, Outcome, Restack
+from graftd_protocol import paths
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+Apply = Callable[[Change], Node]
+Reshaped = list[tuple[Path, AnyTensor, AnyTensor]]
+
+_MOST_SIZES = 4  # that are tried, each with a build
+
+
+def _put(entry: str, values: dict[Path, object], apply: Apply) -> str:
+    """Apply settings to one of the hidden entries, and spell them for a notice."""
+    said = []
+    for path, value in values.items():
+        new = from_python(value, separator=None)
+        apply(Put((((entry, *path), new),), brief(new, 60)))
+        said.append(f"{'.'.join(path)} = {brief(new, 60)}")
+    return paths.printable(", ".join(said))
+
+
+def _storable(config: Config, values: dict[Path, object]) -> dict[Path, object]:
+    """Drop what the config has already, and put a section that it lacks as a whole."""
+    new, found = with_settings(config, values), {}
+    for path in values:
+        depth = next((n for n in range(1, len(path)) if not at(config, path[:n])), len(path))
+        if at(config, path) != at(new, path):
+            found[path[:depth]] = at(new, path[:depth])
+    return found
+
+
+def _require_known(config: Config) -> None:
+    """Refuse what is known without starting the helper."""
+    if not isinstance(config.get("model_type"), str):
+        raise UnknownArchitectureError("it has no `model_type`")
+    try:
+        json.dumps(config)
+    except TypeError:
+        raise UnknownArchitectureError("it holds something that JSON cannot") from None
+
+
+def _restacked(config: Config, trail: Trail, stacks: list[layer_stacks.Restack]) -> Outcome:
+    moves = [
+        Moves(".".join(s.stack), s.old_count, s.sources, s.strangers, s.saved_numbers)
+        for s in stacks
+    ]
+    saved = config_in(trail.saved) or config
+    return architecture.ask(Restack(json.dumps(config), json.dumps(saved, default=str), moves))
+
+
+def _misfit(config: Config, root: Node) -> Misfit:
+    if any("quantization" in name for name in config):
+        raise UnknownArchitectureError("the weights are quantized")
+    return architecture.misfit(config, {".".join(at): t.shape for at, t in tree.tensors(root)})
+
+
+def _problems(found: Misfit, old_config: Config, trail: Trail) -> list[str]:
+    """Spell what the loader would object to. Keys that it missed before do not count."""
+    problems = [
+        f"{key} is {list(wrong.stored)}, and {found.name} needs {list(wrong.expected)}"
+        for key, wrong in found.misshapen.items()
+    ]
+    if found.missing or found.extra:
+        old = _misfit(old_config, trail.before)
+        problems += [f"{key} is missing" for key in found.missing if key not in old.missing]
+        problems += [f"{key} is not used" for key in found.extra if key not in old.extra]
+    return problems
+
+
+def _sizes(config: Config, reshaped: Reshaped) -> dict[Path, int]:
+    """Find the settings that equal a size which a tensor has lost, with the size that it has."""
+    _, old, new = reshaped[0]
+    sizes = {was: now for was, now in zip(old.shape, new.shape, strict=False) if was != now}
+    return {
+        place: sizes[value]
+        for place, value in leaves(config)
+        if type(value) is int and value in sizes and not place[-1].endswith("_id")
+    }
+
+
+def _fitted(
+    config: Config, values: dict[Path, object], trail: Trail, root: Node, reshaped: Reshaped
+) -> list[str]:
+    """Hold the weights against the new config, and add a size to `values` if that mends it."""
+    new = with_settings(config, values)
+    problems = _problems(_misfit(new, root), config, trail)
+    sizes = _sizes(new, reshaped) if problems and reshaped else {}
+    for path, size in list(sizes.items())[:_MOST_SIZES]:
+        try:
+            if not _problems(_misfit(with_settings(new, {path: size}), root), config, trail):
+                values[path] = size
+                return []
+        except UnknownArchitectureError:
+            continue  # no model has that size
+    return problems
+
+
+def _advice(config: Config, reshaped: Reshaped) -> str:
+    sizes = _sizes(config, reshaped) if reshaped else {}
+    names = [f"{'.'.join(path)} = {at(config, path)}" for path in sizes]
+    return f"; it has {listed(names, 4)}, which you may need to `set`" if names else ""
+
+
+def _warn(said: str, rest: str) -> None:
+    start = f"the config now has {said}, but" if said else "the config is left as it is, and"
+    progress.warn(f"{start} {paths.printable(rest)}")
+
+
+def _follow_config(
+    config: Config, trail: Trail, root: Node, stacks: list[layer_stacks.Restack], apply: Apply
+) -> None:
+    values, reshaped = dict(usual.tensor_settings(config, trail, root)), trail.reshaped(root)
+    if not stacks and not reshaped:
+        if said := _put(CONFIG, _storable(config, values), apply):
+            progress.notice(f"the config now has {said}")
+        return
+    outcome, problems, unknown = None, list[str](), ""
+    has_gaps = any(stack.gaps for stack in stacks)
+    try:
+        _require_known(config)
+        if stacks:
+            outcome = _restacked(config, trail, stacks)
+            values |= outcome.settings
+        if not has_gaps and (reshaped or any(stack.strangers for stack in stacks)):
+            problems = _fitted(config, values, trail, root, reshaped)
+        if "auto_map" in config:
+            unknown = "the model has code of its own, which graftd does not run"
+    except UnknownArchitectureError as error:
+        unknown = str(error)
+    for stack in stacks if outcome is None else ():
+        values |= usual.stack_settings(config, trail, root, stack)
+    said, new = _put(CONFIG, _storable(config, values), apply), with_settings(config, values)
+    if problems:
+        _warn(said, f"the weights do not fit it: {listed(problems, 2)}{_advice(new, reshaped)}")
+    elif outcome and outcome.differences:
+        harm = "compute what they did" if outcome.loads else "load"
+        _warn(said, f"the layers will not {harm}: {listed(outcome.differences, 3)}")
+    elif unknown:
+        advice = "" if said else _advice(new, reshaped)
+        _warn(said, f"it is not checked against the new weights: {unknown}{advice}")
+    elif said:
+        is_shown = not has_gaps and not (outcome and outcome.doubts)
+        progress.notice(f"the config {'follows:' if is_shown else 'now has'} {said}")
+    for doubt in outcome.doubts if outcome else ():
+        progress.warn(f"the config names layers in a way that no build can confirm: {doubt}")
+
+
+def _follow_names(root: Node, stack: layer_stacks.Restack, apply: Apply) -> None:
+    found: dict[str, dict[Path, object]] = {}
+    for (entry, *path), value in module_names.updates(root, stack):
+        found.setdefault(entry, {})[tuple(path)] = value
+    for entry, values in found.items():
+        progress.notice(f"{settings.FILES[entry]} now has {_put(entry, values, apply)}")
+
+
+def follow(trail: Trail, root: Node, apply: Apply) -> None:
+    entries = [name for name in settings.FILES if name in root.children]
+    if not entries or root.children.get(CONFIG) is not trail.before.children.get(CONFIG):
+        return
+
+    def applied(change: Change) -> Node:
+        nonlocal root
+        root = apply(change)
+        return root
+
+    stacks = layer_stacks.restacked(trail, root)
+    for stack in stacks:
+        _follow_names(root, stack, applied)
+    if settings.ADAPTER_CONFIG in entries and CONFIG not in entries:
+        return  # an adapter need not have every layer
+    for stack in stacks:
+        stack.notice_gaps()
+    if config := config_in(root):
+        _follow_config(config, trail, root, stacks, apply)
