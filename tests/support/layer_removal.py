@@ -79,7 +79,13 @@ def enliven(model):
     with torch.no_grad():
         for weight in model.parameters():
             if weight.is_floating_point():
-                fan_in = weight.shape[-1] if weight.dim() == 3 else weight[:1].numel() if weight.dim() else 1
+                fan_in = (
+                    weight.shape[-1]
+                    if weight.dim() == 3
+                    else weight[:1].numel()
+                    if weight.dim()
+                    else 1
+                )
                 weight += torch.randn_like(weight) * (fan_in**-0.5 if weight.dim() > 1 else 0.1)
     return model
 

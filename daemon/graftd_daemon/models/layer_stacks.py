@@ -119,15 +119,18 @@ class Restack:
 
 def restacked(trail: Trail, root: Node) -> list[Restack]:
     """Find the outermost numbered directories whose entries an edit removed, added or reordered."""
-    moved = (p for change in trail.changes if not isinstance(change, Rewrite) for p in change.touched())
+    moved = (
+        p for change in trail.changes if not isinstance(change, Rewrite) for p in change.touched()
+    )
     stacks = {path[:n] for path in moved for n in range(1, len(path)) if is_number(path[n])}
     found: list[Restack] = []
     for stack in sorted(stacks):
         top = trail.before.children.get(stack[0])
         is_inner = any(stack[: len(outer.stack)] == outer.stack for outer in found)
-        if top and not top.slot.hidden and not is_inner:
-            if (change := Restack(trail, root, stack)).has_changed:
-                found.append(change)
+        if top is None or top.slot.hidden or is_inner:
+            continue
+        if (change := Restack(trail, root, stack)).has_changed:
+            found.append(change)
     return found
 
 

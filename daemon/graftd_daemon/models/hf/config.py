@@ -1,17 +1,15 @@
 """What a Hugging Face config says of the weights, going by its settings' usual names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from graftd_daemon.core import dtypes, progress, tree
-from graftd_daemon.core.edits.change import Change, Put, Rewrite, tensor_at
+from graftd_daemon.core.edits.change import Rewrite, tensor_at
 from graftd_daemon.core.edits.reorder import is_number
 from graftd_daemon.core.edits.reshape import Resize, Shaping
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import keys
-from graftd_daemon.core.tree.build import from_python
-from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy, layer_stacks
 from graftd_daemon.models.anatomy import CONFIG
@@ -194,4 +192,6 @@ def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:
     found = dict(tensor_settings(config, trail, root))
     for change in layer_stacks.restacked(trail, root):
         found |= stack_settings(config, trail, root, change)
-    return {path: value for path, value in found.items() if layer_settings.at(config, path) != value}
+    return {
+        path: value for path, value in found.items() if layer_settings.at(config, path) != value
+    }

@@ -156,8 +156,8 @@ def _follow_config(
     if problems:
         _warn(said, f"the weights do not fit it: {listed(problems, 2)}{_advice(new, reshaped)}")
     elif outcome and outcome.differences:
-        harm = "compute what they did" if outcome.loads else "load"
-        _warn(said, f"the layers will not {harm}: {listed(outcome.differences, 3)}")
+        harm = "are not built as they were" if outcome.loads else "will not load"
+        _warn(said, f"the layers {harm}: {listed(outcome.differences, 3)}")
     elif unknown:
         advice = "" if said else _advice(new, reshaped)
         _warn(said, f"it is not checked against the new weights: {unknown}{advice}")

@@ -17,7 +17,7 @@ ABOUT_LAYERS = re.compile(
 )
 # Lists that may happen to be as long as the model is deep.
 _NOT_PER_LAYER = re.compile(r"architectures|token|conv_|label|image|out_|stage_|rope_s")
-_NUMBERS = re.compile(r"(layer|block)s?(_(ids?|idx|idxs|index|indexes|indices))?$|indices|indexes")
+_NUMBERS = re.compile(r"(layer|block)s?(_(ids?|idx|index))?$|indices|indexes|idxs")
 _FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers", "max_window_layers")
 
 

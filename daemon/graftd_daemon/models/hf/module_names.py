@@ -39,7 +39,9 @@ class _Renamer:
         """Give a name's successors: none if its layer is gone, and several if it was copied."""
         found = list(self._numbered.finditer(text))
         picks = len(self._picks.findall(text))
-        if not picks or (len(found) == picks == 1 and self._change.stack not in self._stacks(found[0])):
+        if not picks or (
+            len(found) == picks == 1 and self._change.stack not in self._stacks(found[0])
+        ):
             return [text]
         if len(found) != 1 or picks != 1 or self._stacks(found[0])[1:]:
             self.stale.append(text)

@@ -100,7 +100,9 @@ class _Search:
                 found.append(dict.fromkeys(self._spellings(place), len(move.sources)))
             for number, item in enumerate(value) if layer_settings.is_integers(value) else ():
                 if item == move.old_count and len(found) < _MOST_BUILDS:
-                    found.append({place: [*value[:number], len(move.sources), *value[number + 1 :]]})
+                    found.append(
+                        {place: [*value[:number], len(move.sources), *value[number + 1 :]]}
+                    )
 
         def likelihood(settings: Settings) -> tuple[int, bool]:
             name = "_".join(next(iter(settings)))
@@ -204,13 +206,12 @@ class _Search:
         later: list[Settings] = []
         for place, value, move in self._nearby():
             name, count = place[-1], len(move.sources)
+            is_cycle = isinstance(value, list) and value and re.search("layer|types|pattern", name)
             if place in trial.settings and type(value) is not int:
                 yield {place: value}
             if layer_settings.holds_numbers(name, value, move.old_count):
                 yield from ({place: reading} for reading in _readings(value, move))
-            elif isinstance(value, list) and value and re.search("layer|types|pattern", name):
-                yield {place: layer_settings.rearranged(value, move.sources)}
-            elif layer_settings.has_item_for_each(name, value, move.old_count):
+            elif is_cycle or layer_settings.has_item_for_each(name, value, move.old_count):
                 yield {place: layer_settings.rearranged(value, move.sources)}
             elif scales and type(value) in (int, float) and "depth" in name:
                 yield {place: trial.settings.get(place, value) * scales[0]}

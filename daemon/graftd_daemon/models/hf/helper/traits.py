@@ -130,7 +130,7 @@ def _outcomes(path: str, module: torch.nn.Module) -> Iterator[tuple[str, str, An
                 last = text.rpartition(".")[2]
                 if _OWN_NUMBER.fullmatch(last) or _DEPTH.fullmatch(last):
                     numbers.append(_evaluated(text, names, None))
-            unknown = None if formula.is_lookup else f"its value for {numbers}"
+            unknown = None if formula.is_lookup else f"worked out from {numbers}"
             yield home, f"`{formula.text}`", _evaluated(formula.text, names, unknown)
 
 
