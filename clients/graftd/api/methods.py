@@ -91,7 +91,8 @@ class Methods:
 
         In a directory or a pattern, floats become floats and integers become integers; the rest
         and an optimizer's step counts are left alone. So are its moments, in a cast to float16
-        or float8, unless PATH lies in it. A tensor named by itself is converted as told.
+        or float8, unless PATH lies in it; what llama.cpp reads only as float32; and a graph's
+        constants that the dtype cannot hold. A tensor named by itself is converted as told.
         """
         return cast(
             "results.Edited",
