@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
+import graftd
 from support import architectures
 
 
@@ -50,8 +51,13 @@ def loads_whole(kind, folder):
     return not report["missing_keys"]
 
 
-def blamed(daemon, folder):
-    findings = daemon.json(folder, "check", status=None)["findings"]
+def checked(folder):
+    with graftd.open(folder, private=True) as checkpoint:
+        return checkpoint.check()
+
+
+def blamed(folder):
+    findings = checked(folder)["findings"]
     return {
         finding["path"][1:].replace("/", ".")
         for finding in findings
@@ -62,8 +68,8 @@ def blamed(daemon, folder):
 @pytest.mark.parametrize("kind", architectures.chosen())
 def test_check_blames_what_the_loader_would_miss_or_refuse(daemon, kind):
     folder = healthy_folder(kind)
-    result = daemon.json(folder, "check", status=None)
-    if result["architecture"] is None and architectures.tiny_config(kind).extra_files:
+    result = checked(folder)
+    if result["architecture"] is None and architectures.model_class(kind).config_class.extra_files:
         assert result["ok"]
         pytest.skip("its weights are in several files, and check says that it left them")
     try:
@@ -85,7 +91,7 @@ def test_check_blames_what_the_loader_would_miss_or_refuse(daemon, kind):
     half, rest = set(keys[::2]), set(keys[1::2])
     # Every tensor goes missing once and is misshapen once. Then two alone are.
     for removed, misshapen in ((half, rest), (rest, half), (set(keys[:1]), set(keys[1:2]))):
-        named = blamed(daemon, mutated(folder, shapes, removed, misshapen))
+        named = blamed(mutated(folder, shapes, removed, misshapen))
         assert named & shapes.keys() <= removed | misshapen
         if (removed | misshapen) - named:
             passed = mutated(folder, shapes, removed - named, misshapen - named)

@@ -56,6 +56,29 @@ _WIDTHS = {
     1: "n_group topk_group first_k_dense_replace",
 }
 _VOCABULARY = 128
+# For the types that the sizes above do not shrink, or whose defaults leave a setting out.
+_FURTHER = {
+    "text_hidden_size": 32,
+    "audio_hidden_size": 32,
+    "codebook_dim": 32,
+    "upsample_groups": 32,
+    "base_channels": 32,
+    "d_latents": 32,
+    "upsample_initial_channel": 64,
+    "num_filters": 2,
+    "n_shared_experts": 1,
+    "vocab_size": _VOCABULARY,
+    "prediction_length": 4,
+}
+_GIVEN = {
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320},
+    "emu3": {"vocabulary_map": {"<image>": 3}},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4, "n_groups": 1},
+}
 _DERIVED = ("qk_head_dim", "mamba_d_head")
 
 
@@ -91,6 +114,8 @@ def _shrunk(fields, sizes, shallow):
     for name, value in fields.items():
         if isinstance(value, dict) and not name.startswith(("id2", "label2", "rope")):
             value = _shrunk(value, sizes, shallow)
+        elif value is None and name in sizes and "vocab_size" in sizes:
+            value = sizes[name]
         elif type(value) is int and name in sizes:
             value = min(value, sizes[name])
         elif type(value) is int and name.endswith(("token_id", "token_index", "pad_index")):
@@ -121,10 +146,10 @@ def _tiny_config(kind):
         default = config_class().to_dict()
     except Exception:  # it needs another package, or has no default
         return None
-    for sizes in (narrow, wide, hidden, {}):
+    for sizes in (narrow, wide, hidden, {}, narrow | _FURTHER):
         for shallow in (True, False):
             try:
-                fields = _shrunk(copy.deepcopy(default), sizes, shallow)
+                fields = _shrunk(copy.deepcopy(default), sizes, shallow) | _GIVEN.get(kind, {})
                 config = config_class.from_dict(fields | {"architectures": [name]})
                 with torch.device("meta"):
                     count = model_class(copy.deepcopy(config)).num_parameters()

@@ -1,5 +1,6 @@
 """The helper's main loop, and the limits that it sets on itself before it reads any config."""
 
+import gc
 import importlib
 import os
 import resource
@@ -79,7 +80,10 @@ def main(memory_bytes: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no prompt reads from the channel
     threading.Thread(target=_exit_with_daemon, args=[channel], daemon=True).start()
     try:
+        gc.disable()  # importing makes millions of objects and no garbage
         _import_confined(memory_bytes)
+        gc.freeze()
+        gc.enable()
     except Exception as error:
         messages.send(channel, f"{type(error).__name__}: {error}".encode())
         return

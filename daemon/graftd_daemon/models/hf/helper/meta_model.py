@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
 
 from graftd_daemon.models.hf.architecture import BadConfigError, UnknownArchitectureError
 
@@ -50,9 +51,15 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
         raise UnknownArchitectureError(f"transformers {version} has no model class `{name}`")
     if config.extra_files:
         raise UnknownArchitectureError(f"`{name}` keeps some of its weights in further files")
-    if found.config_class is not type(config):
+    if found.config_class is not type(config) and not _is_auto_class(name, config.model_type):
         raise UnknownArchitectureError(f"`{name}` is not a model of the type `{config.model_type}`")
     return found
+
+
+def _is_auto_class(name: str, kind: str) -> bool:
+    """Whether an `AutoModel` loads this type with this class. A few types borrow another's."""
+    tables = (table for title, table in vars(modeling_auto).items() if title.endswith("_NAMES"))
+    return any(table.get(kind) == name for table in tables)
 
 
 def build(text: str) -> Any:
