@@ -32,7 +32,7 @@ from graftd_protocol.errors import (
 
 TYPE_CHECKING = False  # importing typing would add a tenth to a one-shot call
 if TYPE_CHECKING:
-    from graftd.api.checkpoint import Checkpoint, open
+    from graftd.api.checkpoint import Checkpoint, open, reindex
     from graftd.api.events import Change
     from graftd.api.values import Opaque
     from graftd.api.warning import CheckpointWarning
@@ -43,6 +43,7 @@ else:
 
         homes = {
             "open": "checkpoint",
+            "reindex": "checkpoint",
             "Checkpoint": "checkpoint",
             "CheckpointWarning": "warning",
             "Change": "events",
@@ -77,4 +78,5 @@ __all__ = [
     "VersionError",
     "__version__",
     "open",
+    "reindex",
 ]

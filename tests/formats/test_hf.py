@@ -9,26 +9,7 @@ from safetensors.torch import load_file
 
 import graftd
 from support.samples import pretrained, saved
-
-
-def llama(tied=False):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=tied)
-    return transformers.LlamaForCausalLM(config).eval()
-
-
-def load_whole(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-def assert_computes_like(folder, model):
-    tokens = torch.tensor([[1, 5, 9]])
-    assert torch.equal(load_whole(folder)(tokens).logits, model(tokens).logits)
+from support.tiny_llama import assert_computes_like, llama, load_whole
 
 
 @pytest.fixture

@@ -3,18 +3,16 @@
 import json
 import warnings
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
+from support.tiny_llama import llama
+
 ENTRIES = ["__generation_config__", "__tokenizer_config__"]
 ODD = '{"zeta":  "▁é",\r\n\t"eos_token_id": 2, "half": "\\ud83d", "alpha": 1e0}'.encode()
-
-
-def llama():
-    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
 
 
 @pytest.fixture
@@ -39,7 +37,6 @@ def test_edits_reach_the_loader_and_can_be_undone(opened, folder, destination):
 
 
 def test_an_adapters_settings_reach_peft(opened):
-    peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(llama(), settings).save_pretrained("adapter")
     checkpoint = opened("adapter")

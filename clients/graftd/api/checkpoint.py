@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
-from graftd.api import values
+from graftd.api import results, values
 from graftd.api.events import Change, Watch
 from graftd.api.methods import Methods
 from graftd.api.warning import PendingWarnings
@@ -236,3 +236,20 @@ def open(
     edits carry; by default it is the terminal's.
     """
     return Checkpoint(Attachment(os.fspath(file), "python", private, author, shared=True))
+
+
+def reindex(
+    folder: str | os.PathLike[str], *, dry_run: bool = False, force: bool = False
+) -> results.Reindexed:
+    """Do what `Checkpoint.reindex` does, for a folder that `open` refuses."""
+    attachment = Attachment(os.fspath(folder), "python", False, None, shared=True)
+    pending = PendingWarnings()
+    attachment.on_warning = pending.add
+    try:
+        result: results.Reindexed = attachment.run(
+            _table().commands["reindex"], {"dryRun": dry_run, "force": force}
+        )
+    finally:
+        attachment.disconnect()
+    pending.issue()
+    return result

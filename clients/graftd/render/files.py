@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graftd_protocol.paths import printable
-from graftd_protocol.units import format_size
+from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,19 @@ def show_save(console: Console, params: Json, result: Json) -> None:
     console.write(f"saved {console.disk_path(result['file'])} ({written})")
 
 
+def show_reindex(console: Console, params: Json, result: Json) -> None:
+    index = console.disk_path(result["file"])
+    size = f"{counted(result['tensors'], 'tensor')} in {counted(len(result['shards']), 'shard')}"
+    if not result["changed"]:
+        console.write(f"{index} is right as it is ({size})")
+        return
+    changes = (
+        f"{len(result['added']):,} added, {len(result['removed']):,} removed, "
+        f"{result['moved']:,} moved"
+    )
+    console.write(f"{'would write' if result['dryRun'] else 'wrote'} {index} ({size}; {changes})")
+
+
 def show_where(console: Console, params: Json, result: Json) -> None:
     console.write(printable(result["file"]))
 
@@ -39,5 +52,6 @@ def show_where(console: Console, params: Json, result: Json) -> None:
 RENDERERS: dict[str, Renderer] = {
     "save": show_save,
     "export": show_save,
+    "reindex": show_reindex,
     "where": show_where,
 }

@@ -162,10 +162,10 @@ def _remark(group: list[Json]) -> Cell:
 
 
 def show_diff(console: Console, params: Json, result: Json) -> None:
-    found = result["differences"]
+    found, files = result["differences"], result["files"]
     before, after = (console.disk_path(result[side]) for side in ("before", "after"))
     same = counted(result["unchanged"], "tensor")
-    if not found:
+    if not found and not files:
         console.write(f"no differences from {before} ({same})")
         return
     console.write(console.paint(f"from {before} to {after}", "dim"))
@@ -175,6 +175,9 @@ def show_diff(console: Console, params: Json, result: Json) -> None:
             groups = fold(alike, None if params.get("all") else _likeness)
             _aligned(console, [[mark, _label(*each), _remark(each[1])] for each in groups])
             tally.append(f"{len(alike):,} {kind}")
+    if files:
+        _aligned(console, [[_MARKS[f["kind"]], f["name"], f["summary"]] for f in files])
+        tally.append(counted(len(files), "other file"))
     console.write(console.paint(f"{', '.join(tally)}; {same} unchanged", "bold"))
 
 

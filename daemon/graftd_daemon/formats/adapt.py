@@ -18,6 +18,7 @@ from graftd_daemon.formats.api import Format, Job
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.protobuf.graph_save import constants_of
 from graftd_daemon.models import gguf
+from graftd_daemon.models.hf import settings
 from graftd_daemon.models.optimizer_precision import spared_from_cast
 from graftd_daemon.models.torch import wrappers
 from graftd_protocol.errors import UsageError
@@ -27,7 +28,13 @@ from graftd_protocol.paths import Path
 def _without_classes(job: Job, source: Format, target: Format) -> Node:
     if job.as_state_dict and is_kind(job.root, "module"):
         return simplify.state_dict(job)
-    return simplify.weights_only(job) if job.weights_only else job.root
+    if not job.weights_only:
+        return job.root
+    root = simplify.weights_only(job)
+    if target is source and target.writes_folders:  # its settings may have been edited
+        kept = {name: node for name, node in job.root.children.items() if name in settings.FILES}
+        return Node(root.value, {**root.children, **kept})
+    return root
 
 
 def _flattened(job: Job, source: Format, target: Format) -> Node:

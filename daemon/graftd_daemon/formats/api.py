@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.context import ReadContext
@@ -241,6 +241,25 @@ class FolderPlan(NamedTuple):
 Plan = PlannedFile | FolderPlan
 
 
+class FileChange(NamedTuple):
+    """How a file beside the weights differs between two folders."""
+
+    name: str
+    kind: Literal["added", "removed", "changed"]
+    summary: str
+
+
+class NewIndex(NamedTuple):
+    """A rebuilt index of shards. `before` and `after` give the file of each key."""
+
+    file: str
+    plan: FolderPlan  # has no files if the index is right already
+    shards: tuple[SourceFile, ...]
+    before: dict[str, str]
+    after: dict[str, str]
+    in_hub_cache: bool
+
+
 class Codec(NamedTuple):
     """A format's code."""
 
@@ -249,6 +268,8 @@ class Codec(NamedTuple):
     # Gives a tree of this format as another format should get it. It is a step of `adapt`.
     convert: "Callable[[Job, Format], Node] | None" = None
     hdf5_names: Callable[[SourceFile], Iterable[object]] | None = None  # of groups and datasets
+    compare_files: Callable[[Checkpoint, Checkpoint], list[FileChange]] | None = None
+    reindex: Callable[[str], NewIndex] | None = None
 
 
 class Format(NamedTuple):

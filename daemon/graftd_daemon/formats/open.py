@@ -104,6 +104,15 @@ def open_checkpoint(path: str) -> Checkpoint:
     return checkpoint
 
 
+def _advice(candidate: Candidate) -> str:
+    """What would mend a local folder that does not open, if anything."""
+    if type(candidate) is not Candidate or not (candidate.is_folder or signatures.hf(candidate)):
+        return ""
+    from graftd_daemon.formats.hf import shard_index
+
+    return shard_index.advice(candidate.path)
+
+
 def read_candidate(candidate: Candidate) -> Checkpoint:
     path = candidate.path
     try:
@@ -117,7 +126,7 @@ def read_candidate(candidate: Candidate) -> Checkpoint:
             raise UnreadFormatError(f"{path}: cannot read {kind}") from None
         if str(error).startswith(path):
             raise
-        raise type(error)(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}{_advice(candidate)}") from None
     except OSError as error:
         raise from_os_error(error, error.filename or path) from None
 

@@ -13,7 +13,7 @@ from graftd_daemon.storage.sources import stamp_at
 from graftd_protocol.errors import ExistsError, SourceChangedError, UsageError
 from graftd_protocol.units import listed
 
-_HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs)/")
+HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs)/")
 
 
 def _shapes(job: Job) -> dict[str, Shape]:
@@ -64,7 +64,7 @@ def _breakage(job: Job, format: str) -> Harm | None:
 
 def harms_of(job: Job, target: Format) -> list[Harm]:
     harms = []
-    if _HUB_CACHE.search(job.destination):
+    if HUB_CACHE.search(job.destination):
         text = (
             f"{job.destination} is in the Hugging Face cache, so writing there changes what "
             "every program loads for that revision"

@@ -1,15 +1,13 @@
 """A checkpoint on a server, for the same readers that take one on disk."""
 
-import json
 import posixpath
-import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats import signatures
+from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.api import Candidate, Outcome
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import Error
@@ -21,12 +19,12 @@ if TYPE_CHECKING:
 _AT_ONCE = 8
 # What to ask a web server for, since it does not list folders.
 _ENTRY_FILES = (*signatures.HF_ENTRY_FILES, signatures.DCP_INDEX)
-_MODULES, _MODULE_FILES = "modules.json", ("config.json", "model.safetensors", "pytorch_model.bin")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 _COMPANIONS = (
     *("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
-    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(side_files.MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".tflite", ".h5")
 
@@ -78,20 +76,11 @@ class RemoteCandidate(Candidate):
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             return list(threads.map(run, names))
 
-    def _modules(self) -> list[str]:
-        """The folders of a sentence-transformers model's further parts, such as its pooling."""
-        file = self.beside(posixpath.join(self.path, _MODULES)).file
-        try:
-            folders = [module["path"] for module in json.loads(file.extent().read(0, 1 << 20))]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return []
-        return [name for name in folders if isinstance(name, str) and re.fullmatch(r"\w+", name)]
-
     def other_files(self, wanted: Callable[[str], bool]) -> dict[str, SourceFile]:
         """The model's own, without its weights in any other form, which subfolders often hold."""
         found = [n for n in self._remote.names(self.path, _COMPANIONS) if not n.startswith(".")]
         names = [n for n in found if wanted(n) and not n.endswith(("/", *_OTHER_WEIGHTS))]
-        modules = self._modules() if _MODULES in names else []
+        modules = side_files.module_folders(self) if side_files.MODULES in names else []
         for module in modules:
             inner = self._remote.names(posixpath.join(self.path, module), _MODULE_FILES)
             names += [f"{module}/{name}" for name in inner if not name.endswith("/")]

@@ -1,18 +1,21 @@
 """The files that lie in a checkpoint's folder beside its weights: which are copied, which not."""
 
+import json
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 
-from graftd_daemon.formats.api import PlannedFile
+from graftd_daemon.formats.api import Candidate, PlannedFile
 from graftd_daemon.storage.output import is_debris
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 
+MODULES = "modules.json"
 _NOT_THE_MODEL = (".git", ".cache")
 
 
 def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
-    """A copy, not a hard link: whatever later overwrote one file in place would change both."""
+    """Plan a copy of a file. With a hard link, a later overwrite of one would change both."""
     return PlannedFile(
         file.size if file else os.path.getsize(path),
         lambda output: output.copy((file or SourceFile(path)).extent(), path),
@@ -36,6 +39,23 @@ def _files(folder: str, destination: str) -> Iterator[str]:
             yield from _files(entry.path, destination)
         elif os.path.isfile(entry.path):
             yield entry.path
+
+
+def names_in(folder: str) -> Iterator[str]:
+    """The relative names of a folder's files at any depth, without `.git` and the like."""
+    return (os.path.relpath(path, folder) for path in _files(folder, ""))
+
+
+def module_folders(folder: Candidate) -> list[str]:
+    """The subfolders of a sentence-transformers model's further parts, such as its pooling."""
+    listing = folder.beside(os.path.join(folder.path, MODULES))
+    if not listing.is_file:
+        return []
+    try:
+        names = [module["path"] for module in json.loads(listing.file.extent().read(0, 1 << 20))]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []
+    return [name for name in names if isinstance(name, str) and re.fullmatch(r"\w+", name)]
 
 
 def copies(

@@ -93,7 +93,7 @@ def write_tree(
         progress.warn(harm.text)
     files = inventory.of(job, plan)
     if job.dry_run:
-        _destination(plan, job.destination).close()  # which makes the remaining refusals
+        rehearse(plan, job.destination)
         return Written(job.destination, target.name, 0, None, files, is_lossy)
     nbytes, saved = execute(plan, job.destination, check_again, read_back=True, context=job.context)
     if not job.origin:
@@ -172,6 +172,11 @@ def _destination(plan: FolderPlan, destination: str) -> Destination:
     companions = [name for name in list(files)[:-1] if name.endswith(_COMPANIONS)]
     contents = Contents(list(files), plan.superseded, plan.amended, companions)
     return LocalFolder(folder, contents, plan.space_needed, plan.like)
+
+
+def rehearse(plan: FolderPlan, destination: str) -> None:
+    """Make the refusals that `execute` makes before it writes anything."""
+    _destination(plan, destination).close()
 
 
 def execute(

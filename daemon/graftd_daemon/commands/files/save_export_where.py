@@ -144,7 +144,7 @@ def export(
         bool,
         Flag(
             "--weights-only",
-            "turn objects into dicts and NumPy values into tensors, for torch's safe loader",
+            "leave out a folder's training state, and make values plain for torch's safe loader",
         ),
     ] = False,
     ignore_checksums: Unchecked = False,

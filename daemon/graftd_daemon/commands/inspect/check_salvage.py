@@ -25,7 +25,7 @@ SessionId = Annotated[str | None, Param("the id that `open` returned; or give `f
 File = Annotated[str | None, Param("the checkpoint's absolute path, even if it will not open")]
 
 
-def _path_of(call: Call, session: str | None, file: str | None) -> str:
+def path_of(call: Call, session: str | None, file: str | None) -> str:
     if session is not None:
         return call.registry.get(session).path
     if file is None:
@@ -102,7 +102,7 @@ def check(
     from graftd_daemon.health import architecture, folder_files, imports, structure, values
     from graftd_daemon.health.salvage import has_whole_tensor
 
-    file = _path_of(call, session, file)
+    file = path_of(call, session, file)
     nodes, checksums, format_name, model_class = [], 0, None, None
     try:
         checkpoint, root = _opened(call, session, file)
@@ -182,7 +182,7 @@ def salvage(
     from graftd_daemon.health import rescue
     from graftd_daemon.health.salvage import triage, without
 
-    file = _path_of(call, session, file)
+    file = path_of(call, session, file)
     if canonical(destination) == file:
         raise UsageError(f"{file} is the damaged checkpoint itself; salvage to another name")
     try:

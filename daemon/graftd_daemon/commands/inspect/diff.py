@@ -16,6 +16,7 @@ from graftd_daemon.core.tree.display import brief, tensor_summary
 from graftd_daemon.core.tree.equality import is_identical, is_same_value
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
+from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical, open_checkpoint
 from graftd_protocol import paths
@@ -57,6 +58,14 @@ class Difference(Record, kw_only=True, omit_defaults=True):
     cosine: float | None = None
 
 
+class FileDifference(Record, kw_only=True):
+    """A file of a model folder that is not in its tree. `name` is relative to the folder."""
+
+    name: str
+    kind: Literal["added", "removed", "changed"]
+    summary: str
+
+
 class Differences(Result, kw_only=True):
     """From `before` to `after`, which is this session. `ok` means that nothing differs."""
 
@@ -65,6 +74,7 @@ class Differences(Result, kw_only=True):
     after: str
     differences: list[Difference]
     unchanged: int
+    files: list[FileDifference]
 
 
 class _Base(NamedTuple):
@@ -72,6 +82,7 @@ class _Base(NamedTuple):
     path: Path
     node: Node
     format: str
+    whole: Checkpoint | None = None  # set if it is all of another checkpoint
 
 
 def _on_disk(call: Call, file: str) -> Checkpoint:
@@ -88,8 +99,9 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
         return open_checkpoint(path)
     except NotFoundError as error:
         name = os.path.basename(path)
-        hint = f"; for this checkpoint's {name}, write ::{name}" * (name in call.root.children)
-        raise NotFoundError(f"{error}{hint}") from None
+        if name not in call.root.children:
+            raise
+        raise NotFoundError(f"{error}; for this checkpoint's {name}, write ::{name}") from None
 
 
 def _one(root: Node, text: str) -> tree.Located:
@@ -112,8 +124,20 @@ def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
     checkpoint = _on_disk(call, paths.unescape(file))
     is_mirrored = inside == "/" and tree.find(checkpoint.root, at) is not None
     there, node = _one(checkpoint.root, path if is_mirrored else inside)
-    label = paths.printable(checkpoint.path) + f"::{paths.spell(there)}" * bool(there)
-    return _Base(label, there, node, checkpoint.format)
+    whole = None if there else checkpoint
+    return _Base(_label(checkpoint.path, there), there, node, checkpoint.format, whole)
+
+
+def _label(file: str, path: Path) -> str:
+    return paths.printable(file) + (f"::{paths.spell(path)}" if path else "")
+
+
+def _file_differences(before: Checkpoint, after: Checkpoint) -> list[FileDifference]:
+    compare = formats.named(after.format).codec.compare_files
+    return [
+        FileDifference(name=paths.printable(name), kind=kind, summary=paths.printable(summary))
+        for name, kind, summary in (compare(before, after) if compare else ())
+    ]
 
 
 def _describe(node: Node) -> str:
@@ -156,7 +180,10 @@ def _key_type(node: Node) -> str:
 
 
 def _is_other_class(old: Value | None, new: Value | None, is_strict: bool) -> bool:
-    """Between two files, a dict for an OrderedDict or a module for its state dict is no news."""
+    """Whether a container's class changed.
+
+    Unless `is_strict`, a dict counts as an OrderedDict, and a module as its state dict.
+    """
     if not isinstance(old, Container) or new is None or old.type_label() == new.type_label():
         return False
     kinds = {old.kind, new.kind if isinstance(new, Container) else ""}
@@ -236,8 +263,8 @@ def diff(
 ) -> Differences:
     """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
-    Renames are found by content. NaNs in the same place are equal. It exits with 1 if anything
-    differs.
+    Renames are found by content. NaNs in the same place are equal. Of two model folders, the other
+    files are compared too, such as the tokenizer. It exits with 1 if anything differs.
     """
     from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
@@ -292,10 +319,14 @@ def diff(
             "the unsaved edits leave names and values as they were; `status` lists them"
         )
     found.sort(key=lambda difference: tree.natural(difference.path))
+    files = (
+        _file_differences(base.whole, call.session.checkpoint) if base.whole and is_alike else []
+    )
     return Differences(
-        ok=not found,
+        ok=not found and not files,
         before=base.label,
-        after=paths.printable(call.session.path) + f"::{paths.spell(at)}" * bool(at),
+        after=_label(call.session.path, at),
         differences=found,
         unchanged=len(matched.identical) + len(matched.differing) - len(changes),
+        files=files,
     )

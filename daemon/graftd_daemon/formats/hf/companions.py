@@ -6,7 +6,7 @@ from typing import Any
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.edit import Edit
-from graftd_daemon.formats import side_files
+from graftd_daemon.formats import side_files, side_weights
 from graftd_daemon.formats.api import Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.hf import settings_files
 from graftd_daemon.formats.hf.reader import CONFIG_FILE, folder_of, read_index, remote_folder
@@ -64,7 +64,7 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
 
 
 def notice_stale_optimizer(job: Job, folder: str) -> None:
-    """A trainer's folder has its optimizer in a file of its own, which no edit reaches."""
+    """Warn if a trainer's optimizer file, which no edit reaches, may no longer fit."""
     names = [name for name in _OPTIMIZER_FILES if os.path.isfile(os.path.join(folder, name))]
     if names:
         old, new = (
@@ -76,16 +76,18 @@ def notice_stale_optimizer(job: Job, folder: str) -> None:
 
 
 def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
-    """Everything else in the source's folder, except other copies of the weights."""
+    """Plan copies of the source folder's other files, less those that would be stale."""
     own = {file.path for file in job.source.sources if file.name not in settings.FILES.values()}
     if remote := remote_folder(job.source):
         others = remote.other_files(
             lambda name: os.path.join(folder, name) not in own and not _WEIGHTS.fullmatch(name)
         )
-        return {name: side_files.copied(file.path, file) for name, file in others.items()}
-    return side_files.copies(
-        folder,
-        job.destination,
-        job.source.sources,
-        lambda name: os.path.join(folder, name) in own or is_weights(name),
-    )
+        copies = {name: side_files.copied(file.path, file) for name, file in others.items()}
+    else:
+        copies = side_files.copies(
+            folder,
+            job.destination,
+            job.source.sources,
+            lambda name: os.path.join(folder, name) in own or is_weights(name),
+        )
+    return side_weights.sifted(job, folder, copies)

@@ -115,8 +115,18 @@ def read_shard(folder: str, name: str, near: Candidate | None = None) -> Shard:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _differing_steps(shards: list[Shard]) -> list[str]:
-    """Some trainers write the step into every shard's metadata."""
+def homes_of(shards: list[Shard]) -> dict[str, str]:
+    """The name of the shard that holds each key."""
+    homes: dict[str, str] = {}
+    for shard in shards:
+        for key in shard.tensors:
+            if homes.setdefault(key, shard.name) != shard.name:
+                raise FormatError(f"{key} is in both {homes[key]} and {shard.name}")
+    return homes
+
+
+def differing_steps(shards: list[Shard]) -> list[str]:
+    """Report shards whose metadata name different training steps."""
     for key in ("step", "global_step", "iteration", "epoch"):
         homes = {s.metadata[key]: s.name for s in shards if s.metadata and key in s.metadata}
         if len(homes) > 1:
@@ -139,12 +149,7 @@ def _read_shards(
             f"{'; '.join(missing)}. Fetch it again, or open the other shards one by one"
         )
     shards = near.map(lambda name: read_shard(folder, name, near), listing)
-    homes: dict[str, str] = {}
-    problems: list[str] = []
-    for shard in shards:
-        for key in shard.tensors:
-            if homes.setdefault(key, shard.name) != shard.name:
-                raise FormatError(f"{key} is in both {homes[key]} and {shard.name}")
+    homes, problems = homes_of(shards), list[str]()
     for shard in shards:
         absent = [key for key in listing[shard.name] if key not in homes]
         if absent:
@@ -154,7 +159,7 @@ def _read_shards(
             problems.append(
                 f"{shard.name} holds {listed(extra)}, which the index does not put there"
             )
-    return shards, problems + _differing_steps(shards)
+    return shards, problems + differing_steps(shards)
 
 
 def _entry_file(candidate: Candidate) -> tuple[str, str]:

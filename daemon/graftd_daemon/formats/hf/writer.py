@@ -10,7 +10,7 @@ from graftd_daemon.core.tree.build import build, leaf, nested
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
-from graftd_daemon.formats import flat_table, safetensors, signatures
+from graftd_daemon.formats import flat_table, safetensors, side_weights, signatures
 from graftd_daemon.formats.api import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.formats.hf import companions, settings_files
@@ -34,7 +34,8 @@ def _without_tied_heads(table: list[Named]) -> list[Named]:
     heads: list[str] = []
     for group in flat_table.tie_groups(table):
         names = [entry.key for entry in group if _HEAD.search(entry.key)]
-        heads += names if len(names) < len(group) else []
+        if len(names) < len(group):
+            heads += names
     if heads:
         progress.notice(f"the config ties {listed(heads)} to the embeddings, so one copy is stored")
     return [entry for entry in table if entry.key not in heads]
@@ -55,7 +56,7 @@ def _by_size(table: list[Named], limit: int) -> list[list[Named]]:
 
 
 def _as_before(table: list[Named], shards: list[Shard]) -> list[list[Named]]:
-    """Each tensor stays in the shard that it came from, and a new one joins its neighbour."""
+    """Group tensors by the shard that they came from. A new one joins its neighbour."""
     by_identity = {t.identity: n for n, shard in enumerate(shards) for t in shard.tensors.values()}
     by_key = {key: number for number, shard in enumerate(shards) for key in shard.tensors}
     groups: list[list[Named]] = [[] for _ in shards]
@@ -95,7 +96,7 @@ def _torch_shard(job: Job, name: str, group: list[Named], old: Shard | None) -> 
 
 
 def _shard_metadata(job: Job, source: Folder | None, old: Shard | None) -> dict[str, str]:
-    """The tree shows the first shard's metadata. An edit to it is made in every shard."""
+    """A shard's metadata, with the edits made to the first shard's, which the tree shows."""
     edited = safetensors.metadata_of(job.root)
     if edited is None or source is None or old is None:
         return {"format": "pt"} | (edited or {})
@@ -136,7 +137,7 @@ def _index(source: Folder | None, groups: dict[str, list[Named]], torch: bool) -
 
 
 def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) -> list[str]:
-    """The weights that were loaded from here before, and any that would shadow the new ones."""
+    """The files to remove: the weights that were loaded before, and any that shadow the new."""
     entries = signatures.hf_entries(folder)
     usual = [name for name in entries if name in signatures.HF_ENTRY_FILES]
     old = (
@@ -183,7 +184,7 @@ def plan(job: Job) -> FolderPlan:
 
     origin = None if job.origin else folder_of(job.source)
     files = companions.plan_copies(job, origin) if origin and origin != folder else {}
-    if origin:
+    if origin and not job.weights_only:
         companions.notice_stale_optimizer(job, origin)
     files |= settings_files.plan(job)
     for name, group in groups.items():
@@ -209,5 +210,9 @@ def plan(job: Job) -> FolderPlan:
             files[entry] = settings_files.json_file(index)
     own_entry = source.entry if source and own else None
     superseded = _superseded(folder, entry, {*groups, entry}, own_entry)
+    # `_superseded` has spoken of the files that a loader starts from, and so of their shards.
+    usual = (name for name in signatures.hf_entries(folder) if name in signatures.HF_ENTRY_FILES)
+    named = (name for first in usual for name in companions.weight_files(folder, first))
+    side_weights.notice_stale(job, folder, {*files, *groups, entry, *superseded, *named})
     like = origin if origin and not urls.is_url(origin) else None
     return FolderPlan(folder, files, superseded, like=like)

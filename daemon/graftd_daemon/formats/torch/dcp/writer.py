@@ -19,7 +19,7 @@ from graftd_daemon.core.tensor.tensor import Encoded, Shape, Tensor, dense
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats import flat_table, side_files
+from graftd_daemon.formats import flat_table, side_files, side_weights
 from graftd_daemon.formats.api import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.pickle import simplify
@@ -208,12 +208,13 @@ def _companions(job: Job, old: Layout) -> dict[str, PlannedFile]:
     if urls.is_url(old.folder):
         progress.warn("only the index and its chunks are copied from a server, and no other files")
         return {}
-    return side_files.copies(
+    copies = side_files.copies(
         old.folder,
         job.destination,
         (),
         lambda name: name in old.files or companions.is_weights(name),
     )
+    return side_weights.sifted(job, old.folder, copies)
 
 
 def plan(job: Job) -> FolderPlan:
@@ -244,5 +245,6 @@ def plan(job: Job) -> FolderPlan:
     files[index.NAME] = PlannedFile(0, lambda out: out.write_chunks(index.dump(items, extras)))
     present = os.listdir(folder) if os.path.isdir(folder) else []
     stale = old.files if is_own else [name for name in present if name.endswith(".distcp")]
+    side_weights.notice_stale(job, folder, {*files, *stale})
     like = old.folder if is_whole and not urls.is_url(old.folder) else None
     return FolderPlan(folder, files, sorted(set(stale) - kept - set(files)), like=like)
