@@ -269,8 +269,9 @@ class Methods:
     ) -> results.Differences:
         """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
-        Renames are found by content. NaNs in the same place are equal. It exits with 1 if
-        anything differs.
+        Renames are found by content. NaNs in the same place are equal. Of two model folders,
+        the other files are compared too, such as the tokenizer. It exits with 1 if anything
+        differs.
         """
         return cast(
             "results.Differences",
@@ -660,6 +661,14 @@ class Methods:
             "results.Edited",
             self._call("redo", {"force": force, "dryRun": dry_run, "ifRevision": if_revision}),
         )
+
+    def reindex(self, *, dry_run: bool = False, force: bool = False) -> results.Reindexed:
+        """Rebuild a folder's shard index from the shards that are there.
+
+        It works on a folder that will not open, and writes only the index. It refuses a key
+        that is in two shards, shards of two sets, and a gap in their numbers.
+        """
+        return cast("results.Reindexed", self._call("reindex", {"dryRun": dry_run, "force": force}))
 
     def reload(self, *, force: bool = False, if_revision: int | None = None) -> results.Edited:
         """Read the file again, and replay the unsaved edits on it.

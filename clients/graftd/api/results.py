@@ -139,6 +139,7 @@ class Differences(TypedDict):
     after: str
     differences: list[Difference]
     unchanged: int
+    files: list[FileDifference]
 
 
 class Digest(TypedDict):
@@ -266,6 +267,14 @@ class Fetched(TypedDict):
     regions: list[Region]
     blocks: list[Memory]
     ticket: str | None
+
+
+class FileDifference(TypedDict):
+    """A file of a model folder that is not in its tree. `name` is relative to the folder."""
+
+    name: str
+    kind: Literal["added", "changed", "removed"]
+    summary: str
 
 
 class Finding(TypedDict):
@@ -647,6 +656,24 @@ class RankedClass(TypedDict):
 
 
 Region = list[Any]
+
+
+class Reindexed(TypedDict):
+    """`file` is the index. `changed` is false if it was right already, and so is not written.
+
+    `added` and `removed` are the keys that only the new index lists, and only the old one.
+    `moved` counts those that the old index put in another file."""
+
+    notices: list[str]
+    warnings: list[str]
+    file: str
+    changed: bool
+    dryRun: bool
+    shards: list[str]
+    tensors: int
+    added: list[str]
+    removed: list[str]
+    moved: int
 
 
 class Renamed(TypedDict):
