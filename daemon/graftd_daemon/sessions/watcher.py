@@ -3,6 +3,7 @@
 import gc
 
 from graftd_daemon.core import tree
+from graftd_daemon.models import quantized
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.storage import system
@@ -42,5 +43,6 @@ class Watcher:
         if self._registry.has_garbage:
             self._registry.has_garbage = False
             tree.forget_listings()
+            quantized.forget()
             gc.collect()
             system.release_free_memory()

@@ -32,6 +32,10 @@ class Encoding(Stored, frozen=True, tag="Encoding"):
         """Return `count` values from `first` on, in row-major order, as a NumPy array."""
         raise NotImplementedError
 
+    def decode_into(self, data: "Decoded", first: int, target: Any, context: ReadContext) -> None:
+        """Fill an array with the values from `first` on. An encoding defines this or `decode`."""
+        target[:] = self.decode(data, first, len(target), context)
+
 
 class Decoded(Elementwise, frozen=True, tag="Decoded"):
     """The values of an encoded tensor."""
@@ -57,7 +61,7 @@ class Decoded(Elementwise, frozen=True, tag="Decoded"):
         target = np.frombuffer(out, to_numpy(self.dtype))
         first *= self._encoding.block_size(self.tensor)
         with np.errstate(all="ignore"):  # an infinite scale is for `check` to report
-            target[:] = self._encoding.decode(self, first, len(target), context)
+            self._encoding.decode_into(self, first, target, context)
 
 
 def decoded(tensor: AnyTensor, dtype: str | None = None) -> Tensor | None:
