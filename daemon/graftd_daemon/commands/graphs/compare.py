@@ -1,129 +1,118 @@
-"""`compare`: which inputs and outputs of two graphs belong together, and running both."""
+"""`compare`: run the edited model or graph and another on the same input."""
 
 import os
-import tempfile
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from graftd_daemon.commands.framework import other_checkpoint
+from graftd_daemon.commands.framework import model_run, other_checkpoint
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Result, query
-from graftd_daemon.compute import runners
-from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Feed, Side, Trial
+from graftd_daemon.commands.graphs import graph_trial
+from graftd_daemon.compute.runners import text_file
+from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Scoring
+from graftd_daemon.compute.runners.models.requests import Compare, Perplexities
 from graftd_daemon.core import progress
-from graftd_daemon.core.edits import literals
-from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.formats import write
-from graftd_daemon.formats.api import Checkpoint, Options
-from graftd_daemon.graph import address
-from graftd_daemon.graph.model import INPUT
-from graftd_daemon.graph.view import Graph, Port, dialect_of, graph_of
+from graftd_daemon.formats.hf.reader import folder_of
+from graftd_daemon.graph.view import dialect_of
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 Tolerance = Annotated[float, Meta(ge=0)]
-Pair = tuple[str | None, str | None]
 
 
 class Outcomes(Result, kw_only=True):
-    """`equal` says that both graphs have every output, and agree within the tolerances."""
+    """`equal` says that both sides have every output, and agree within the tolerances.
+
+    Causal language models give the last four fields in place of `inputs` and `outputs`. `kl` is
+    the mean over tokens of KL(before, after), and `agreement` the share of equal top tokens.
+    """
 
     inputs: list[Fed]
     outputs: list[ComparedOutput]
     equal: bool
+    kl: float | None = None
+    agreement: float | None = None
+    perplexity: Perplexities | None = None
+    tokens: int | None = None
 
 
-def _paired(ours: list[str], theirs: list[str]) -> list[Pair]:
-    """By name; and what is left by order, if as many are left on each side."""
-    left, right = [n for n in ours if n not in theirs], [n for n in theirs if n not in ours]
-    partners = dict(zip(left, right, strict=True)) if len(left) == len(right) else {}
-    for name, partner in partners.items():
-        progress.notice(f"{name} is taken to be the other graph's {partner}")
-    pairs: list[Pair] = [(n, n if n in theirs else partners.get(n)) for n in ours]
-    return pairs + [(None, name) for name in right if not partners]
+def _named_file(text: str) -> tuple[str | None, str]:
+    name, equals, rest = text.partition("=/")
+    return (name, f"/{rest}") if equals and not os.path.exists(text) else (None, text)
 
 
-def _outputs(edited: Graph, other: Graph, asked: tuple[str, ...]) -> list[Pair]:
-    ports = [port for text in asked for port in address.outputs(edited, text)]
-    names = [port.name for port in ports or edited.results()]
-    if not names:
-        raise UsageError("the graph has no outputs; name some with --output")
-    shared = [name for name in names if other.port(name)]
-    if asked or len(shared) == len(names):
-        return [(name, name if name in shared else None) for name in names]
-    return _paired(names, shared + [p.name for p in other.results() if not edited.port(p.name)])
+def _refuse_flags(kind: str, **given: object) -> None:
+    if flags := [f"--{name}" for name, value in given.items() if value]:
+        raise UsageError(f"compare does not take {listed(flags)} for {kind}")
 
 
-def _inputs(graph: Graph, outputs: list[str]) -> list[str]:
-    """TensorFlow wants only those that the outputs need; onnxruntime wants them all."""
-    needed = graph.reach((port.vertex for port in graph.ports(outputs)), graph.sources)
-    vertices = needed if graph.dialect.numbers_outputs else graph.vertices
-    found = sorted((v for v in vertices if v.operation.kind == INPUT), key=lambda v: v.rank)
-    return [Port(vertex).name for vertex in found]
-
-
-def _feed(names: Pair, edited: Graph, other: Graph) -> Feed:
-    graph = edited if names[0] else other
-    signal = graph.signal(graph.port(str(names[0] or names[1])))
-    return Feed(names, signal.dtype, signal.shape)
-
-
-def _feeds(edited: Graph, other: Graph, outputs: list[Pair]) -> list[Feed]:
-    ours = _inputs(edited, [name for name, _ in outputs if name])
-    computed = [n for n in ours if (p := other.port(n)) and p.vertex.operation.kind != INPUT]
-    theirs = _inputs(other, [name for _, name in outputs if name] + computed)
-    pairs = _paired([name for name in ours if name not in computed], theirs)
-    feeds = [_feed(pair, edited, other) for pair in pairs]
-    return feeds + [Feed((name, None), None, None, lent=name) for name in computed]
-
-
-def _give(feeds: list[Feed], name: str | None, graphs: tuple[Graph, Graph]) -> Feed:
-    free = [f for f in feeds if f.file is None and f.literal is None and f.lent is None]
-    if name is None:
-        arrays = [feed for feed in free if feed.shape != ()] or free
-        if len(arrays) == 1:
-            return arrays[0]
-    name = name and name.removeprefix("/").removesuffix(":0")
-    for feed in feeds:
-        if name and (name in feed.names or f"/{name}" in feed.names):
-            if feed.lent:
-                feeds[feeds.index(feed)] = feed = _feed(feed.names, *graphs)
-            return feed
-    # TensorFlow lets any value be fed, such as a placeholder that has a default.
-    own, theirs = (
-        name if g.dialect.numbers_outputs and g.port(name or "") else None for g in graphs
+def _compare_models(
+    call: Call,
+    other: str | None,
+    text: str | None,
+    files: list[tuple[str | None, str]],
+    window: int | None,
+    tokenizer: str | None,
+    scoring: Scoring,
+) -> Outcomes:
+    source = call.session.checkpoint
+    after = model_run.subject("the edited model", source, call.root, tokenizer)
+    if text is None and not files:
+        raise UsageError("say what to run the models on: --text, --file or --input")
+    for _, file in files:
+        text_file.require_regular(file)
+    if other:
+        found = other_checkpoint.resolve(call, other)
+        if [path for path, _ in found.matches] != [()]:
+            raise UsageError("compare runs a whole model, so OTHER takes no ::PATH")
+        reference = found.checkpoint
+        before = model_run.subject(reference.path, reference, reference.root, tokenizer, False)
+    else:
+        before = model_run.subject("the saved model", source, call.history.saved.root, tokenizer)
+    answer, _ = model_run.run(
+        call,
+        [after, before],
+        lambda blocks, models: Compare(blocks, models[1], models[0], text, window, files, scoring),
     )
-    if own or theirs:
-        feeds.append(_feed((own, theirs), *graphs))
-        return feeds[-1]
-    names = listed([str(feed.names[0] or feed.names[1]) for feed in feeds]) or "none"
-    problem = f"there is no input {name}" if name else "say which input, as --input NAME=FILE"
-    raise UsageError(f"{problem}; the inputs are {names}")
+    return Outcomes(
+        inputs=answer.inputs,
+        outputs=answer.outputs,
+        equal=answer.equal,
+        kl=answer.kl,
+        agreement=answer.agreement,
+        perplexity=answer.perplexity,
+        tokens=answer.tokens,
+    )
 
 
-def _side(title: str, graph: Graph, source: Checkpoint, folder: str, context: ReadContext) -> Side:
-    format = graph.dialect.format
-    file = os.path.join(tempfile.mkdtemp(dir=folder), f"graph.{format}")
-    write.write_tree(graph.root, file, Options(format=format, lossy=True, context=context), source)
-    return Side(title, format, file)
+def _remark_on(outputs: list[ComparedOutput], scoring: Scoring) -> None:
+    """Tell of outputs that hold NaN, and of labels that fit no output."""
+    tops = [c for each in outputs for s in (each.edited, each.other) if s for c in s.top]
+    if scoring.labels and scoring.top and not any(ranked.label is not None for ranked in tops):
+        progress.notice(
+            f"no output has as many classes as {scoring.labels} has labels, so they are not used"
+        )
+    if names := [each.name for each in outputs if each.edited and each.edited.nans]:
+        progress.warn(f"the edited model gives NaN in {listed(names)}")
 
 
 @query(
     "compare",
     "Graphs",
     "compare",
+    "compare --file sample.txt",
     "compare --input cat.jpg --pixels caffe --labels classes.txt",
     "compare old.onnx --input input_ids=ids.npy --value attention_mask=1",
 )
 def compare(
     call: Call,
     other: Annotated[
-        str | None, Arg("OTHER", "checkpoint", "another graph; the saved file by default")
+        str | None, Arg("OTHER", "checkpoint", "another model or graph; the saved one by default")
     ] = None,
     input: Annotated[
-        tuple[str, ...], Flag("--input", "a .npy file or an image", "[NAME=]FILE", "named file")
+        tuple[str, ...], Flag("--input", "an image, .npy, .npz or WAV", "[NAME=]FILE", "named file")
     ] = (),
     value: Annotated[
         tuple[str, ...], Flag("--value", "fill an input with one value", "NAME=VALUE")
@@ -140,43 +129,27 @@ def compare(
     top: Annotated[Count, Flag("--top", "how many classes to show", "N")] = 5,
     atol: Annotated[Tolerance, Flag("--atol", "absolute tolerance", "X")] = 1e-6,
     rtol: Annotated[Tolerance, Flag("--rtol", "relative tolerance", "X")] = 1e-5,
+    text: model_run.Text = None,
+    file: model_run.TextFile = None,
+    window: model_run.Window = None,
+    tokenizer: model_run.Tokenizer = None,
 ) -> Outcomes:
-    """Run the edited graph and the saved one, or another, on the same input.
+    """Run the edited model or graph and the saved one, or another, on the same input.
 
-    They run on the CPU in TensorFlow or onnxruntime, in a process of their own. Inputs that are
-    not given are random, from the seed.
+    A model folder runs in transformers, as for `eval`: on a text, or on an image, a recording or
+    arrays. A graph runs on the CPU in TensorFlow or onnxruntime, and its inputs that are not given
+    are random, from the seed.
     """
-    edited, source = graph_of(call.root), call.session.checkpoint
-    reference = other_checkpoint.resolve(call, other).checkpoint if other else source
-    if dialect_of(reference.root) is None:
-        raise UsageError(f"{reference.path} holds no graph; `diff` compares weights")
-    graphs = edited, graph_of(reference.root)
-    for graph in graphs:
-        runners.require(graph.dialect.format)
-    outputs = _outputs(*graphs, output)
-    feeds = _feeds(*graphs, outputs)
-    for text in value:
-        name, equals, written = text.partition("=")
-        if not (name and equals):
-            raise UsageError(f"--value takes NAME=VALUE, not {text!r}")
-        feed = _give(feeds, name, graphs)
-        feed.literal = written if feed.dtype == "string" else literals.parse(written)
-        if not isinstance(feed.literal, int | float | str):
-            raise UsageError(f"--value takes one number, true, false or a string, not {written!r}")
-    for text in sorted(input, key=lambda text: "=/" not in text):
-        name, equals, rest = text.partition("=/")
-        is_named = equals and not os.path.exists(text)
-        _give(feeds, name if is_named else None, graphs).file = f"/{rest}" if is_named else text
-    with tempfile.TemporaryDirectory(prefix="graftd-compare-") as folder:
-        title = os.path.basename(reference.path) if other else "the saved graph"
-        ours = _side("the edited graph", edited, source, folder, call.context)
-        sides = ours, _side(title, graphs[1], reference, folder, call.context)
-        trial = Trial(sides, feeds, outputs, seed, pixels, labels, top, atol, rtol)
-        reply = runners.run(trial, folder)
-    tops = [c for each in reply.outputs for s in (each.edited, each.other) if s for c in s.top]
-    if labels and top and not any(ranked.label is not None for ranked in tops):
-        progress.notice(
-            f"no output has as many classes as {labels} has labels, so they are not used"
-        )
-    equal = all(each.equal for each in reply.outputs)
-    return Outcomes(inputs=reply.inputs, outputs=reply.outputs, equal=equal)
+    files, scoring = [_named_file(each) for each in input], Scoring(labels, top, atol, rtol)
+    has_text = text is not None or file is not None
+    if dialect_of(call.root) is None and (has_text or folder_of(call.session.checkpoint)):
+        _refuse_flags("a model", value=value, output=output, seed=seed, pixels=pixels != "unit")
+        content = model_run.text_from(text, file)
+        outcomes = _compare_models(call, other, content, files, window, tokenizer, scoring)
+    else:
+        _refuse_flags("a graph", text=text, file=file, window=window, tokenizer=tokenizer)
+        reply = graph_trial.run(call, other, files, value, output, seed, pixels, scoring)
+        equal = all(each.equal for each in reply.outputs)
+        outcomes = Outcomes(inputs=reply.inputs, outputs=reply.outputs, equal=equal)
+    _remark_on(outcomes.outputs, scoring)
+    return outcomes

@@ -1,6 +1,7 @@
 """Run two graphs on one input, in a process of their own, on TensorFlow or onnxruntime.
 
 Those libraries take seconds to import and abort on some bad graphs, so the daemon never loads them.
+`models/` does the same for transformers.
 """
 
 import importlib.util

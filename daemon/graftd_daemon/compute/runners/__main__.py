@@ -13,7 +13,7 @@ from graftd_protocol.paths import printable
 
 
 def _carry_out(trial: Trial) -> Reply:
-    labels = scores.read_labels(trial.labels) if trial.labels else []
+    labels = scores.read_labels(trial.scoring.labels) if trial.scoring.labels else []
     given: tuple[Arrays, Arrays] = {}, {}
     fed = []
 
@@ -32,7 +32,8 @@ def _carry_out(trial: Trial) -> Reply:
     for name, feed in lent.items():
         supply(feed.names, theirs[name], f"as {trial.sides[1].title} computes it")
     ours = engines.run(trial.sides[0], given[0], wanted[0])
-    return Reply(fed, [scores.compare(p, ours, theirs, labels, trial) for p in trial.outputs])
+    both = labels, labels
+    return Reply(fed, [scores.compare(p, ours, theirs, both, trial.scoring) for p in trial.outputs])
 
 
 def main(request: str, answer: str) -> None:

@@ -89,7 +89,7 @@ def _from_file(feed: Feed, file: str, name: str, pixels: str) -> tuple[Array, st
 
 
 def value_for(feed: Feed, trial: Trial) -> tuple[Array, str]:
-    """The value, and where it came from."""
+    """Return an input's value, and a few words on where it came from."""
     name = str(feed.names[0] or feed.names[1])
     dtype = np.dtype(object if feed.dtype == "string" else feed.dtype or "float32")
     if feed.file is not None:

@@ -23,16 +23,22 @@ class Feed(Struct):
     lent: str | None = None
 
 
+class Scoring(Struct):
+    """How outputs are compared and ranked. `labels` is a file."""
+
+    labels: str | None
+    top: int
+    atol: float
+    rtol: float
+
+
 class Trial(Struct):
     sides: tuple[Side, Side]
     feeds: list[Feed]
     outputs: list[tuple[str | None, str | None]]
     seed: int
     pixels: str
-    labels: str | None
-    top: int
-    atol: float
-    rtol: float
+    scoring: Scoring
 
 
 class Fed(Struct, rename="camel"):
@@ -49,16 +55,21 @@ class RankedClass(Struct, rename="camel"):
 
 
 class Produced(Struct, rename="camel"):
-    """`top` is of the first row, for an output that has one score for each class."""
+    """One side's output. `top` ranks its first row, if it has one score for each class."""
 
     name: str
     dtype: str
     shape: list[int]
     top: list[RankedClass]
+    nans: int = 0
 
 
 class ComparedOutput(Struct, rename="camel"):
-    """`equal` is within the tolerances. The figures are over places that are finite in both."""
+    """How an output differs. `equal` means within the tolerances.
+
+    The figures cover the places that are finite on both sides, and are null if there are none.
+    `nonFinite` counts the other places that differ.
+    """
 
     name: str
     edited: Produced | None

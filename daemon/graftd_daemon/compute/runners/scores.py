@@ -1,4 +1,4 @@
-"""How two graphs' outputs differ, and which classes each ranks first."""
+"""How two models' outputs differ, and which classes each ranks first."""
 
 import json
 from typing import Any
@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 
 from graftd_daemon.compute.runners.engines import Array, Arrays
-from graftd_daemon.compute.runners.messages import ComparedOutput, Produced, RankedClass, Trial
+from graftd_daemon.compute.runners.messages import ComparedOutput, Produced, RankedClass, Scoring
+from graftd_daemon.compute.runners.text_file import read_text
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import printable
 
 
 def read_labels(file: str) -> list[str]:
-    """One on each line; or JSON: a list, a map from index to label, or a config's `id2label`."""
-    with open(file, "rb") as opened:
-        raw = opened.read()
-    is_wide = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = raw.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    """Read class names: one on each line, or a JSON list, map from index, or config."""
+    text = read_text(file, "replace")
     if not file.lower().endswith(".json"):
         return [line.strip() for line in text.rstrip().splitlines()]
     try:
@@ -48,14 +46,15 @@ def _produced(name: str, values: Array, labels: list[str], count: int) -> Produc
             if np.isfinite(scores[index]):
                 label = printable(labels[index]) if labels else None
                 top.append(RankedClass(index, label, float(scores[index])))
-    return Produced(printable(name), dtype_of(values), list(values.shape), top)
+    nans = int(np.isnan(values).sum()) if _is_real(values) else 0
+    return Produced(printable(name), dtype_of(values), list(values.shape), top, nans)
 
 
 def _finite(number: Any) -> float | None:
     return float(number) if np.isfinite(number) else None
 
 
-def _measure(result: ComparedOutput, ours: Array, theirs: Array, trial: Trial) -> None:
+def _measure(result: ComparedOutput, ours: Array, theirs: Array, scoring: Scoring) -> None:
     if "string" in (dtype_of(ours), dtype_of(theirs)):
         result.equal = result.identical = ours.tolist() == theirs.tolist()
         return
@@ -68,9 +67,11 @@ def _measure(result: ComparedOutput, ours: Array, theirs: Array, trial: Trial) -
     a, b = a[finite], b[finite]
     with np.errstate(all="ignore"):
         gap, sizes = np.abs(a - b), (np.linalg.norm(a), np.linalg.norm(b))
-        is_close = bool((gap <= trial.atol + trial.rtol * np.abs(b)).all())
+        is_close = bool((gap <= scoring.atol + scoring.rtol * np.abs(b)).all())
         is_exact = ours.dtype.kind in "iub"
         result.equal = bool(same.all()) or (is_close and not is_exact and not result.non_finite)
+        if finite.size and not finite.any():
+            return
         result.max_difference = _finite(gap.max(initial=0))
         result.relative_norm = _finite(np.linalg.norm(gap) / sizes[1])
         result.cosine = _finite(np.vdot(a, b).real / (sizes[0] * sizes[1]))
@@ -80,14 +81,14 @@ def compare(
     names: tuple[str | None, str | None],
     ours: Arrays,
     theirs: Arrays,
-    labels: list[str],
-    trial: Trial,
+    labels: tuple[list[str], list[str]],
+    scoring: Scoring,
 ) -> ComparedOutput:
     edited, other = (
-        _produced(name, arrays[name], labels, trial.top) if name else None
-        for name, arrays in zip(names, (ours, theirs), strict=True)
+        _produced(name, arrays[name], classes, scoring.top) if name else None
+        for name, arrays, classes in zip(names, (ours, theirs), labels, strict=True)
     )
     result = ComparedOutput(printable(str(names[0] or names[1])), edited, other)
     if names[0] and names[1] and ours[names[0]].shape == theirs[names[1]].shape:
-        _measure(result, ours[names[0]], theirs[names[1]], trial)
+        _measure(result, ours[names[0]], theirs[names[1]], scoring)
     return result

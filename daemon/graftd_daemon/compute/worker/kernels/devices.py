@@ -1,14 +1,19 @@
 """Keep bytes on a device, and let other processes at them."""
 
+import mmap
+import os
 from typing import Any
 
 import torch
 
 from graftd_daemon.compute.worker.kernels.operands import held, resident
+from graftd_daemon.storage import system
 from graftd_protocol.errors import DeviceError
 
 # Kept mapped for good: unmapping memory that CUDA has pinned would leave it a stale address.
 _pinned: dict[int, torch.Tensor] = {}
+# The shared memory behind each block on `cpu:N`, which stands in for a GPU.
+_descriptors: dict[int, int] = {}
 
 
 def _device(name: str) -> torch.device:
@@ -36,7 +41,11 @@ def describe(_: torch.Tensor, name: str) -> list[Any]:
 
 
 def allocate(buffer: torch.Tensor, number: int, name: str, nbytes: int) -> None:
-    resident[number] = torch.empty(nbytes, dtype=torch.uint8, device=_device(name))
+    if (device := _device(name)).type == "cuda":
+        resident[number] = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    else:
+        _descriptors[number] = descriptor = system.shared_memory(nbytes)
+        resident[number] = torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
 
 
 def upload(buffer: torch.Tensor, number: int, start: int, nbytes: int) -> None:
@@ -55,6 +64,8 @@ def download(buffer: torch.Tensor, number: int, start: int, nbytes: int) -> None
 
 def release(_: torch.Tensor, number: int) -> None:
     block = resident.pop(number, None)
+    if number in _descriptors:
+        os.close(_descriptors.pop(number))
     if block is not None and block.is_cuda:
         del block
         torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]
@@ -76,3 +87,11 @@ def share(_: torch.Tensor, number: int) -> dict[str, Any] | None:
         return None
     uuid = str(torch.cuda.get_device_properties(block.device).uuid)
     return {"uuid": uuid, "torch": str(torch.__version__), "handle": handle}
+
+
+def lend(buffer: torch.Tensor, number: int) -> dict[str, Any] | None:
+    """Like `share`, and for a block on `cpu:N` the file through which it can be mapped."""
+    if held(number).is_cuda:
+        return share(buffer, number)
+    file = f"/proc/{os.getpid()}/fd/{_descriptors[number]}"
+    return {"file": file} if os.path.exists(file) else None

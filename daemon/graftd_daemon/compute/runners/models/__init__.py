@@ -1,0 +1,1 @@
+"""Run a session's model in transformers, over its resident tensors."""
