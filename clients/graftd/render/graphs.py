@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graftd.render import lanes
+from graftd.render import lanes, runs
 from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
@@ -88,12 +88,28 @@ def _described(side: Json) -> str:
     return f"{side['dtype']} {side['shape']}"
 
 
+def _verdict_with_nans(output: Json) -> str:
+    """Lead with the places that are NaN or infinite, which the figures leave out."""
+    nans = output["edited"]["nans"], output["other"]["nans"]
+    if output["nonFinite"]:
+        text = f"differs: {output['nonFinite']:,} NaN or Inf differ"
+    else:
+        text = "NaN in the same places"
+    if any(nans):
+        text += f" ({nans[0]:,} NaN in the edited, {nans[1]:,} in the other)"
+    if output["maxDifference"] is not None:
+        text += f"; elsewhere max diff {output['maxDifference']:.6g}"
+    return text
+
+
 def _verdict(output: Json) -> tuple[str, str]:
     ours, theirs = output["edited"], output["other"]
     if not (ours and theirs):
         return f"only in the {'edited' if ours else 'other'} graph", "yellow"
     if ours["shape"] != theirs["shape"]:
         return f"the other is {_described(theirs)}", "red"
+    if ours["nans"] or theirs["nans"] or output["nonFinite"]:
+        return _verdict_with_nans(output), "red"
     if output["identical"]:
         return "equal", "green"
     labels = {"maxDifference": "max diff", "relativeNorm": "relative", "cosine": "cosine"}
@@ -107,6 +123,9 @@ def _verdict(output: Json) -> tuple[str, str]:
 
 
 def show_compare(console: Console, params: Json, result: Json) -> None:
+    if result["perplexity"]:
+        runs.show_predictions(console, params, result)
+        return
     rows: list[list[Cell]] = [
         [("input", "dim"), fed["name"], _described(fed), (fed["source"], "dim")]
         for fed in result["inputs"]
