@@ -69,13 +69,14 @@ def test_the_real_smollm2_before_and_after_an_unsaved_edit(opened):
     checkpoint = opened(folder, private=True)
     before = checkpoint.eval(text=text)
     assert (before["tokens"], before["copiedBytes"]) == (len(ids), 0)
-    assert before["perplexity"] == close(whole := tiny.perplexity(model, ids))
+    whole = tiny.perplexity(model, ids)
+    assert before["perplexity"] == close(whole)
     checkpoint.rm("/model/layers/{20,21}", renumber=True)
     del model.model.layers[20:22]
     after = checkpoint.eval(text=text)
-    assert after["perplexity"] == close(cut := tiny.perplexity(model, ids))
+    cut = tiny.perplexity(model, ids)
+    assert after["perplexity"] == close(cut)
     assert cut > 1.1 * whole
-    print(f"graftd {before['perplexity']}, {after['perplexity']}; transformers {whole}, {cut}")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -165,7 +166,7 @@ def test_a_file_as_people_save_it(opened):
         ("set __config__/vocab_size 100000000", "describes 6,400,0"),
         ("set __config__/model_type novel", "does not know `novel`"),
         ("cast model/layers/0/mlp/up_proj float8_e4m3fn", "is float8_e4m3fn"),
-        ("resize model/embed_tokens/weight 50", "has token 60, 'w60', .* only 50 tokens"),
+        ("resize model/embed_tokens/weight 50 -f", "has token 60, 'w60', .* only 50 tokens"),
     ],
 )
 def test_a_model_that_would_give_a_wrong_figure_is_refused(daemon, opened, script, message):
@@ -275,7 +276,14 @@ def test_models_without_a_perplexity_are_compared_by_their_outputs(opened, name,
 
 
 def test_an_encoder_decoder(opened):
-    sizes = dict(d_model=16, d_kv=4, d_ff=16, num_layers=2, num_heads=2, decoder_start_token_id=0)
+    sizes = {
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 16,
+        "num_layers": 2,
+        "num_heads": 2,
+        "decoder_start_token_id": 0,
+    }
     model = tiny.save("T5ForConditionalGeneration", vocab_size=64, **sizes)
     tiny.save_tokenizer("m")
     checkpoint, ids = opened("m"), torch.tensor([IDS])
@@ -315,7 +323,7 @@ def test_compare_across_vocabularies_and_tokenizers(opened):
     p, q = tiny.log_probabilities(model), tiny.log_probabilities(saved_copy(checkpoint))
     grown = (p.exp() * (p - q[:, :64])).sum(-1).mean().item()
     assert checkpoint.compare(text=TEXT)["kl"] == close(grown)
-    checkpoint.resize("/model/embed_tokens/weight", 62)
+    checkpoint.resize("/model/embed_tokens/weight", 62, force=True)
     assert "shrank from 64 to 62" in checkpoint.compare(text=TEXT)["warnings"][0]
     tiny.save_text_model(folder="other")
     tiny.save_tokenizer("other", [*tiny.WORDS[:-2], "w63", "w62"])  # which the text does not have
@@ -381,7 +389,7 @@ def test_a_model_over_the_budget_is_refused_unread(new_daemon):
     with graftd.open("m") as checkpoint:
         for _ in range(2):  # the first imports modules
             start = bytes_read(daemon.pid)
-            with pytest.raises(DeviceError, match="too large to run.*GRAFTD_MEMORY_BUDGET"):
+            with pytest.raises(DeviceError, match=r"too large to run.*GRAFTD_MEMORY_BUDGET"):
                 checkpoint.eval(text=TEXT)
         assert bytes_read(daemon.pid) - start < 100_000 and not runner_of(daemon)
 
@@ -426,3 +434,13 @@ def test_cancelling_or_a_crash_loses_nothing(daemon, opened):
     assert "the session is intact" in str(refusal.value)
     client.close()
     assert checkpoint.eval(text=TEXT)["perplexity"] == expected
+
+
+def test_the_manual_loads_a_tied_model(opened):
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    (example,) = [part for part in manual.split("```") if "tie_weights()" in part]
+    stored = tiny.save_text_model(tie_word_embeddings=True)
+    model = tiny.save_text_model(folder="other", seed=1, tie_word_embeddings=True)
+    exec(example.removeprefix("python"), {"ckpt": opened("m"), "model": model})
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert tiny.perplexity(model) == close(tiny.perplexity(stored))

@@ -7,13 +7,18 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = ["<unk>", "<s>", "</s>", "café", *(f"w{number}" for number in range(4, 64))]
 TEXT = "w5 w9 café w33 w7 w60 w12 w5 w9 w41 w18 w4"
 IDS = [WORDS.index(word) for word in TEXT.split()]
-SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=4, num_attention_heads=4)
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
 
 
 def save_tokenizer(folder, words=WORDS):
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = dict(unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
 
 

@@ -151,11 +151,16 @@ class Methods:
         top: int = 5,
         atol: float = 1e-06,
         rtol: float = 1e-05,
+        text: str | None = None,
+        file: DiskPath | None = None,
+        window: int | None = None,
+        tokenizer: DiskPath | None = None,
     ) -> results.Outcomes:
-        """Run the edited graph and the saved one, or another, on the same input.
+        """Run the edited model or graph and the saved one, or another, on the same input.
 
-        They run on the CPU in TensorFlow or onnxruntime, in a process of their own. Inputs that
-        are not given are random, from the seed.
+        A model folder runs in transformers, as for `eval`: on a text, or on an image, a
+        recording or arrays. A graph runs on the CPU in TensorFlow or onnxruntime, and its
+        inputs that are not given are random, from the seed.
         """
         return cast(
             "results.Outcomes",
@@ -172,6 +177,10 @@ class Methods:
                     "top": top,
                     "atol": atol,
                     "rtol": rtol,
+                    "text": text,
+                    "file": _text(file),
+                    "window": window,
+                    "tokenizer": _text(tokenizer),
                 },
             ),
         )
@@ -288,6 +297,34 @@ class Methods:
         leaves them out.
         """
         return cast("results.DiskUsage", self._call("du", {"path": path}))
+
+    def eval(
+        self,
+        *,
+        text: str | None = None,
+        file: DiskPath | None = None,
+        generate: int = 0,
+        window: int | None = None,
+        tokenizer: DiskPath | None = None,
+    ) -> results.Evaluated:
+        """Run the language model on a text, unsaved edits included, and give its perplexity.
+
+        It runs in transformers, on the device where its tensors are resident. Those that are
+        not resident are loaded, and stay for the next run.
+        """
+        return cast(
+            "results.Evaluated",
+            self._call(
+                "eval",
+                {
+                    "text": text,
+                    "file": _text(file),
+                    "generate": generate,
+                    "window": window,
+                    "tokenizer": _text(tokenizer),
+                },
+            ),
+        )
 
     def export(
         self,

@@ -48,7 +48,10 @@ class Company(TypedDict):
 
 
 class ComparedOutput(TypedDict):
-    """`equal` is within the tolerances. The figures are over places that are finite in both."""
+    """How an output differs. `equal` means within the tolerances.
+
+    The figures cover the places that are finite on both sides, and are null if there are none.
+    `nonFinite` counts the other places that differ."""
 
     name: str
     edited: Produced | None
@@ -234,6 +237,23 @@ class Entry(TypedDict):
     note: NotRequired[str]
     hidden: NotRequired[bool]
     changed: NotRequired[bool]
+
+
+class Evaluated(TypedDict):
+    """`loss` is the mean over all `tokens` but the first, in nats. `perplexity` is its exponential.
+
+    `copiedBytes` counts the weights that transformers converted, and so did not use in place."""
+
+    notices: list[str]
+    warnings: list[str]
+    perplexity: float
+    loss: float
+    tokens: int
+    windows: int
+    generated: str | None
+    device: str
+    dtype: str
+    copiedBytes: int
 
 
 class EventFile(TypedDict):
@@ -604,13 +624,20 @@ class Opened(TypedDict):
 
 
 class Outcomes(TypedDict):
-    """`equal` says that both graphs have every output, and agree within the tolerances."""
+    """`equal` says that both sides have every output, and agree within the tolerances.
+
+    Causal language models give the last four fields in place of `inputs` and `outputs`. `kl` is
+    the mean over tokens of KL(before, after), and `agreement` the share of equal top tokens."""
 
     notices: list[str]
     warnings: list[str]
     inputs: list[Fed]
     outputs: list[ComparedOutput]
     equal: bool
+    kl: float | None
+    agreement: float | None
+    perplexity: Perplexities | None
+    tokens: int | None
 
 
 class Outline(TypedDict):
@@ -626,6 +653,11 @@ class Parameters(TypedDict):
     tensors: int
 
 
+class Perplexities(TypedDict):
+    before: float
+    after: float
+
+
 class Printed(TypedDict):
     notices: list[str]
     warnings: list[str]
@@ -633,12 +665,13 @@ class Printed(TypedDict):
 
 
 class Produced(TypedDict):
-    """`top` is of the first row, for an output that has one score for each class."""
+    """One side's output. `top` ranks its first row, if it has one score for each class."""
 
     name: str
     dtype: str
     shape: list[int]
     top: list[RankedClass]
+    nans: int
 
 
 class Proposal(TypedDict):

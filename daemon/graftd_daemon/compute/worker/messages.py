@@ -17,6 +17,7 @@ Kernel = Literal[
     "devices.download",
     "devices.release",
     "devices.share",
+    "devices.lend",
 ]
 
 

@@ -137,7 +137,7 @@ def resident(
     if missing and len(missing) == len(own):
         size = format_size(missing_bytes)
         progress.notice(f"{size} is now resident on {device} for the next run; `unload` frees it")
-    brought |= missing.keys()
+    brought.update(missing)
     # In separate blocks, so that dropping an edit's result does not move the saved weights.
     residency.load({data: key for data, key in missing.items() if data in saved}, device)
     residency.load({data: key for data, key in missing.items() if data not in saved}, device)

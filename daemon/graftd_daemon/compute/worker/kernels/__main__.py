@@ -24,6 +24,7 @@ _KERNELS: dict[messages.Kernel, Callable[..., object]] = {
     "devices.download": devices.download,
     "devices.release": devices.release,
     "devices.share": devices.share,
+    "devices.lend": devices.lend,
 }
 
 
