@@ -129,6 +129,18 @@ class Checkpoint(NamedTuple):
 
         return companions.stored_config(self)
 
+    def model_folder(self) -> str | None:
+        """The Hugging Face folder that this is, or that it is the weights file of."""
+        from graftd_daemon.formats.hf.reader import folder_of
+
+        return folder_of(self)
+
+    def stored_settings(self, entry: str) -> dict[str, Any] | None:
+        """A settings file of the model folder as it is on disk, by the name of its hidden entry."""
+        from graftd_daemon.formats.hf import settings_files
+
+        return settings_files.stored(self, entry)
+
     def notice_side_files(self, edit: Edit, follows: bool) -> None:
         """Warn if an edit outdates a file beside the weights, or if such a file overrides it."""
         from graftd_daemon.formats.hf import companions

@@ -17,8 +17,6 @@ from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.hf import settings_files
-from graftd_daemon.formats.hf.reader import folder_of
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.helper import process
@@ -65,7 +63,7 @@ def _settings(source: Checkpoint, root: Node, entry: str) -> dict[str, Any] | No
         json.dumps(value)
     except (keys.NotLiteralError, TypeError) as error:
         raise UsageError(f"/{entry} holds something that JSON cannot: {error}") from None
-    return value if entry in root.children else settings_files.stored(source, entry)
+    return value if entry in root.children else source.stored_settings(entry)
 
 
 def _tensors(title: str, root: Node) -> dict[str, Tensor]:
@@ -86,7 +84,7 @@ def subject(
     title: str, source: Checkpoint, root: Node, tokenizer: str | None, is_own: bool = True
 ) -> Subject:
     """Describe a tree as a model, or say why it cannot run. No weight is read."""
-    folder, config = folder_of(source), _settings(source, root, CONFIG)
+    folder, config = source.model_folder(), _settings(source, root, CONFIG)
     is_adapter = any(".lora_" in keys.dotted(root, path) for path, _ in tree.tensors(root))
     if is_adapter or (not config and _settings(source, root, settings.ADAPTER_CONFIG)):
         raise UsageError(

@@ -13,7 +13,6 @@ from graftd_daemon.compute.runners import text_file
 from graftd_daemon.compute.runners.messages import ComparedOutput, Fed, Scoring
 from graftd_daemon.compute.runners.models.requests import Compare, Perplexities
 from graftd_daemon.core import progress
-from graftd_daemon.formats.hf.reader import folder_of
 from graftd_daemon.graph.view import dialect_of
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
@@ -142,7 +141,7 @@ def compare(
     """
     files, scoring = [_named_file(each) for each in input], Scoring(labels, top, atol, rtol)
     has_text = text is not None or file is not None
-    if dialect_of(call.root) is None and (has_text or folder_of(call.session.checkpoint)):
+    if dialect_of(call.root) is None and (has_text or call.session.checkpoint.model_folder()):
         _refuse_flags("a model", value=value, output=output, seed=seed, pixels=pixels != "unit")
         content = model_run.text_from(text, file)
         outcomes = _compare_models(call, other, content, files, window, tokenizer, scoring)
