@@ -12,6 +12,8 @@ import h5py
 from release.crashes import RECORDED_IN, files_in
 
 _FIELDS = ("type", "op", "dtype", "shape", "device", "requiresGrad", "preview")
+# Hidden entries that the release did not show. Their files are still compared once saved.
+_LATER = ("/__generation_config__", "/__tokenizer_config__", "/__adapter_config__")
 
 
 def _digest(content):
@@ -27,7 +29,7 @@ def tree(client):
         lines.append(" ".join([entry["path"], *facts]))
         if entry["directory"] or entry["kind"] == "tensor":
             for child in client.do("ls", path=entry["path"], long=True, all=True)["entries"]:
-                if child["path"] != entry["path"]:
+                if child["path"] not in (entry["path"], *_LATER):
                     visit(child)
 
     visit(client.do("ls", path="/", long=True, itself=True)["entries"][0])
