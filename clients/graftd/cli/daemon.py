@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import socket
 import struct
@@ -16,11 +17,17 @@ from graftd.transport import launch
 from graftd.transport.connection import Connection
 from graftd_protocol import locations, locks
 from graftd_protocol.errors import DaemonError, UsageError
-from graftd_protocol.units import counted, format_size
+from graftd_protocol.units import counted, format_size, listed
 
 _ANSWER_SECONDS = 30
 _FORCED_ANSWER_SECONDS = 5
 _STOP_SECONDS = 70  # the daemon waits up to a minute for a commit
+_REASONS = {
+    "edits": "for unsaved edits",
+    "undo": "for undo",
+    "borrowed": "for an edit that took tensors from it, until that session closes",
+    "command": "for a running command",
+}
 
 
 class _NoAnswerError(DaemonError):
@@ -135,6 +142,21 @@ def _whereabouts(edits: dict[str, Any]) -> str:
     return f"{count} from {edits['host']}, waiting"
 
 
+def _show_held(console: Console, held: list[dict[str, Any]]) -> None:
+    """Write a line for the files that each session holds for each reason."""
+    groups: dict[tuple[str, str | None], list[dict[str, Any]]] = {}
+    for file in held:
+        groups.setdefault((file["why"], file["heldBy"]), []).append(file)
+    if groups:
+        console.write("deleted or replaced files that still take space:")
+    for (why, owner), files in groups.items():
+        names = listed(list(dict.fromkeys(console.disk_path(file["file"]) for file in files)), 3)
+        remark = f"{format_size(sum(file['bytes'] for file in files))}, {_REASONS.get(why, why)}"
+        if owner:
+            remark += f"; `graftd {shlex.quote(console.disk_path(owner))} close` frees it"
+        console.write(f"  {names}  {console.paint(remark, 'dim')}")
+
+
 def _show(console: Console, state: dict[str, Any]) -> None:
     if state["pid"] is None:
         console.write("the daemon is not running")
@@ -144,8 +166,10 @@ def _show(console: Console, state: dict[str, Any]) -> None:
     worker = f", torch worker {state['worker']}" if state["worker"] else ""
     console.write(f"graftd {state['version']}: pid {state['pid']}{worker}, on {state['socket']}")
     for session in state["sessions"]:
-        facts = ["private"] * session["private"] + [counted(len(session["clients"]), "client")]
-        facts += [counted(session["unsaved"], "unsaved edit")] * (session["unsaved"] > 0)
+        facts = ["private"] if session["private"] else []
+        facts.append(counted(len(session["clients"]), "client"))
+        if session["unsaved"]:
+            facts.append(counted(session["unsaved"], "unsaved edit"))
         facts += [
             f"{format_size(held['bytes'])} on {held['device']}" for held in session["resident"]
         ]
@@ -156,6 +180,7 @@ def _show(console: Console, state: dict[str, Any]) -> None:
     for edits in waiting:
         remark = console.paint(_whereabouts(edits), "dim")
         console.write(f"  {console.disk_path(edits['file'])}  {remark}")
+    _show_held(console, state.get("held", []))
     for budget in state["budgets"]:
         used, limit = format_size(budget["used"]), format_size(budget["limit"])
         console.write(f"resident on {budget['device']}: {used} of a budget of {limit}")

@@ -115,10 +115,11 @@ class Attachment:
             self.on_warning(text)
         return result
 
-    def open(self) -> str:
+    def open(self, allow_stale: bool = False) -> str:
         self._connected()
         if self.session is None:
-            opened = self.call("graftd/open", {"file": self._address, "private": self.private})
+            params = {"file": self._address, "private": self.private, "allowStale": allow_stale}
+            opened = self.call("graftd/open", params)
             self.session, self.file = opened["session"], opened["file"]
             self.unsaved = opened["unsaved"]
             self._address = self._address if urls.is_url(self.file) else self.file
@@ -171,6 +172,8 @@ class Attachment:
                 params[parameter.name] = self.absolute(parameter.word, value)
             elif parameter.name == "path" and parameter.default == "/" and value is None:
                 params["path"] = self.directory
+        if command.name == "close":
+            self.open(allow_stale=True)
         if command.takes_file:
             try:
                 params["session"] = self.open()

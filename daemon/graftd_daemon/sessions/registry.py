@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,28 +13,38 @@ from msgspec.structs import replace
 from graftd_daemon.compute.memory.residency import Budget, Residency
 from graftd_daemon.core import progress
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.formats.open import canonical
+from graftd_daemon.sessions import cache
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.journal import folders, journal
 from graftd_daemon.sessions.session import Session
 from graftd_daemon.sessions.transfers import Offers
-from graftd_daemon.storage import output
+from graftd_daemon.storage import descriptors, output
 from graftd_protocol.errors import Error, NotFoundError, UnsavedError
 from graftd_protocol.units import counted, listed
 
 # Sessions with no client, edit or resident tensor are only a cache of headers and old undo steps.
 _MOST_IDLE_SESSIONS = 32
 _IDLE_SESSION_SECONDS = 3600
+_CROWDED_DISK_SECONDS = 60
 
 
 def session_id(path: str) -> str:
-    """The same in every daemon, so that an id kept across a restart cannot name another file."""
+    """Derive a session's id from its path, so that it names the same file after a restart."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
-def _read(path: str, identifier: str) -> Checkpoint:
+def _crowding_their_disks() -> set[str | None]:
+    """Find the sessions whose deleted files take more of a disk than is free on it."""
+    taken, files = Counter[tuple[str | None, int]](), descriptors.held()
+    for file in files:
+        taken[file.owner, file.ref.stamp.device] += file.ref.stamp.size
+    return {file.owner for file in files if taken[file.owner, file.ref.stamp.device] > file.free}
+
+
+def _read(path: str, identifier: str) -> cache.Cached:
     try:
-        return open_checkpoint(path)
+        return cache.get(path)
     except NotFoundError as error:
         if not folders.with_edits(identifier):
             raise
@@ -49,6 +60,7 @@ class Registry:
         self.stopping = threading.Event()
         self.started = time.time()
         self.has_garbage = False
+        self._next_disk_check = 0.0
         self._sessions: dict[str, Session] = {}
         self._opening: set[str] = set()
         self._changed = threading.Condition()
@@ -103,10 +115,10 @@ class Registry:
         }
         self._announce(session, "graftd/didChange", event)
 
-    def _catch_up(self, client: Client, session: Session) -> None:
+    def _catch_up(self, client: Client, session: Session, allow_stale: bool) -> None:
         """Follow what other programs and machines have done since the session was opened."""
         session.checkpoint.recheck()
-        if problem := session.refresh(client):
+        if (problem := session.refresh(client)) and not allow_stale:
             raise problem
         if session.unsaved_count or not folders.with_edits(session.id):
             return
@@ -137,17 +149,22 @@ class Registry:
         file: str,
         private: bool = False,
         known: Checkpoint | None = None,
+        allow_stale: bool = False,
     ) -> Session:
-        """`known` is the file's checkpoint, if a save has just read it."""
+        """Return a file's session, and make it if there is none.
+
+        `known` is the file's checkpoint, if a save has just read it. With `allow_stale`, a session
+        is returned even if its file is gone or cannot be read again.
+        """
         path = canonical(file)
         identifier = os.urandom(8).hex() if private else session_id(path)
         with self._only_opener(identifier):
             session = self._sessions.get(identifier)
             if session is None:
                 progress.current().begin(f"opening {os.path.basename(path)}")
-                checkpoint = known or _read(path, identifier)
+                cached = cache.Cached(known) if known else _read(path, identifier)
                 session = Session(
-                    identifier, checkpoint, Residency(self.budget), self._announce, private
+                    identifier, cached, Residency(self.budget), self._announce, private
                 )
                 if not private:
                     session.recover()
@@ -155,7 +172,7 @@ class Registry:
                 if os.path.isdir(path):
                     output.sweep(path)
             elif client and known is None:
-                self._catch_up(client, session)
+                self._catch_up(client, session, allow_stale)
             if client:
                 session.clients.add(client)
                 session.last_used = time.monotonic()
@@ -195,6 +212,8 @@ class Registry:
 
     def _drop(self, session: Session) -> None:
         session.close()
+        if not session.private:
+            cache.forget(session.path)
         if self._sessions.get(session.id) is session:
             del self._sessions[session.id]
         self.has_garbage = True
@@ -219,9 +238,13 @@ class Registry:
             return not (session.clients or session.unsaved_count or session.residency.blocks())
 
         idle = sorted(filter(is_idle, self.sessions), key=lambda session: -session.last_used)
-        oldest = time.monotonic() - _IDLE_SESSION_SECONDS
+        now = time.monotonic()
+        crowding = set[str | None]()
+        if idle and now > self._next_disk_check:
+            crowding, self._next_disk_check = _crowding_their_disks(), now + 5
         for position, session in enumerate(idle):
-            expired = position >= _MOST_IDLE_SESSIONS or session.last_used < oldest
+            patience = _CROWDED_DISK_SECONDS if session.path in crowding else _IDLE_SESSION_SECONDS
+            expired = position >= _MOST_IDLE_SESSIONS or session.last_used < now - patience
             if expired and session.turn.try_take(caretaker):
                 with self._only_opener(session.id):
                     if is_idle(session):

@@ -12,14 +12,16 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.edits import history as histories
 from graftd_daemon.core.edits.history import History, Record
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import open_checkpoint, whole_of
-from graftd_daemon.sessions import versions
+from graftd_daemon.formats.open import whole_of
+from graftd_daemon.sessions import cache, versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.edit_lock import Turn
 from graftd_daemon.sessions.journal import replay
 from graftd_daemon.sessions.journal.journal import Journal
 from graftd_daemon.sessions.journal.spool import twins
-from graftd_daemon.storage.sources import Stamp
+from graftd_daemon.storage import descriptors
+from graftd_daemon.storage.descriptors import Pin
+from graftd_daemon.storage.sources import Stamp, refs_of
 from graftd_protocol import paths
 from graftd_protocol.errors import (
     CancelledError,
@@ -76,29 +78,47 @@ class Session:
     def __init__(
         self,
         session_id: str,
-        checkpoint: Checkpoint,
+        cached: cache.Cached,
         residency: Residency,
         announce: Announce,
         private: bool,
     ) -> None:
+        checkpoint = cached.checkpoint
         self.id = session_id
         self.path = checkpoint.path
         self.private = private
-        self.checkpoint = checkpoint
+        self._cached = cached
         self.history = History.starting_at(checkpoint.root)
         self.residency = residency
         self.clients: set[Client] = set()
         self.turn = Turn()
         self.last_used = time.monotonic()
         self.closed = False
-        # Set while recovered edits do not fit the file. The tree is then the file's own.
         self.reloads = 0
+        # Set while recovered edits do not fit the file. The tree is then the file's own.
         self.conflict: str | None = None
         self.mix = versions.mix_in(checkpoint)
         self._mix_is_accepted = False
         self._announce = announce
         self._batch: Batch | None = None
         self._journal = None if private else Journal(session_id, checkpoint, 0)
+        self._pin: Pin | None = None  # of the checkpoint's files
+        self._earlier_pins: list[Pin] = []  # of the files from before its saves and reloads
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._cached.checkpoint
+
+    def _pin_files(self) -> None:
+        """Keep the checkpoint's files open if an edit, an undo or a redo starts from them."""
+        history, refs = self.history, refs_of(self.checkpoint.sources)
+        steps = filter(None, map(history.next_step, ("undo", "redo")))
+        if self.unsaved_count or self._batch:
+            self._pin = Pin(refs, "edits", self.path).open()
+        elif any(step.state.saved_root is history.saved.root for step in steps):
+            self._pin = Pin(refs, "undo", self.path).open()
+        else:
+            self._pin = None
 
     @property
     def unsaved_count(self) -> int:
@@ -161,6 +181,7 @@ class Session:
         before, self.history = self.history, history
         if batch := self._batch:
             batch.history = history
+        self._pin_files()
         self.reloads += any(record.action == "reload" for record in records)
         is_new_file = records[-1].action in ("save", "reload")
         event = {
@@ -182,6 +203,7 @@ class Session:
             self.refresh(client)
             self.turn.take(client)
             self._batch = Batch(client, self.history, one_step)
+            self._pin_files()
 
     def settled_view(self, client: Client) -> History:
         """The client's view, with the edits of a one-step batch joined into one."""
@@ -206,6 +228,7 @@ class Session:
                 self._publish(client, self.settled_view(client))
         finally:
             self._batch = None
+            self._pin_files()
             self.turn.release()
 
     def note_save(self, stamps: dict[str, Stamp]) -> None:
@@ -215,7 +238,10 @@ class Session:
     def adopt_save(
         self, client: Client, checkpoint: Checkpoint, source: "Session", command: str, lossy: bool
     ) -> None:
-        """The file now holds what `client` saw in `source`, which is this session or another."""
+        """Move to the checkpoint that was just saved from `client`'s view of `source`.
+
+        `source` is this session or another, and its history comes along for undo.
+        """
         history = source.view(client)
         history = replace(history, revision=max(history.revision, self.history.revision))
         written, saved = (
@@ -223,6 +249,9 @@ class Session:
             history.saved_as(checkpoint.root, client.author, command, lossy=lossy),
         )
         start = self.history if source is self else history
+        earlier = {ref for pin in source._earlier_pins for ref in pin.refs}
+        earlier.update(refs_of(source.checkpoint.sources))
+        self._earlier_pins = [Pin(earlier, "undo", self.path)] if saved.done or saved.undone else []
         try:
             if self._journal:
                 self._journal.restart(checkpoint, saved.revision, written, source._journal)
@@ -233,7 +262,7 @@ class Session:
                 self.residency.carry_over(twins(written, checkpoint.root))
         finally:
             # Edits that stayed unsaved here would be made a second time by the next reload.
-            self.checkpoint, self.conflict = checkpoint, None
+            self._cached, self.conflict = cache.Cached(checkpoint), None
             self._become(saved, saved.since(start), client, moves_between(start, saved))
 
     def refresh(self, client: Client) -> Error | None:
@@ -255,7 +284,8 @@ class Session:
         A client that asks for this when nothing has changed accepts the files as one version.
         """
         accepts = client is not None and self.checkpoint.is_current
-        checkpoint = open_checkpoint(self.path)
+        cached = cache.read(self.path)
+        checkpoint = cached.checkpoint
         if not checkpoint.is_current:
             raise SourceChangedError(f"{self.path} is still being written; try again in a moment")
         known = self.mix, self._mix_is_accepted
@@ -264,7 +294,7 @@ class Session:
         if mix and mix is not self.mix:
             self.mix, self._mix_is_accepted = mix, False
         try:
-            self._rebase(client, checkpoint, author, skip_conflicts)
+            self._rebase(client, cached, author, skip_conflicts)
         except BaseException:
             self.mix, self._mix_is_accepted = known
             raise
@@ -272,9 +302,8 @@ class Session:
         self.mention_mix()
         self._mix_is_accepted |= accepts
 
-    def _rebase(
-        self, client: Client | None, checkpoint: Checkpoint, author: str, skip: bool
-    ) -> None:
+    def _rebase(self, client: Client | None, cached: cache.Cached, author: str, skip: bool) -> None:
+        checkpoint, old_files = cached.checkpoint, refs_of(self.checkpoint.sources)
         old = self.view(client) if client else self.history
         start = replace(old, done=None, undone=None).saved_as(
             checkpoint.root, author, "reload", "reload"
@@ -287,8 +316,13 @@ class Session:
         if self.residency.blocks():
             self.residency.unload()
             progress.warn("tensors that were loaded came from the old file; `load` them again")
-        self.checkpoint, self.conflict = checkpoint, None
+        if history.state.unsaved:  # a replayed edit may still hold values of the old files
+            self._earlier_pins.append(Pin(old_files, "edits", self.path))
+        else:
+            self._earlier_pins = []
+        self._cached, self.conflict = cached, None
         self._become(history, start.since(old), client, [])
+        descriptors.retire(set(old_files).difference(refs_of(checkpoint.sources)))
 
     def recover(self) -> None:
         """Bring back what an earlier daemon had acknowledged and not saved."""
@@ -298,6 +332,7 @@ class Session:
         except BaseException:
             self._journal.release()
             raise
+        self._pin_files()
 
     def _recover_from(self, journal: Journal) -> None:
         try:
@@ -324,7 +359,7 @@ class Session:
         progress.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
         if not found.same_files:
             try:
-                self._rebase(None, self.checkpoint, _FILE, skip=False)
+                self._rebase(None, self._cached, _FILE, skip=False)
                 progress.warn(
                     "the file has changed since they were made; they are now on the new one"
                 )
@@ -336,3 +371,6 @@ class Session:
         self.residency.unload()
         if self._journal:
             self._journal.discard()
+        refs = [ref for pin in self._earlier_pins for ref in pin.refs]
+        self._pin, self._earlier_pins = None, []
+        descriptors.retire(refs + refs_of(self.checkpoint.sources))

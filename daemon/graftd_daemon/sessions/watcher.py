@@ -4,14 +4,15 @@ import gc
 
 from graftd_daemon.core import tree
 from graftd_daemon.models import quantized
+from graftd_daemon.sessions import cache
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
-from graftd_daemon.storage import system
+from graftd_daemon.storage import descriptors, system
 from graftd_daemon.storage.sources import Stamp, stamp_at
 
 
 class Watcher:
-    """Polls, because inotify misses writes from other machines to a shared file system."""
+    """Polls the sessions' files, because inotify misses other machines' writes to a shared disk."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -20,6 +21,8 @@ class Watcher:
         self._seen: dict[str, tuple[list[Stamp | None], bool]] = {}
 
     def tick(self) -> None:
+        cache.expire()
+        descriptors.close_idle()
         registry, seen = self._registry, {}
         for session in registry.sessions:
             watched = session.clients or (registry.subscribers and not session.private)
@@ -39,7 +42,7 @@ class Watcher:
         registry.evict_idle(self.caretaker)
 
     def collect_garbage(self) -> None:
-        """A closed session's files stay open for as long as a cache or a cycle holds its tree."""
+        """Free the trees of closed sessions, which a cache or a cycle may still hold."""
         if self._registry.has_garbage:
             self._registry.has_garbage = False
             tree.forget_listings()

@@ -11,8 +11,8 @@ import resource
 import stat
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, get_args
 
 from graftd_daemon.storage import output
 from graftd_protocol.errors import Error, FormatError, SourceChangedError, from_os_error
@@ -20,6 +20,8 @@ from graftd_protocol.errors import Error, FormatError, SourceChangedError, from_
 _IDLE_ROUNDS = 6  # of `close_idle`
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 RELOAD_ADVICE = "`reload` reads the new file and replays your unsaved edits"
+
+Reason = Literal["command", "borrowed", "undo", "edits"]  # for which a file is kept, weakest first
 
 
 class Stamp(NamedTuple):
@@ -72,7 +74,7 @@ class Entry:
         self.link: _Link | None = None  # a second name, which keeps it without a descriptor
         # The inode of a closed file can pass to a new one, and then only ctime tells them apart.
         self._ctime: int | None = None
-        self._why_closed = "it was opened by another process"
+        self.why_closed = "it was opened by another process"
 
     def matches(self, status: os.stat_result) -> bool:
         # Each machine numbers a shared disk in its own way, so the device is not compared.
@@ -125,7 +127,7 @@ class Entry:
             fate = "was deleted or moved"
         raise SourceChangedError(
             f"{self.ref.path} {fate} after it was opened, and that version is out of reach, as "
-            f"{self._why_closed}; {RELOAD_ADVICE}"
+            f"{self.why_closed}; {RELOAD_ADVICE}"
         )
 
     def close(self, why: str) -> None:
@@ -133,7 +135,7 @@ class Entry:
             if not (self.staged_at or self.link):
                 with contextlib.suppress(OSError):
                     self._ctime = os.fstat(descriptor.number).st_ctime_ns
-            self.descriptor, self._why_closed = None, why
+            self.descriptor, self.why_closed = None, why
 
     def link_into(self, folder: str, name: str) -> None:
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -149,7 +151,7 @@ def _unlink(path: str) -> None:
 
 class Need(NamedTuple):
     refs: frozenset[SourceRef]
-    reason: str  # edits, undo or command
+    reason: Reason
     owner: str | None  # the path of the session that `close` would end it with
 
 
@@ -158,6 +160,7 @@ _entries: weakref.WeakValueDictionary[SourceRef, Entry] = weakref.WeakValueDicti
 # Finalizers change these two, so they are only ever copied or changed in one step.
 _open: dict[int, weakref.ref[Entry]] = {}
 _needs: dict[int, Need] = {}
+_retired: set[SourceRef] = set()
 _linked: weakref.WeakSet[Entry] = weakref.WeakSet()
 _crowded_out: weakref.WeakSet[Entry] = weakref.WeakSet()  # pinned, but closed for lack of room
 
@@ -165,7 +168,7 @@ _crowded_out: weakref.WeakSet[Entry] = weakref.WeakSet()  # pinned, but closed f
 class Pin:
     """Keeps files open for as long as both it and something that can read them exist."""
 
-    def __init__(self, refs: Iterable[SourceRef], reason: str, owner: str | None = None) -> None:
+    def __init__(self, refs: Iterable[SourceRef], reason: Reason, owner: str | None = None) -> None:
         self.refs = frozenset(refs)
         _needs[id(self)] = Need(self.refs, reason, owner)
 
@@ -270,20 +273,33 @@ def open_entry(path: str, number: int | None = None, staged_at: str | None = Non
     return entry
 
 
-def close_idle(at_once: Collection[SourceRef] = ()) -> None:
-    """Close the unpinned files that were not read in the last few calls, and those `at_once`."""
+def _close_unpinned(entries: Iterable[Entry], pinned: set[SourceRef]) -> None:
+    for entry in entries:
+        if entry.ref not in pinned:
+            entry.close("graftd holds a file only while an edit or undo needs it")
+    for entry in list(_linked):
+        if entry.link and entry.ref not in pinned:
+            entry.link.remove()
+            entry.link = None
+            _linked.discard(entry)
+
+
+def retire(refs: Iterable[SourceRef] = ()) -> None:
+    """Close files that a session is done with, and retry those that were pinned last time."""
     with _lock:
-        pinned = _pinned()
-        for entry in _open_entries():
+        _retired.update(refs)
+        if _retired:
+            _close_unpinned([e for e in _open_entries() if e.ref in _retired], _pinned())
+
+
+def close_idle() -> None:
+    """Close the unpinned files that have not been read since the last few calls of this."""
+    with _lock:
+        entries, pinned = _open_entries(), _pinned()
+        for entry in entries:
             entry.idle_rounds += 1
-            is_due = entry.idle_rounds > _IDLE_ROUNDS or entry.ref in at_once
-            if is_due and entry.ref not in pinned:
-                entry.close("graftd holds a file only while an edit or undo needs it")
-        for entry in list(_linked):
-            if entry.link and entry.ref not in pinned:
-                entry.link.remove()
-                entry.link = None
-                _linked.discard(entry)
+        _close_unpinned((entry for entry in entries if entry.idle_rounds > _IDLE_ROUNDS), pinned)
+        _retired.clear()
         if len(_open) >= _budget() * 3 // 4:
             return
         waiting = [entry for entry in _crowded_out if entry.ref in pinned]
@@ -320,33 +336,44 @@ def replacing(folder: str, names: Iterable[str]) -> Iterator[None]:
     pins.clear()
 
 
+def is_folder_of_links(name: str) -> bool:
+    with _lock:
+        return any(f"/{name}/" in entry.location for entry in _linked)
+
+
 class Held(NamedTuple):
     """A deleted or replaced file whose disk space is still taken."""
 
     ref: SourceRef
-    reason: str
+    reason: Reason
     owner: str | None
     free: int  # bytes, on its disk
+
+
+def _free_bytes(entry: Entry) -> int | None:
+    """Return the free space on a file's disk, if only this process keeps the file."""
+    descriptor, link = entry.descriptor, entry.link
+    with contextlib.suppress(OSError):
+        if link and os.stat(link.path).st_nlink == 1:
+            disk = os.statvfs(link.path)
+        elif descriptor and not entry.is_unnamed and not os.fstat(descriptor.number).st_nlink:
+            disk = os.fstatvfs(descriptor.number)
+        else:
+            return None
+        return disk.f_bavail * disk.f_frsize
+    return None
 
 
 def held() -> list[Held]:
     """List the files that only this process keeps, once for each session that needs them."""
     with _lock:
         entries = {*_open_entries(), *_linked}
-    needs, found = _needs.copy().values(), []
+    needs = sorted(_needs.copy().values(), key=lambda need: get_args(Reason).index(need.reason))
+    needs, found = [need for need in needs if need.reason != "command"], []
     for entry in entries:
-        descriptor, link = entry.descriptor, entry.link
-        target = link.path if link else descriptor and descriptor.number
-        with contextlib.suppress(OSError):
-            if target and not entry.is_unnamed and os.stat(target).st_nlink == (1 if link else 0):
-                disk = os.statvfs(target)
-                # Where a session has both reasons, the later one is given.
-                reasons = {
-                    need.owner: reason
-                    for reason in ("undo", "edits")
-                    for need in needs
-                    if need.reason == reason and entry.ref in need.refs
-                }
-                for owner, reason in (reasons or {None: "command"}).items():
-                    found.append(Held(entry.ref, reason, owner, disk.f_bavail * disk.f_frsize))
+        if (free := _free_bytes(entry)) is not None:
+            reasons = {need.owner: need.reason for need in needs if entry.ref in need.refs}
+            found += [Held(entry.ref, reason, owner, free) for owner, reason in reasons.items()]
+            if not reasons:
+                found.append(Held(entry.ref, "command", None, free))
     return sorted(found, key=lambda file: file.ref)

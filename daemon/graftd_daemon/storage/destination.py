@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.storage import commit, lock, output, space, system
+from graftd_daemon.storage import commit, descriptors, lock, output, space, system
 from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.commit import Commit, Record
 from graftd_daemon.storage.lock import Claim
@@ -154,6 +154,7 @@ class LocalFolder(Destination):
             self._require_unchanged()
             claim.renew()
             progress.current().uninterruptible()
+            stack.enter_context(descriptors.replacing(self._folder, self._before))
             if self._is_new:
                 if self._rename_folder():
                     return

@@ -65,12 +65,17 @@ class SourceFile:
 
     def pinned(self) -> "SourceFile":
         """Keep a file that belongs to no checkpoint open for as long as anything refers to it."""
-        self._pin = Pin([self.ref], "edits")
+        self._pin = Pin([self.ref], "borrowed")
         return self
 
     def open(self) -> Descriptor:
         """Return a descriptor, whose number is valid for as long as the caller keeps it."""
         return self._entry.open()
+
+    @property
+    def why_closed(self) -> str | None:
+        """Why no descriptor holds the file, if none does."""
+        return None if self._entry.descriptor else self._entry.why_closed
 
     @property
     def is_intact(self) -> bool:
@@ -129,6 +134,10 @@ class Extent(Data, frozen=True, tag="Extent"):
 
     def part(self, start: int, nbytes: int) -> Data:
         return self if nbytes == self.nbytes else Extent(nbytes, self.file, self.start + start)
+
+
+def refs_of(files: Iterable[SourceFile]) -> list[SourceRef]:
+    return [file.ref for file in files]
 
 
 def files_under(tops: Iterable[Data]) -> set[SourceFile]:

@@ -1,10 +1,8 @@
 """Whether a disk has room for a save, and what takes the room if it has not."""
 
-import contextlib
 import os
-import stat
 
-from graftd_daemon.storage import output
+from graftd_daemon.storage import descriptors, output
 from graftd_protocol.errors import DiskError
 from graftd_protocol.units import format_size, listed
 
@@ -24,28 +22,15 @@ def require(folder: str, nbytes: int) -> None:
 
 def advice(folder: str) -> str:
     lines = ["Old files stay until the new ones are whole, so free some space or save elsewhere"]
-    if held := _deleted_files(os.stat(folder).st_dev):
+    device = os.stat(folder).st_dev
+    if held := {file.ref for file in descriptors.held() if file.ref.stamp.device == device}:
+        size = format_size(sum(ref.stamp.size for ref in held))
+        names = listed(sorted({os.path.basename(ref.path) for ref in held}))
         lines.append(
-            f"graftd holds {format_size(sum(held.values()))} there in files that were deleted or "
-            f"replaced, for undo or unsaved edits: {listed(sorted(held))}. `close` frees them"
+            f"graftd holds {size} there in files that were deleted or "
+            f"replaced, for undo or unsaved edits: {names}. `close` frees them"
         )
-    if left := [name for name in os.listdir(folder) if output.is_temporary(name)]:
+    temporary = filter(output.is_temporary, os.listdir(folder))
+    if left := [name for name in temporary if not descriptors.is_folder_of_links(name)]:
         lines.append(f"Other saves, running or cut short, have files in {listed(sorted(left))}")
     return "\n".join(lines)
-
-
-def _deleted_files(device: int) -> dict[str, int]:
-    """The sizes of the files on a disk that only this process's descriptors keep, by name."""
-    sizes: dict[str, int] = {}
-    seen = set()
-    for number in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
-        with contextlib.suppress(OSError):
-            status = os.fstat(int(number))
-            is_deleted = stat.S_ISREG(status.st_mode) and not status.st_nlink
-            if is_deleted and status.st_dev == device and status.st_ino not in seen:
-                seen.add(status.st_ino)
-                name = os.readlink(f"/proc/self/fd/{number}").removesuffix(" (deleted)")
-                name = os.path.basename(name)
-                name = "an earlier save" if name.startswith("#") else name  # made by O_TMPFILE
-                sizes[name] = sizes.get(name, 0) + status.st_blocks * 512
-    return sizes

@@ -5,9 +5,12 @@ import random
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 import graftd
+from graftd_daemon.sessions.journal import frame_file
+from graftd_daemon.sessions.journal.journal import READER_VERSION
 from release.crashes import MODIFIED, session_folder
 from support.fuzzing import ROUNDS, mutated
 
@@ -34,6 +37,24 @@ def test_a_version_1_journal_opens_whole(new_daemon):
     assert torch.equal(result["head.weight"], weight.t().half())
     assert torch.equal(result["copy.weight"], weight.t().half())
     assert (result["epoch"], result["extra"].tolist()) == (4, [7, 8])
+
+
+def test_a_version_1_journal_takes_more_edits_and_a_later_reader_is_refused(new_daemon):
+    daemon = new_daemon()
+    journal = _restore(daemon)
+    daemon.run("model.pt", "rm", "extra")
+    daemon.kill()
+    header, *frames = frame_file.read(str(journal))[0]
+    assert frames[-1]["reader"] == READER_VERSION
+    mine = journal.read_bytes()
+    frame_file.create(str(journal), header | {"reader": READER_VERSION + 1}, *frames)
+    later = journal.read_bytes()
+    with pytest.raises(graftd.VersionError, match="a newer graftd reads"):
+        graftd.open("model.pt")
+    assert journal.read_bytes() == later
+    journal.write_bytes(mine)
+    daemon.run("model.pt", "save")
+    assert list(torch.load("model.pt")) == ["head.weight", "epoch", "copy.weight"]
 
 
 def test_a_mutated_journal_gives_a_prefix_of_its_edits_or_is_kept(new_daemon):

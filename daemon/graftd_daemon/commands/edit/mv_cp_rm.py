@@ -13,7 +13,6 @@ from graftd_daemon.core.edits.change import Copy, Move, Pairs, Remove
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container
-from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.graph import address
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
@@ -107,12 +106,11 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
 
 
 def _graft(call: Call, sources: list[str], destination: str, force: bool) -> None:
-    known: dict[str, Checkpoint] = {}
-    found = [other_checkpoint.resolve(call, text, known) for text in sources]
+    found = [other_checkpoint.resolve(call, text) for text in sources]
     target = select.destination(call.root, destination)
     is_directory = _is_directory(call.root, destination)
     chosen = []
-    for checkpoint in known.values():
+    for checkpoint in call.others.values():
         matches = [m for other in found if other.checkpoint is checkpoint for m in other.matches]
         nodes = dict(select.outermost(matches))
         if () in nodes and is_directory:  # a root has no name to go under

@@ -15,11 +15,15 @@ from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.models.rules import RULES
 from graftd_daemon.models.torch import optimizer_links
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
 from graftd_daemon.sessions.session import Session, moves_between
+from graftd_daemon.storage import descriptors
+from graftd_daemon.storage.descriptors import Pin
+from graftd_daemon.storage.sources import refs_of
 from graftd_protocol import urls
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
@@ -40,6 +44,8 @@ class Call:
         self.registry = registry
         self.client = client
         self.command = command
+        self.others: dict[str, Checkpoint] = {}  # those that it has opened, by path
+        self._pins: list[Pin] = []
         try:
             checked = msgspec.convert({} if params is None else params, command.schema)
         except (msgspec.ValidationError, UnicodeError) as error:
@@ -99,7 +105,20 @@ class Call:
         if self._session_id is not None:
             self.session = self.registry.get(self._session_id)
             self.history = self.session.view(self.client)
-        return self._run
+            self._pins.append(Pin(refs_of(self.session.checkpoint.sources), "command"))
+        return self._run_and_release
+
+    def hold(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Keep a checkpoint's files open until this call ends, even if they are deleted."""
+        self._pins.append(Pin(refs_of(checkpoint.sources), "command").open())
+        return checkpoint
+
+    def _run_and_release(self) -> Result:
+        try:
+            return self._run()
+        finally:
+            self._pins.clear()
+            descriptors.retire()
 
     def _run(self) -> Result:
         job = progress.current()
@@ -126,6 +145,8 @@ class Call:
         return result
 
     def _handle(self) -> Result:
+        if self._session_id is not None:
+            self.hold(self.session.checkpoint)  # it may have been reloaded since `prepare`
         return self.command.handler(self, **self._arguments) or Edited()
 
     def _catch_up(self) -> None:

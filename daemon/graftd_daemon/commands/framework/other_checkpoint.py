@@ -7,8 +7,8 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import canonical, open_checkpoint
-from graftd_daemon.sessions import versions
+from graftd_daemon.formats.open import canonical
+from graftd_daemon.sessions import cache, versions
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 
@@ -22,22 +22,24 @@ def is_other(text: str) -> bool:
     return paths.split_file(text)[0] is not None
 
 
-def resolve(call: Call, text: str, known: dict[str, Checkpoint] | None = None) -> Other:
-    """What `FILE` or `FILE::PATH` names in the file on disk, which stays open while it is in use.
+def on_disk(call: Call, file: str) -> Checkpoint:
+    """Return the checkpoint at a canonical path, without unsaved edits. A call sees one version."""
+    if file not in call.others:
+        call.others[file] = call.hold(cache.checkpoint_at(file))
+    return call.others[file]
 
-    `known` lets several words that name one file share one reading of it.
-    """
+
+def resolve(call: Call, text: str) -> Other:
+    """Find what `FILE` or `FILE::PATH` names in the file on disk."""
     file, path = paths.split_file(text)
     file, path = (text, "/") if file is None else (paths.unescape(file), path)
     file = canonical(file) if file else call.session.path
-    known = {} if known is None else known
-    if file not in known:
-        known[file] = open_checkpoint(file)
-        if (mix := versions.mix_in(known[file])) and (warning := mix.warning()):
-            progress.warn(f"in {file}, {warning}")
+    checkpoint = on_disk(call, file)
+    if (mix := versions.mix_in(checkpoint)) and (warning := mix.warning()):
+        progress.warn(f"in {file}, {warning}")
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
         progress.warn(f"{file} is read as it is on disk, without its unsaved edits")
     try:
-        return Other(known[file], select.select_parts(known[file].root, path))
+        return Other(checkpoint, select.select_parts(checkpoint.root, path))
     except NotFoundError as error:
         raise NotFoundError(f"in {file}, {error}") from None

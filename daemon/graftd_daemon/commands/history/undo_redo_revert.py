@@ -30,16 +30,17 @@ def _step(call: Call, history: History, effects: list[str], dry_run: bool) -> Ed
 
 
 def _require_old_files(action: str, history: History) -> None:
-    """The advice for a changed file, `reload`, would not bring back a version before a save."""
+    """Refuse to go past a save if a file from before it can no longer be read."""
     parts = (part for _, tensor in tree.tensors(history.root) for part in tensor.parts)
     for file in files_under(part.storage.data for part in parts):
         try:
             file.extent().read(0, 1)  # NFS may answer `fstat` from its cache
         except SourceChangedError:
+            why = file.why_closed
+            cause = f"is out of reach, as {why}" if why else "the file system no longer holds"
             raise SourceChangedError(
                 f"cannot {action} past the save: it needs an earlier version of {file.path}, which "
-                "the file system no longer holds. Nothing was changed; `log` shows the edits to "
-                "reverse by hand"
+                f"{cause}. Nothing was changed; `log` shows the edits to reverse by hand"
             ) from None
 
 

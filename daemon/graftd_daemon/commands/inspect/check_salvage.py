@@ -7,13 +7,14 @@ from typing import Annotated
 from graftd_daemon.commands.files.save_export_where import Format, Lossy, Overwrite
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
+from graftd_daemon.commands.framework.other_checkpoint import on_disk
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint, Options
-from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.formats.open import canonical
 from graftd_daemon.formats.write import write_tree
 from graftd_daemon.health.findings import Finding
 from graftd_daemon.sessions import save
@@ -44,8 +45,8 @@ def _opened(call: Call, identifier: str | None, path: str) -> tuple[Checkpoint, 
             stale = ", of a file that has changed since" if session.is_stale else ""
             progress.notice(f"this is the checkpoint with its {edits}{stale}")
         if history.state.unsaved or not session.is_stale:
-            return session.checkpoint, history.root
-    checkpoint = open_checkpoint(path)
+            return call.hold(session.checkpoint), history.root
+    checkpoint = on_disk(call, path)
     return checkpoint, checkpoint.root
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Record, Result, query
+from graftd_daemon.commands.framework.other_checkpoint import on_disk
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
@@ -18,7 +19,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import canonical, open_checkpoint
+from graftd_daemon.formats.open import canonical
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
@@ -91,12 +92,8 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
     if session is not None and session is not call.session and session.unsaved_count:
         edits = counted(session.unsaved_count, "unsaved edit")
         progress.notice(f"{path} is compared as it is on disk, without its {edits}")
-    if session is not None:
-        session.checkpoint.recheck()
-        if session.checkpoint.is_current:
-            return session.checkpoint
     try:
-        return open_checkpoint(path)
+        return on_disk(call, path)
     except NotFoundError as error:
         name = os.path.basename(path)
         if name not in call.root.children:

@@ -9,6 +9,7 @@ from graftd_daemon.commands.framework.declare import Param, Record, Result, serv
 from graftd_daemon.commands.session.who_reload_close import Attached, attached
 from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.sessions.journal import folders
+from graftd_daemon.storage import descriptors
 from graftd_protocol import locations
 
 
@@ -47,6 +48,20 @@ class WaitingEdits(Record, kw_only=True):
     editing: bool = False
 
 
+class HeldFile(Record, kw_only=True):
+    """A deleted or replaced file whose disk space the daemon still holds.
+
+    `why` is `edits` (unsaved ones), `undo`, `borrowed` (an edit or its undo takes tensors from it)
+    or `command` (one is running, or just was). `heldBy` is the file to `close`, where it is known.
+    A file that several sessions need is listed for each.
+    """
+
+    file: str
+    bytes: int
+    why: str
+    held_by: str | None
+
+
 class DaemonState(Result, kw_only=True):
     """`worker` is the pid of the torch worker, if it is running.
 
@@ -63,11 +78,12 @@ class DaemonState(Result, kw_only=True):
     budgets: list[DeviceBudget]
     recoverable: list[str]
     waiting: list[WaitingEdits]
+    held: list[HeldFile]
 
 
 @service("daemonStatus", None)
 def daemon_status(call: Call) -> DaemonState:
-    """List the sessions, their clients, and what is resident where."""
+    """List the sessions, their clients, what is resident where, and which files are held."""
     registry, budget = call.registry, call.registry.budget
     sessions = [
         SessionState(
@@ -100,6 +116,10 @@ def daemon_status(call: Call) -> DaemonState:
         sessions=sessions,
         recoverable=[edits.file for edits in waiting if not edits.editing],
         waiting=waiting,
+        held=[
+            HeldFile(file=f.ref.path, bytes=f.ref.stamp.size, why=f.reason, held_by=f.owner)
+            for f in descriptors.held()
+        ],
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

@@ -31,11 +31,12 @@ def open_session(
     file: Annotated[str, Param("the absolute path of a file, a model folder or a shard index")],
     private: Annotated[bool, Param("a throwaway session of the file as it is on disk")] = False,
     author: Annotated[str | None, Param("the name that this connection's edits carry")] = None,
+    allow_stale: Annotated[bool, Param("join its session even if the file is gone")] = False,
 ) -> Opened:
     """Open a checkpoint, or join the session that already has it, and hear of its changes."""
     if author:
         call.client.author = paths.printable(author)
-    session = call.registry.open(call.client, file, private)
+    session = call.registry.open(call.client, file, private, allow_stale=allow_stale)
     name = os.path.basename(session.path)
     for problem in session.checkpoint.problems:
         progress.warn(f"{name}: {problem}")

@@ -59,6 +59,9 @@ def reload(
 def close(
     call: Call, force: Annotated[bool, Flag("-f --force", "drop unsaved edits")] = False
 ) -> Result:
-    """End the session for every client, and free its memory and files."""
+    """End the session for every client, and free its memory and files.
+
+    It also works on a file that has been deleted.
+    """
     call.registry.close(call.client, call.session, force)
     return Result()

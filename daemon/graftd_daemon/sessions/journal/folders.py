@@ -32,7 +32,7 @@ def folder_for(name: str) -> str:
 
 
 def versions(stamps: dict[str, Stamp]) -> Versions:
-    """Inode and device numbers are left out, since a restart may change them."""
+    """List each file's name, size and time. A restart may change inode and device numbers."""
     return sorted([os.fsencode(name), stamp.size, stamp.modified] for name, stamp in stamps.items())
 
 
@@ -129,7 +129,7 @@ class Summary(NamedTuple):
         return any(all(version in base.versions for version in files) for files in self.saves)
 
     def is_for(self, base: Base) -> bool:
-        """Another machine's edits are taken for this file's only if it is the very same file."""
+        """Whether the edits are of these files. Another machine must have seen the same inodes."""
         if self.host is None or urls.is_url(base.file) or self.is_saved_in(base):
             return True
         base = base.listed_as(self.versions)
@@ -137,7 +137,7 @@ class Summary(NamedTuple):
 
 
 def folders(session_id: str = _ANY_SESSION) -> list[str]:
-    """Those that hold a journal."""
+    """List the folders that hold a journal."""
     start = os.path.join(glob.escape(folder_for("")), session_id)
     found = glob.glob(f"{start}/journal") + glob.glob(f"{start}@*/journal")
     return sorted(map(os.path.dirname, found))

@@ -15,7 +15,7 @@ from graftd_daemon.storage import system
 from graftd_daemon.storage.output import Output
 from graftd_protocol.errors import FormatError, VersionError
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"graftd-journal\0"
 _FRAME = struct.Struct("<QI")
 

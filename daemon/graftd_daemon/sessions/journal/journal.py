@@ -1,8 +1,8 @@
 """A session's unsaved edits on disk, so that killing the daemon loses none that it acknowledged.
 
-The first frame says which files the edits start from. Each later one is a commit, or a note that a
-save was about to replace those files. A journal is changed or removed only under its folder's lock,
-by a session that wrote it or has read it.
+The first frame says which files the edits start from, and which version of the readers made a tree
+of them. Each later one is a commit, or a note that a save was about to replace those files. A
+journal is changed or removed only under its folder's lock, by a session that wrote it or read it.
 """
 
 import contextlib
@@ -29,9 +29,15 @@ from graftd_protocol.errors import (
     Error,
     FormatError,
     NotFoundError,
+    VersionError,
     from_os_error,
 )
 from graftd_protocol.units import counted
+
+# Edits name nodes by path. Raise this when a reader builds another tree from the same files, and
+# have `_read` migrate or refuse the earlier records. Frames without the field are of version 1.
+# Version 2 only added hidden entries, so the records of version 1 apply as they are.
+READER_VERSION = 2
 
 
 class Found(NamedTuple):
@@ -63,7 +69,7 @@ def _lock(folder: str, force: bool = False) -> locks.FolderLock:
 
 
 def _cut_torn_tail(folder: str) -> None:
-    """The bytes after a damaged frame may be edits, so the whole journal is copied first."""
+    """Cut a journal at its first damaged frame. A copy is kept, as edits may follow that."""
     path = os.path.join(folder, "journal")
     _, end, torn = frame_file.read(path)
     if not torn:
@@ -97,7 +103,7 @@ def take_over(session_id: str, checkpoint: Checkpoint, host: str) -> None:
 
 
 class Journal:
-    """Nothing is written until the first edit."""
+    """One session's journal. Nothing is written until the first edit."""
 
     def __init__(self, session_id: str, checkpoint: Checkpoint, revision: int) -> None:
         self._id = session_id
@@ -114,6 +120,7 @@ class Journal:
             "file": os.fsencode(checkpoint.path),
             "sources": self._base.versions,
             "revision": revision,
+            "reader": READER_VERSION,
         }
         # All that has happened since, from which the journal can be written again.
         self._records: list[Record] = []
@@ -203,6 +210,7 @@ class Journal:
         try:
             self._spool.overflow = overflow
             frame = {"records": codec.encode(tuple(records), self._spool), "unsaved": unsaved}
+            frame["reader"] = READER_VERSION  # the header may be an earlier version's
             self._spool.finish()
             self._confirm_lock()
             if self._appendable:
@@ -219,12 +227,12 @@ class Journal:
             self._spool.reset()
 
     def _confirm_lock(self) -> None:
-        """Whoever takes over reads the journal afterwards, so what was written before is safe."""
+        """Raise if another daemon took the lock. It reads all that was written before that."""
         if self._lock is None or not self._lock.is_held:
             raise ConflictError("another graftd daemon took over this session's edits just now")
 
     def note_save(self, stamps: dict[str, Stamp]) -> None:
-        """If the daemon dies after the save's commit, this stops the edits being made twice."""
+        """Record the files of a coming commit, so that a crash cannot make the edits twice."""
         self._check_lock()
         if self._lock is None or not os.path.exists(self._path):
             return
@@ -301,7 +309,7 @@ class Journal:
         self._lock, self._appendable = None, False
 
     def recover(self) -> Found | None:
-        """What another daemon left, if it holds edits of this file that were not saved."""
+        """Take over the journal that another daemon left, if it has unsaved edits of this file."""
         self._before_recovery = self._header, self._records
         for folder in folders.folders(self._id):
             if locks.is_ours(folder):
@@ -342,6 +350,11 @@ class Journal:
             (header, *frames), _, torn = frame_file.read(self._path)
         except (FormatError, ValueError):
             return Found(0, [], True, self.set_aside("it is damaged"))
+        if any(frame.get("reader", 1) > READER_VERSION for frame in (header, *frames)):
+            raise VersionError(
+                f"{self._path} holds edits of the tree that a newer graftd reads from this file; "
+                "upgrade to open them"
+            )
         records: list[Record] = []
         try:
             for frame in frames:

@@ -11,6 +11,7 @@ import glob
 import os
 import shutil
 import threading
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -24,10 +25,11 @@ from graftd_daemon.core.tensor.data import Checksum, Data
 from graftd_daemon.core.tensor.encoding import stand_in
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.formats.api import Checkpoint
-from graftd_daemon.formats.open import open_checkpoint
+from graftd_daemon.sessions import cache
 from graftd_daemon.sessions.versions import earlier_sources
+from graftd_daemon.storage.descriptors import Pin
 from graftd_daemon.storage.output import Output
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.storage.sources import SourceFile, refs_of
 from graftd_protocol.errors import Error, SourceChangedError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import format_size, parse_size
@@ -57,17 +59,23 @@ class Loan:
         self.state: LoanState = "held"
         self.reason = ""  # why it is not copied
         self._lent: dict[Data, Borrowed] = {}
+        self._pin: Pin | None = None
+
+    def _hold(self, files: Iterable[SourceFile]) -> None:
+        self._pin = Pin(refs_of(files), "borrowed").open()
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Loan":
-        return Loan(f"loan-{os.urandom(8).hex()}", checkpoint.path, _versions(checkpoint), [])
+        loan = Loan(f"loan-{os.urandom(8).hex()}", checkpoint.path, _versions(checkpoint), [])
+        loan._hold(checkpoint.sources)
+        return loan
 
     @property
     def nbytes(self) -> int:
         return sum(nbytes for _, _, nbytes in self.places)
 
     def borrow(self, tensor: AnyTensor, path: Path) -> AnyTensor:
-        """The tensor at `path` of the other checkpoint, or a view of it, read through this loan."""
+        """Return the other checkpoint's tensor at `path`, or a view of it, read through here."""
         parts = []
         for number, part in enumerate(tensor.parts):
             data = part.storage.data
@@ -82,20 +90,22 @@ class Loan:
         sizes = [nbytes for _, _, nbytes in self.places]
         self.storages = list(map(copy.extent, accumulate(sizes, initial=0), sizes))
         self.state, self.reason, self._lent = "copied", "", {}
+        self._hold([copy])
 
     def reopen(self) -> None:
-        """After a crash that came before the copy was whole."""
+        """Find the storages in the other checkpoint again, after a crash cut the copy short."""
         try:
-            checkpoint = open_checkpoint(self.file)
+            checkpoint = cache.checkpoint_at(self.file)
             if _versions(checkpoint) != self.versions:
                 raise self.loss()
             self.storages = [self._storage_at(checkpoint, place) for place in self.places]
+            self._hold(checkpoint.sources)
         except Error:
             self.state = "lost"
             progress.warn(str(self.loss()))
 
     def _storage_at(self, checkpoint: Checkpoint, place: Place) -> Data:
-        """A slice of a GGUF tensor borrows its decoded values, which only the size tells."""
+        """Return a place's storage. Only its size tells stored blocks from decoded values."""
         path, number, nbytes = place
         stored = tensor_at(checkpoint.root, path)
         data = stored.parts[number].storage.data
@@ -221,7 +231,7 @@ class Copies:
                 loan.read_from(SourceFile(path))
 
     def stop(self) -> None:
-        """The folder is about to be removed. Open files keep serving `undo`."""
+        """Cancel the copies before their folder is removed. Finished ones stay open for `undo`."""
         with _accounts:
             for loan, job in self._jobs.items():
                 job.cancelled = True

@@ -24,7 +24,7 @@ _NEAR_BYTES = 1 << 20
 
 
 def twins(written: Node, read_back: Node) -> dict[Data, Data]:
-    """For the storages that a save copied whole, where the same bytes are in the new file."""
+    """Map each storage that a save copied whole to the same bytes in the new file."""
     found = {}
     for path, old in () if conventions.of(written).moves_on_save() else tree.tensors(written):
         node = tree.find(read_back, path)
@@ -39,7 +39,10 @@ def twins(written: Node, read_back: Node) -> dict[Data, Data]:
 
 
 class Spool:
-    """`saves` are the trees before and after each save, which lead old data to the current file."""
+    """Says where a journal's data is kept, and copies what has no lasting place.
+
+    `saves` are the trees before and after each save, which lead old data to the current file.
+    """
 
     def __init__(
         self, folder: str, saved_root: Node, saves: list[tuple[Node, Node]], copies: Copies
@@ -119,7 +122,7 @@ class Spool:
             output.replace(path)
 
     def keep(self) -> None:
-        """The frame is in the journal, so later ones may refer to the same copies."""
+        """Let later frames refer to these copies, now that their frame is in the journal."""
         if self._pending:
             self._known.update(self._pending)
         self._named = []
@@ -142,7 +145,7 @@ class Spool:
             return tensor_at(self._saved_root, path).parts[location[2]].storage.data
         _, name, start, nbytes = location
         if name not in self._files:
-            self._files[name] = SourceFile(os.path.join(self._folder, name))
+            self._files[name] = SourceFile(os.path.join(self._folder, name)).pinned()
         data = self._files[name].extent(start, nbytes)
         self._known[data] = location
         return data

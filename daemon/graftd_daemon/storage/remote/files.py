@@ -164,6 +164,10 @@ class RemoteFile(SourceFile):
         return _SentFile, (self.ref,)
 
     @property
+    def why_closed(self) -> None:
+        return None
+
+    @property
     def is_current(self) -> bool:
         return not self.changed and not self.superseded
 
