@@ -133,7 +133,10 @@ class Methods:
         return cast("results.Health", self._call("check", {"path": path, "strict": strict}))
 
     def close(self, *, force: bool = False, if_revision: int | None = None) -> results.Result:
-        """End the session for every client, and free its memory and files."""
+        """End the session for every client, and free its memory and files.
+
+        It also works on a file that has been deleted.
+        """
         return cast(
             "results.Result", self._call("close", {"force": force, "ifRevision": if_revision})
         )

@@ -81,6 +81,7 @@ class DaemonState(TypedDict):
     budgets: list[DeviceBudget]
     recoverable: list[str]
     waiting: list[WaitingEdits]
+    held: list[HeldFile]
 
 
 class Dependency(TypedDict):
@@ -471,6 +472,19 @@ class Heatmap(TypedDict):
 class Held(TypedDict):
     device: str
     bytes: int
+
+
+class HeldFile(TypedDict):
+    """A deleted or replaced file whose disk space the daemon still holds.
+
+    `why` is `edits` (unsaved ones), `undo`, `borrowed` (an edit or its undo takes tensors from it)
+    or `command` (one is running, or just was). `heldBy` is the file to `close`, where it is known.
+    A file that several sessions need is listed for each."""
+
+    file: str
+    bytes: int
+    why: str
+    heldBy: str | None
 
 
 class Help(TypedDict):
