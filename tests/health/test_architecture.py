@@ -103,6 +103,16 @@ def test_a_quantized_model_is_checked_but_for_its_packed_modules(daemon):
     assert "1 missing" in text
 
 
+def test_packed_modules_are_compared_with_their_siblings(daemon):
+    def edit(state):
+        for key in [key for key in state if "up_proj" in key]:
+            state[key] = state[key].to(torch.float8_e4m3fn)
+            state[f"{key}_scale"] = torch.ones(1)
+        return without(f"{UP}.weight_scale")(state)
+
+    assert "only this layer has no mlp/up_proj/weight_scale" in daemon.out(tiny(edit=edit), "check")
+
+
 @pytest.mark.parametrize(
     ("settings", "told"),
     [

@@ -205,7 +205,7 @@ def show_check(console: Console, params: Json, result: Json) -> None:
         kinds = Counter(finding["kind"] for finding in findings)
         words = {"missing": "missing", "shape": "misshapen", "extra": "extra"}
         tally = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in words.items() if kinds[kind])
-        console.write(f"against {name}: {tally or 'the keys and shapes fit'}")
+        console.write(f"against {name}: {tally or 'nothing missing or misshapen'}")
     if result["salvageable"]:
         console.write("`salvage DEST` writes the tensors that are whole to a new file")
 

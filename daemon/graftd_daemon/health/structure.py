@@ -221,9 +221,13 @@ def examine(
     findings = [*problems(checkpoint), *shard_index(checkpoint), *verdict.findings]
     if verdict.name is None:
         return findings + _by_names(root, config, stacks_in(root))
-    for guess in _by_names(root, config, stacks_in(root)) if verdict.findings else ():
+    if not verdict.findings and not verdict.unchecked:
+        return findings
+    for guess in _by_names(root, config, stacks_in(root)):
         below = [f for f in verdict.findings if f"{f.path}/".startswith(f"{guess.path or ''}/")]
         if below and (guess.kind == "config" or guess.path != below[0].path):
             guess.severity = min(finding.severity for finding in below)  # damage sorts first
+            findings.append(guess)
+        elif verdict.unchecked and not below and guess.kind == "layers":
             findings.append(guess)
     return findings

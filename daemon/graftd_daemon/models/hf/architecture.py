@@ -16,6 +16,8 @@ from graftd_protocol.errors import Error
 
 Shapes = dict[str, tuple[int, ...]]
 
+_KEYS_PER_SECOND = 1000  # the loader does several times as many
+
 HELPER = Helper(
     memory_bytes=MAX_BUILD_BYTES,
     environment={
@@ -113,14 +115,14 @@ def misfit(config: Mapping[str, object], shapes: Shapes) -> Misfit:
 
 @lru_cache(maxsize=4)
 def _misfit(config: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Misfit:
-    return ask(Load(config, dict(shapes)))
+    return ask(Load(config, dict(shapes)), MAX_BUILD_SECONDS + len(shapes) // _KEYS_PER_SECOND)
 
 
-def ask(request: Request[Reply]) -> Reply:
+def ask(request: Request[Reply], seconds: float = MAX_BUILD_SECONDS) -> Reply:
     """Put a request to the helper that builds models, under its limits."""
     if not process.is_installed():
         raise UnknownArchitectureError(f"transformers is not installed ({process.INSTALL})")
     try:
-        return HELPER.ask(request, seconds=MAX_BUILD_SECONDS)
+        return HELPER.ask(request, seconds=seconds)
     except HelperError as error:
         raise UnknownArchitectureError(str(error)) from None

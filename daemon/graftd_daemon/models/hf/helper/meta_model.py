@@ -80,4 +80,5 @@ def build(text: str) -> Any:
 
 
 def summary(error: BaseException) -> str:
+    error = error.__cause__ or error  # a config's validation wraps the error that says why
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": ")
