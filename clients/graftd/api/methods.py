@@ -250,6 +250,33 @@ class Methods:
             ),
         )
 
+    def dequantize(
+        self,
+        path: str | None = None,
+        *,
+        dtype: str | None = None,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Turn quantized weights into plain ones: codes and scales become one `weight`.
+
+        The config follows, as does a GGUF file's type.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "dequantize",
+                {
+                    "path": path,
+                    "dtype": dtype,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def device(
         self,
         path: str | None = None,
@@ -671,6 +698,39 @@ class Methods:
     def pwd(self, *, path: str | None = None) -> results.Directory:
         """Print the current directory."""
         return cast("results.Directory", self._call("pwd", {"path": path}))
+
+    def quantize(
+        self,
+        path: str | None = None,
+        *,
+        scheme: Literal["fp8", "q4_0", "q8_0"],
+        block: int | None = None,
+        skip: str | None = None,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Round weights to block float8, or in a GGUF file to Q8_0 or Q4_0.
+
+        Float8 is for linear layers and experts, and leaves embeddings, routers and the head.
+        GGUF's types are for every matrix that llama.cpp does not need in float32. The config
+        follows, as does a GGUF file's type.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "quantize",
+                {
+                    "path": path,
+                    "scheme": scheme,
+                    "block": block,
+                    "skip": skip,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
 
     def reclass(
         self, old: str, new: str, *, dry_run: bool = False, if_revision: int | None = None

@@ -45,6 +45,12 @@ def _dequantize(raw: bytes, code: int) -> Any:
     return gguf.dequantize(np.frombuffer(raw, np.uint8), gguf.GGMLQuantizationType(code)).ravel()
 
 
+def quantize(values: Any, code: int) -> Any:
+    """The bytes of the blocks for each row of a float32 array."""
+    gguf = _package()
+    return gguf.quantize(values, gguf.GGMLQuantizationType(code))
+
+
 @cache
 def _can_decode(code: int) -> bool:
     try:

@@ -1,0 +1,144 @@
+"""`quantize` and `dequantize`. Both compute as the values are read or saved."""
+
+from typing import Annotated, Literal
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.framework.declare import Flag, Here, edit
+from graftd_daemon.core import dtypes, progress, tree
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
+from graftd_daemon.core.tree import select
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.encodings import ggml
+from graftd_daemon.models import gguf, quantized
+from graftd_daemon.models.quantized import dequantize as decoding
+from graftd_daemon.models.quantized import quantization_config as config
+from graftd_daemon.models.quantized.quantize import GGML_CODES, QuantizeGgml, quantize_float8
+from graftd_daemon.models.quantized.settings import WIDE_FLOATS
+from graftd_protocol import paths
+from graftd_protocol.errors import NotFoundError, UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+_BLOCKS = (8, 16, 32, 64, 128, 256, 512)
+
+
+def _matches(root: Node, text: str) -> list[Path]:
+    """What a pattern names among the logical paths, or else among the stored ones."""
+    try:
+        found = select.select(quantized.logical(root), text)
+    except NotFoundError:
+        found = select.select(root, text)
+    return [at for at, _ in select.outermost(found)]
+
+
+def _tensors(root: Node, matches: list[Path]) -> dict[Path, Tensor | Encoded]:
+    nodes = ((at, tree.find(root, at)) for at in matches)
+    return {path: t for at, node in nodes if node for path, t in tree.tensors(node, at)}
+
+
+@edit("dequantize", "Tensors", "dequantize", "dequantize model/layers/0 --dtype f16", follows=True)
+def dequantize(
+    call: Call,
+    path: Here = "/",
+    dtype: Annotated[
+        str | None, Flag("--dtype", "the model's own by default, and float32 in GGUF", "D", "dtype")
+    ] = None,
+) -> None:
+    """Turn quantized weights into plain ones: codes and scales become one `weight`.
+
+    The config follows, as does a GGUF file's type.
+    """
+    dtype = dtype and dtypes.parse(dtype)
+    if dtype is not None and dtype not in WIDE_FLOATS:
+        raise UsageError(f"--dtype must be one of {', '.join(WIDE_FLOATS)}")
+    matches = _matches(call.root, path)
+    groups = [group for at in matches for group in quantized.groups_under(call.root, at)]
+    blocks = [
+        (at, dtype or "float32")
+        for at, tensor in _tensors(call.root, matches).items()
+        if isinstance(tensor, Encoded) and tensor.encoding == ggml.ENCODING
+    ]
+    if not groups and not blocks:
+        if method := quantized.unknown_method(call.root):
+            raise UsageError(f"the model is quantized as {method}, which graftd cannot decode")
+        raise UsageError(f"there is no quantized weight at or below {path}")
+    decoding.dequantize(call.edit, groups, dtype, call.follows)
+    if blocks:
+        call.edit.apply(decoding.Dequantize(tuple(blocks)))
+        if call.follows and _is_gguf(call.root):
+            config.follow_file_type(call.edit)
+
+
+def _is_gguf(root: Node) -> bool:
+    return gguf.setting(root, "general.architecture") is not None
+
+
+def _quantize_ggml(call: Call, chosen: dict[Path, Tensor | Encoded], code: int) -> bool:
+    name, size, _ = ggml.block_layout(code)
+    targets, left = [], dict[str, list[str]]()
+    for at, tensor in chosen.items():
+        if gguf.needs_float32(at, tensor) or tensor.dtype == name or not tensor.count:
+            continue
+        if tensor.dtype not in WIDE_FLOATS:
+            left.setdefault("what is quantized needs `dequantize` first", []).append(
+                paths.spell(at)
+            )
+        elif tensor.shape[-1] % size:
+            left.setdefault(f"rows must be a multiple of {size} long", []).append(paths.spell(at))
+        else:
+            targets.append(at)
+    reasons = [f"{reason}, which leaves {listed(names)}" for reason, names in left.items()]
+    if reasons and not targets:
+        raise UsageError("; ".join(reasons))
+    for reason in reasons:
+        progress.notice(reason)
+    if targets:
+        call.edit.apply(QuantizeGgml(tuple(targets), code))
+        if call.follows:
+            config.follow_file_type(call.edit)
+    return bool(targets)
+
+
+@edit(
+    "quantize",
+    "Tensors",
+    "quantize --scheme fp8 --skip '**/layers/0'",
+    "quantize --scheme q8_0",
+    follows=True,
+)
+def quantize(
+    call: Call,
+    path: Here = "/",
+    *,
+    scheme: Annotated[
+        Literal["fp8", "q8_0", "q4_0"], Flag("--scheme", "fp8, or q8_0 or q4_0 in GGUF", "SCHEME")
+    ],
+    block: Annotated[
+        int | None, Flag("--block", "the side of an fp8 block; 128 by default", "N")
+    ] = None,
+    skip: Annotated[
+        str | None, Flag("--skip", "leave these as they are", "PATTERN", "path")
+    ] = None,
+) -> None:
+    """Round weights to block float8, or in a GGUF file to Q8_0 or Q4_0.
+
+    Float8 is for linear layers and experts, and leaves embeddings, routers and the head. GGUF's
+    types are for every matrix that llama.cpp does not need in float32. The config follows, as does
+    a GGUF file's type.
+    """
+    root = call.root
+    if _is_gguf(root) == (scheme == "fp8"):
+        raise UsageError("a GGUF model takes --scheme q8_0 or q4_0, and any other takes fp8")
+    if block is not None and (scheme != "fp8" or block not in _BLOCKS):
+        raise UsageError(f"--block is for fp8, and is one of {', '.join(map(str, _BLOCKS))}")
+    skipped = _tensors(root, _matches(root, skip)) if skip is not None else {}
+    chosen = {at: t for at, t in _tensors(root, _matches(root, path)).items() if at not in skipped}
+    if scheme == "fp8":
+        homes = dict.fromkeys(config.home_of(root, at) for at in chosen)
+        done = [
+            quantize_float8(call.edit, at, {*chosen}, block or 128, call.follows) for at in homes
+        ]
+    else:
+        done = [_quantize_ggml(call, chosen, GGML_CODES[scheme])]
+    if not any(done):
+        raise UsageError(f"there is no weight left to quantize as {scheme} at or below {path}")
