@@ -122,7 +122,9 @@ class Methods:
         """
         return cast("results.Directory", self._call("cd", {"path": path}))
 
-    def check(self, path: str | None = None, *, strict: bool = False) -> results.Health:
+    def check(
+        self, path: str | None = None, *, strict: bool = False, raw: bool = False
+    ) -> results.Health:
         """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
         It holds a model's keys and shapes against its architecture, reads the other files of
@@ -130,7 +132,9 @@ class Methods:
         pickle would import. It works on a file that will not open. It exits with 1 only for
         damage, and with 2 for a format that graftd does not read.
         """
-        return cast("results.Health", self._call("check", {"path": path, "strict": strict}))
+        return cast(
+            "results.Health", self._call("check", {"path": path, "strict": strict, "raw": raw})
+        )
 
     def close(self, *, force: bool = False, if_revision: int | None = None) -> results.Result:
         """End the session for every client, and free its memory and files.
@@ -305,6 +309,7 @@ class Methods:
         atol: float = 0.0,
         rtol: float = 0.0,
         all: bool = False,
+        raw: bool = False,
     ) -> results.Differences:
         """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
@@ -316,7 +321,14 @@ class Methods:
             "results.Differences",
             self._call(
                 "diff",
-                {"other": _text(other), "path": path, "atol": atol, "rtol": rtol, "all": all},
+                {
+                    "other": _text(other),
+                    "path": path,
+                    "atol": atol,
+                    "rtol": rtol,
+                    "all": all,
+                    "raw": raw,
+                },
             ),
         )
 
@@ -496,6 +508,7 @@ class Methods:
         output: DiskPath | None = None,
         force: bool = False,
         room: int | Sequence[int] | None = None,
+        raw: bool = False,
     ) -> results.Heatmap:
         """Draw a tensor of any rank and size as a picture.
 
@@ -516,6 +529,7 @@ class Methods:
                     "output": _text(output),
                     "force": force,
                     "room": _many(room),
+                    "raw": raw,
                 },
             ),
         )
@@ -534,6 +548,7 @@ class Methods:
         log: bool = False,
         output: DiskPath | None = None,
         force: bool = False,
+        raw: bool = False,
     ) -> results.Histogram:
         """Draw the distribution of a tensor's values, or of all those in a directory."""
         return cast(
@@ -548,13 +563,14 @@ class Methods:
                     "log": log,
                     "output": _text(output),
                     "force": force,
+                    "raw": raw,
                 },
             ),
         )
 
-    def info(self, path: str | None = None) -> results.Summary:
+    def info(self, path: str | None = None, *, raw: bool = False) -> results.Summary:
         """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
-        return cast("results.Summary", self._call("info", {"path": path}))
+        return cast("results.Summary", self._call("info", {"path": path, "raw": raw}))
 
     def load(self, path: str | None = None, *, to: str = "cpu") -> results.Residence:
         """Keep tensors resident, so that scripts get them without reading the disk.
@@ -660,12 +676,19 @@ class Methods:
         return cast("results.GraphNode", self._call("node", {"path": path}))
 
     def parameters(
-        self, path: str | None = None, *, exclude: str | None = None, unique: bool = False
+        self,
+        path: str | None = None,
+        *,
+        exclude: str | None = None,
+        unique: bool = False,
+        raw: bool = False,
     ) -> results.Parameters:
         """Count the elements of every tensor below, buffers included."""
         return cast(
             "results.Parameters",
-            self._call("parameters", {"path": path, "exclude": exclude, "unique": unique}),
+            self._call(
+                "parameters", {"path": path, "exclude": exclude, "unique": unique, "raw": raw}
+            ),
         )
 
     def prune(
@@ -1117,13 +1140,13 @@ class Methods:
             ),
         )
 
-    def stats(self, path: str | None = None) -> results.Measured:
+    def stats(self, path: str | None = None, *, raw: bool = False) -> results.Measured:
         """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
 
         Every element is read. The results are kept until the file changes, so asking again is
         free.
         """
-        return cast("results.Measured", self._call("stats", {"path": path}))
+        return cast("results.Measured", self._call("stats", {"path": path, "raw": raw}))
 
     def status(self) -> results.Status:
         """List the unsaved changes, and the other files that they still need."""
@@ -1187,9 +1210,13 @@ class Methods:
             ),
         )
 
-    def tree(self, path: str | None = None, *, depth: int | None = None) -> results.Outline:
+    def tree(
+        self, path: str | None = None, *, depth: int | None = None, raw: bool = False
+    ) -> results.Outline:
         """Draw the tree, with repeated layers folded into one."""
-        return cast("results.Outline", self._call("tree", {"path": path, "depth": depth}))
+        return cast(
+            "results.Outline", self._call("tree", {"path": path, "depth": depth, "raw": raw})
+        )
 
     def undo(
         self, *, force: bool = False, dry_run: bool = False, if_revision: int | None = None

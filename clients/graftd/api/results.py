@@ -234,6 +234,7 @@ class Entry(TypedDict):
     device: NotRequired[str]
     requiresGrad: NotRequired[bool]
     resident: NotRequired[str]
+    quantized: NotRequired[Quantized]
     preview: NotRequired[str]
     note: NotRequired[str]
     hidden: NotRequired[bool]
@@ -313,6 +314,7 @@ class Finding(TypedDict):
         "missing",
         "nan",
         "pickle",
+        "scale",
         "shape",
         "tokenizer",
         "zeros",
@@ -696,6 +698,15 @@ class Proposal(TypedDict):
     reason: str
 
 
+class Quantized(TypedDict):
+    """The weight that an entry is, or holds the codes of. `bits` counts its scales too."""
+
+    path: str
+    scheme: str
+    shape: list[int] | None
+    bits: float | None
+
+
 class RankedClass(TypedDict):
     index: int
     label: str | None
@@ -789,6 +800,16 @@ class Saved(TypedDict):
     session: str
     revision: int
     unsaved: int
+
+
+class Scheme(TypedDict):
+    """`bits` is for each value, with its share of the scales, and null if it cannot be decoded."""
+
+    name: str
+    tensors: int
+    parameters: int
+    bytes: int
+    bits: float | None
 
 
 class SessionState(TypedDict):
@@ -913,6 +934,7 @@ class Summary(TypedDict):
     values: int
     dtypes: list[Share]
     devices: list[Share]
+    schemes: list[Scheme]
     ties: list[list[str]]
     classes: list[str]
     metadata: list[list[str]]

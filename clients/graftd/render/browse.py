@@ -19,9 +19,18 @@ def _name(entry: Json, whole_path: bool, label: str = "") -> tuple[str, str]:
     return text, "dim" if entry.get("hidden") else ""
 
 
+def _quantization(weight: Json, is_whole: bool) -> str:
+    if weight["bits"] is None:
+        return f"{weight['scheme']}, not decoded"
+    bits = f"{weight['bits']:.3g} bits"
+    return bits if is_whole else f"{weight['scheme']} codes of {weight['shape']}, {bits}"
+
+
 def details(entry: Json) -> list[Cell]:
     """The cells of a long listing: type, shape, size and remarks, or type and value."""
     remarks = [entry.get("type", "")] if entry["kind"] == "tensor" else []
+    if weight := entry.get("quantized"):
+        remarks = [_quantization(weight, entry.get("type") == weight["scheme"])]
     remarks += [entry["device"]] if entry.get("device", "cpu") != "cpu" else []
     remarks += [f"resident on {entry['resident']}"] if "resident" in entry else []
     remarks += [entry.get("note", "")]

@@ -54,6 +54,11 @@ def show_info(console: Console, params: Json, result: Json) -> None:
             f"{s['name']}: {counted(s['tensors'], 'tensor')}, {format_size(s['bytes'])}"
             for s in result["dtypes"]
         ],
+        "quantized": [
+            f"{s['name']}: {counted(s['tensors'], 'weight')}, "
+            + (f"{s['bits']:.3g} bits for each value" if s["bits"] else "not all decoded")
+            for s in result["schemes"]
+        ],
         "devices": [f"{s['name']}: {counted(s['tensors'], 'tensor')}" for s in result["devices"]],
         "ties": [" = ".join(group) for group in result["ties"]],
         "classes": result["classes"],

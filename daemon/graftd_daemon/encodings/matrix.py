@@ -110,6 +110,8 @@ def _array(raw: memoryview, dtype: str) -> Any:
 class Matrix(Encoding, frozen=True, tag="Matrix"):
     """A scheme for a matrix, or for a stack of them such as a layer's experts."""
 
+    stands_for_values = True
+
     def rows(self, rows: Rows) -> Any:
         """Return the values of some rows, as float32."""
         raise NotImplementedError

@@ -21,6 +21,7 @@ Topic = Literal[
     "shape",
     "extra",
     "tokenizer",
+    "scale",
 ]
 
 

@@ -1,15 +1,16 @@
-"""The parts of an optimizer's state that a cast would ruin."""
+"""The tensors that a cast would ruin: parts of an optimizer's state, and quantized weights."""
 
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy
+from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
 
 def spared_from_cast(root: Node, matches: list[Path], found: list[Path], dtype: str) -> set[Path]:
     """The tensors to leave alone: steps, which bfloat16 cannot count past 256, and tiny moments."""
-    spared, is_narrow = set(), dtype in ("float16", *dtypes.FLOAT8)
+    spared, is_narrow = guard.spared_from_cast(root, found), dtype in ("float16", *dtypes.FLOAT8)
     parts = anatomy.parts_of(root)
     for at in (at for at, node in parts if anatomy.is_optimizer(node) or at[-1:] == ("opt_state",)):
         inside = [path for path in found if path[: len(at)] == at]

@@ -10,7 +10,7 @@ const main = document.querySelector("main") as HTMLElement;
 let choices = new TensorChoices();
 
 async function node(path: string, checkpoint: string): Promise<Child[]> {
-  const [entry] = (await ask("ls", { path, itself: true })).entries;
+  const [entry] = (await ask("ls", { path, itself: true, long: true })).entries;
   if (!entry || entry.kind === "directory") return summary(path, checkpoint);
   const edges = entry.op ? connections(await ask("node", { path })) : [];
   if (entry.kind === "tensor") return [...tensor(entry, checkpoint, choices), ...edges];

@@ -120,7 +120,23 @@ function tensorHeader(entry: Entry, checkpoint: string): HTMLElement {
   ]);
 }
 
-export function tensor(entry: Entry, checkpoint: string, choices: TensorChoices): Child[] {
+/** The entry of a quantized weight's codes, as the weight that the daemon's figures are of. */
+function decoded(entry: Entry): Entry {
+  const { shape, scheme, path, bits } = entry.quantized ?? {};
+  if (!shape || !scheme || !path) return entry;
+  return {
+    ...entry,
+    path,
+    shape,
+    dtype: "float32",
+    parameters: shape.reduce((count, size) => count * size, 1),
+    directory: false,
+    note: `decoded from ${scheme}, ${bits?.toPrecision(3) ?? "?"} bits`,
+  };
+}
+
+export function tensor(stored: Entry, checkpoint: string, choices: TensorChoices): Child[] {
+  const entry = decoded(stored);
   const { path } = entry;
   const shape = entry.shape ?? [];
   const heading = tensorHeader(entry, checkpoint);

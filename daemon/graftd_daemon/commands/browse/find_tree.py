@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from graftd_daemon.commands.framework import entries
+from graftd_daemon.commands.framework import entries, weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Flag, Here, Param, Record, Result, query
 from graftd_daemon.commands.framework.entries import Entry
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
@@ -141,6 +142,7 @@ def outline(
     call: Call,
     path: Here = "/",
     depth: Annotated[int | None, Flag("-L --depth", "how many levels to show", "N")] = None,
+    raw: Raw = False,
 ) -> Outline:
     """Draw the tree, with repeated layers folded into one."""
     structures, rows = _Structures(), []
@@ -159,6 +161,6 @@ def outline(
                 text = f"{stem and paths.escape(stem)}{{{first}..{final}}}"
             add((*at, run[0]), node.children[run[0]], level + 1, text, len(run), run is runs[-1])
 
-    for start, node in select.outermost(select.select(call.root, path)):
+    for start, node in select.outermost(weights.located(call.root, path, raw)):
         add(start, node, 0, paths.spell(start), 1, True)
     return Outline(rows=rows)

@@ -14,6 +14,7 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.graph import address
+from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.paths import Path
@@ -124,6 +125,7 @@ def _graft(call: Call, sources: list[str], destination: str, force: bool) -> Non
                 destination = paths.spell(target)
             else:
                 nodes = {(n,): child for n, child in root.children.items() if not child.slot.hidden}
+        guard.warn_of_parts(checkpoint.root, nodes)
         chosen.append((checkpoint, nodes))
     pairs = iter(route(call.root, [path for _, nodes in chosen for path in nodes], destination))
     for checkpoint, nodes in chosen:

@@ -13,6 +13,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import write
 from graftd_daemon.formats.api import Options
+from graftd_daemon.models.quantized import guard
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions import save as sessions_save
 from graftd_protocol.paths import Path
@@ -173,6 +174,7 @@ def export(
         dtype=None if dtype is None else dtypes.parse(dtype),
         context=call.context,
     )
+    guard.warn_of_parts(call.root, [origin])
     root = subtree(call.root, origin, node)
     written = sessions_save.write_from(call.registry, call.session, root, destination, options)
     return Written(file=written.file, **_fields(written, dry_run))

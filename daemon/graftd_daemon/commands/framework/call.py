@@ -16,6 +16,7 @@ from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models.quantized import guard
 from graftd_daemon.models.rules import RULES
 from graftd_daemon.models.torch import optimizer_links
 from graftd_daemon.sessions.client import Client
@@ -174,6 +175,7 @@ class Call:
         history, edit = self.history, self.edit
         if self.follows:
             edit.follow()
+        guard.review(edit.trail, edit.root, refuses=self.follows or not self.command.follows)
         self.session.checkpoint.notice_side_files(edit, self.follows)
         if self.dry_run:
             effects = [line for change in edit.trail.changes for line in change.describe()]

@@ -10,10 +10,20 @@ from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.graph.model import operation_of
+from graftd_daemon.models import quantized
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
 _PREVIEW = 120
+
+
+class Quantized(Record, kw_only=True):
+    """The weight that an entry is, or holds the codes of. `bits` counts its scales too."""
+
+    path: str
+    scheme: str
+    shape: list[int] | None
+    bits: float | None
 
 
 class Entry(Record, kw_only=True, omit_defaults=True):
@@ -36,6 +46,7 @@ class Entry(Record, kw_only=True, omit_defaults=True):
     device: str | None = None
     requires_grad: bool = False
     resident: str | None = None
+    quantized: Quantized | None = None
     preview: str | None = None
     note: str | None = None
     hidden: bool = False
@@ -76,6 +87,14 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
         entry.type = value.encoding if isinstance(value, Encoded) else None
         copy = call.session.residency.copy_of(value.parts[0].storage.data) if value.parts else None
         entry.resident = copy.block.device if copy else None
+        group = quantized.group_at(call.root, path) if sizes else None
+        if group and path in (group.path, group.stored[0]):
+            entry.quantized = Quantized(
+                path=paths.spell(group.path),
+                scheme=paths.printable(group.scheme),
+                shape=None if group.problem else list(group.tensor.shape),
+                bits=group.stored_bits,
+            )
     elif value is not None:
         entry.type = paths.printable(value.type_label())
         is_flat = isinstance(value, Container) and value.is_sequence and len(node.children) <= 16

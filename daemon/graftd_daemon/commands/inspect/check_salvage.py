@@ -8,6 +8,7 @@ from graftd_daemon.commands.files.save_export_where import Format, Lossy, Overwr
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.commands.framework.other_checkpoint import on_disk
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
@@ -17,6 +18,7 @@ from graftd_daemon.formats.api import Checkpoint, Options
 from graftd_daemon.formats.open import canonical
 from graftd_daemon.formats.write import write_tree
 from graftd_daemon.health.findings import Finding
+from graftd_daemon.models.quantized import groups
 from graftd_daemon.sessions import save
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError, UnreadFormatError, UsageError
@@ -61,6 +63,14 @@ def _can_be_rescued(path: str, context: ReadContext) -> bool:
         return False
 
 
+def _stored(root: Node, text: str) -> list[tree.Located]:
+    """Select nodes. The path of a quantized weight means all that it stores."""
+    group = groups(root).get(paths.parse(text)) if groups(root) else None
+    if group is None:
+        return select.select_parts(root, text)
+    return [(path, tree.get(root, path)) for path in group.stored]
+
+
 class Health(Result, kw_only=True):
     """`ok` means no damage, and with `strict` no warning either. `format` is null if it won't open.
 
@@ -92,6 +102,7 @@ def check(
     strict: Annotated[bool, Flag("--strict", "fail on warnings too")] = False,
     session: SessionId = None,
     file: File = None,
+    raw: Raw = False,
 ) -> Health:
     """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
@@ -100,7 +111,14 @@ def check(
     import. It works on a file that will not open. It exits with 1 only for damage, and with 2 for
     a format that graftd does not read.
     """
-    from graftd_daemon.health import architecture, folder_files, imports, structure, values
+    from graftd_daemon.health import (
+        architecture,
+        folder_files,
+        imports,
+        quantized,
+        structure,
+        values,
+    )
     from graftd_daemon.health.salvage import has_whole_tensor
 
     file = path_of(call, session, file)
@@ -114,9 +132,9 @@ def check(
         names = set(progress.current().imports)
         salvageable = _can_be_rescued(file, call.context)
     else:
-        starts = select.outermost(select.select_parts(root, path or "/"))
+        starts = select.outermost(_stored(root, path or "/"))
         nodes = [found for at, node in starts for found in tree.walk(node, at, hidden=True)]
-        findings, checksums = values.examine(root, nodes, call.context)
+        findings, checksums = (values if raw else quantized).examine(root, nodes, call.context)
         salvageable = any(
             finding.kind in ("checksum", "file") and finding.path for finding in findings
         ) and has_whole_tensor(root, call.context)

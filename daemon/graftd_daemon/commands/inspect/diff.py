@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
 
 from msgspec import Meta
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Record, Result, query
 from graftd_daemon.commands.framework.other_checkpoint import on_disk
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
-from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.display import brief, tensor_summary
 from graftd_daemon.core.tree.equality import is_identical, is_same_value
 from graftd_daemon.core.tree.node import Node
@@ -20,6 +21,7 @@ from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
+from graftd_daemon.models import quantized
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
@@ -101,26 +103,26 @@ def _on_disk(call: Call, file: str) -> Checkpoint:
         raise NotFoundError(f"{error}; for this checkpoint's {name}, write ::{name}") from None
 
 
-def _one(root: Node, text: str) -> tree.Located:
-    return select.only(select.select_parts(root, text), text)
+def _has(root: Node, at: Path) -> bool:
+    return tree.find(root, at) is not None or at in quantized.groups(root)
 
 
-def _base(call: Call, other: str | None, path: str, at: Path) -> _Base:
+def _base(call: Call, other: str | None, path: str, at: Path, raw: bool) -> _Base:
     own = call.session.checkpoint
     if other is None:
         saved = call.history.saved.root
-        found = _one(saved, path)[1] if tree.find(saved, at) else Node(None)
+        found = weights.one(saved, path, raw)[1] if _has(saved, at) else Node(None)
         return _Base("the saved file", at, found, own.format)
     file, inside = paths.split_file(other)
     is_node = tree.find(call.root, paths.parse(other)) is not None
     if file is None and (os.path.isfile(other) or (os.path.isdir(other) and not is_node)):
         file, inside = other, "/"
     if not file:
-        there, node = _one(call.root, inside)
+        there, node = weights.one(call.root, inside, raw)
         return _Base(paths.spell(there), there, node, own.format)
     checkpoint = _on_disk(call, paths.unescape(file))
-    is_mirrored = inside == "/" and tree.find(checkpoint.root, at) is not None
-    there, node = _one(checkpoint.root, path if is_mirrored else inside)
+    is_mirrored = inside == "/" and _has(checkpoint.root, at)
+    there, node = weights.one(checkpoint.root, path if is_mirrored else inside, raw)
     whole = None if there else checkpoint
     return _Base(_label(checkpoint.path, there), there, node, checkpoint.format, whole)
 
@@ -218,6 +220,9 @@ def _tensor_changes(
             continue
         distance = distances.get(number)
         is_opaque = number in unequal and old.shape == new.shape and not distance
+        # A quantized weight may also store what its values do not show, such as an input's scale.
+        is_scheme = isinstance(old, Encoded) and old.encoding == old.dtype == new.dtype
+        is_relabelled |= bool(is_scheme and distance and not distance.largest + distance.changed)
         aspects: dict[Aspect, bool] = {
             "shape": old.shape != new.shape,
             "dtype": old.dtype != new.dtype,
@@ -257,6 +262,7 @@ def diff(
         Tolerance, Flag("--rtol", "the tolerance relative to OTHER's value", "X")
     ] = 0.0,
     all: Annotated[bool, Flag("-a --all", "list every layer, instead of folding repeats")] = False,
+    raw: Raw = False,
 ) -> Differences:
     """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
@@ -266,8 +272,8 @@ def diff(
     from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
     call.context.verify_checksums = False  # to see what damage did, one compares with a backup
-    at, node = _one(call.root, path)
-    base = _base(call, other, path, at)
+    at, node = weights.one(call.root, path, raw)
+    base = _base(call, other, path, at, raw)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
     old, new = side_of(base.node, is_alike), side_of(node, is_alike)
     for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Param, Result, query
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.commands.inspect import picture_file
 from graftd_daemon.commands.inspect.stats import Statistics, described, numbers_at, one_tensor
 from graftd_protocol import colours, paths
@@ -65,6 +66,7 @@ def histogram(
     log: Annotated[bool, Flag("--log", "draw the counts on a logarithmic scale")] = False,
     output: Picture = None,
     force: Replace = False,
+    raw: Raw = False,
 ) -> Histogram:
     """Draw the distribution of a tensor's values, or of all those in a directory."""
     from graftd_daemon.compute.scans import statistics
@@ -72,7 +74,7 @@ def histogram(
     _vet_scale(min, max)
     if output is not None:
         picture_file.vet(output, force)
-    found = numbers_at(call, path)
+    found = numbers_at(call, path, raw)
     tensors = list({tensor.tie: values for _, tensor, values in found}.values())
     total = statistics.merged(statistics.moments_of(tensors, call.context))
     edges, counts = [], [0, 0]
@@ -150,6 +152,7 @@ def heatmap(
         Annotated[list[Side], Meta(min_length=2, max_length=2)] | None,
         Param("the rows and columns to use if those are not given"),
     ] = None,
+    raw: Raw = False,
 ) -> Heatmap:
     """Draw a tensor of any rank and size as a picture.
 
@@ -163,7 +166,7 @@ def heatmap(
     _vet_scale(min, max)
     if output is not None:
         picture_file.vet(output, force)
-    at, tensor = one_tensor(call, path)
+    at, tensor = one_tensor(call, path, raw)
     if not tensor.count:
         raise UsageError(f"{at} has no elements to draw: its shape is {list(tensor.shape)}")
     label = paths.printable(path) if path.endswith("]") else at

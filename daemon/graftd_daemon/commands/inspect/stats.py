@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Here, Param, Record, Result, query
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor import elements, geometry
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
-from graftd_daemon.core.tree import select
+from graftd_daemon.models import quantized
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 from graftd_protocol.units import listed
@@ -66,16 +68,22 @@ def described(path: str, moments: "Moments", tensor: Tensor | Encoded | None) ->
     )
 
 
-def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tensor]]:
+def numbers_at(
+    call: Call, path: str, raw: bool = False
+) -> list[tuple[str, Tensor | Encoded, Tensor]]:
     """Each tensor that a pattern names, with its printed path and its values."""
     from graftd_daemon.compute.scans.numbers import numeric
 
-    found, skipped = [], []
-    for at, tensor in select.select_tensors(call.root, path):
+    found, skipped, stuck = [], [], list[quantized.Group]()
+    for at, tensor in weights.tensors(call.root, path, raw):
         if (values := numeric(tensor)) is None:
+            group = quantized.group_at(call.root, at)
+            stuck += [group] if group else []
             skipped.append(f"{paths.spell(at)} ({getattr(tensor, 'encoding', '')})")
         else:
             found.append((paths.spell(at), tensor, values))
+    if stuck and not found:
+        raise stuck[0].refusal()
     if not found:
         reason = f"{listed(skipped)} holds no numbers" if skipped else f"{path} holds no tensors"
         raise UsageError(f"{reason}; `cat` shows what is there")
@@ -84,26 +92,28 @@ def numbers_at(call: Call, path: str) -> list[tuple[str, Tensor | Encoded, Tenso
     return found
 
 
-def one_tensor(call: Call, path: str) -> tuple[str, Tensor]:
+def one_tensor(call: Call, path: str, raw: bool) -> tuple[str, Tensor]:
     from graftd_daemon.compute.scans.numbers import numeric
 
-    at, node = select.only(select.select_parts(call.root, path), path)
+    at, node = weights.one(call.root, path, raw)
     if not isinstance(node.value, Tensor | Encoded):
         raise UsageError(f"{paths.spell(at)} is not a tensor; `find --type tensor` lists them")
     if (values := numeric(node.value)) is None:
+        if group := quantized.group_at(call.root, at):
+            raise group.refusal()
         raise UsageError(f"{paths.spell(at)} holds no numbers; `cat` shows what is there")
     return paths.spell(at), values
 
 
 @query("stats", "Inspect", "stats model/layers/0", "stats 'embed/weight[:100]'")
-def statistics(call: Call, path: Here = "/") -> Measured:
+def statistics(call: Call, path: Here = "/", raw: Raw = False) -> Measured:
     """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
 
     Every element is read. The results are kept until the file changes, so asking again is free.
     """
     from graftd_daemon.compute.scans.statistics import merged, moments_of
 
-    found = numbers_at(call, path)
+    found = numbers_at(call, path, raw)
     results = list(
         zip(found, moments_of([values for _, _, values in found], call.context), strict=True)
     )
@@ -141,11 +151,12 @@ def grid(
     column: Annotated[Position, Param("the first column")] = 0,
     rows: Annotated[Position, Param("the most rows to return")] = 100,
     columns: Annotated[Position, Param("the most columns to return")] = 100,
+    raw: Raw = False,
 ) -> Grid:
     """Give a page of a tensor's values. Only those are read."""
     import numpy as np
 
-    at, tensor = one_tensor(call, path)
+    at, tensor = one_tensor(call, path, raw)
     shape, given = tensor.shape, indices or []
     if len(given) > len(shape[:-2]):
         raise UsageError(

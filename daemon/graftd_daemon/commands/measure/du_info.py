@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import asdict
+
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Here, Record, Result, query
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import tree
 from graftd_daemon.core.tensor.compaction import by_storage, compact
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
@@ -11,6 +15,7 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol
+from graftd_daemon.models import quantized
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
@@ -69,6 +74,12 @@ class Share(Record, kw_only=True):
     bytes: int
 
 
+class Scheme(Share, kw_only=True):
+    """`bits` is for each value, with its share of the scales, and null if it cannot be decoded."""
+
+    bits: float | None
+
+
 class Summary(Result, kw_only=True):
     """`classes` are the classes and functions that a pickle names, apart from tensors' own."""
 
@@ -84,6 +95,7 @@ class Summary(Result, kw_only=True):
     values: int
     dtypes: list[Share]
     devices: list[Share]
+    schemes: list[Scheme]
     ties: list[list[str]]
     classes: list[str]
     metadata: list[tuple[str, str]]
@@ -105,6 +117,17 @@ def _shares(tensors: list[AnyTensor], name_of: Callable[[AnyTensor], str]) -> li
     return sorted(shares.values(), key=lambda share: -share.bytes)
 
 
+def _schemes(groups: list[quantized.Group]) -> list[Scheme]:
+    stuck = {paths.printable(group.scheme) for group in groups if group.problem}
+    return [
+        Scheme(
+            **asdict(share),
+            bits=None if share.name in stuck else 8 * share.bytes / max(share.parameters, 1),
+        )
+        for share in _shares([group.tensor for group in groups], lambda tensor: tensor.dtype)
+    ]
+
+
 def _classes(node: Node) -> list[str]:
     names: set[str] = set()
     for _, child in tree.walk(node, hidden=True):
@@ -117,9 +140,9 @@ def _classes(node: Node) -> list[str]:
 
 
 @query("info", "Measure", "info")
-def summarise(call: Call, path: Here = "/") -> Summary:
+def summarise(call: Call, path: Here = "/", raw: Raw = False) -> Summary:
     """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
-    at, node = select.select_one(call.root, path)
+    at, node = weights.one(call.root, path, raw)
     found, checkpoint = tree.tensors(node, at), call.session.checkpoint
     tensors = [tensor for _, tensor in found]
     usage = _Storages(call.root).usage(path, tensors)
@@ -140,6 +163,7 @@ def summarise(call: Call, path: Here = "/") -> Summary:
         values=sum(child.is_leaf for _, child in tree.walk(node)) - len(tensors),
         dtypes=_shares(tensors, lambda tensor: tensor.dtype),
         devices=_shares(tensors, lambda tensor: tensor.device),
+        schemes=[] if raw else _schemes(quantized.groups_under(call.root, at)),
         ties=[list(map(paths.spell, group)) for group in ties.values() if len(group) > 1],
         classes=_classes(node),
         metadata=[

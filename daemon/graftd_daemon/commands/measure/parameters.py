@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Flag, Here, Result, query
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import patterns
-from graftd_daemon.core.tree import select
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
@@ -34,9 +35,10 @@ def count_parameters(
         Flag("--exclude", "skip tensors whose path or dotted key matches", "REGEX", "raw"),
     ] = None,
     unique: Annotated[bool, Flag("--unique", "count tied tensors once")] = False,
+    raw: Raw = False,
 ) -> Parameters:
     """Count the elements of every tensor below, buffers included."""
-    found = select.select_tensors(call.root, path)
+    found = weights.tensors(call.root, path, raw)
     if exclude:
         excluded = _matching(exclude, [at for at, _ in found])
         found = [match for match, skip in zip(found, excluded, strict=True) if not skip]

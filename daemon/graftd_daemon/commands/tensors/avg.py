@@ -12,6 +12,7 @@ from graftd_daemon.compute.merges.merge import Merge
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tree import select
+from graftd_daemon.models.quantized import guard
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -73,6 +74,7 @@ def average(
     if not isfinite(sum(shares)) or not sum(shares):
         raise UsageError("the weights must be finite, and must not add up to zero")
     top, node = select.select_one(call.root, path)
+    guard.require_plain(call.root, [top])
     own, ties = keyed(top, node), dict[object, list[str]]()
     for key, (at, tensor) in own.items():
         if is_real(tensor):
@@ -85,6 +87,7 @@ def average(
         there, found = select.only(other.matches, text)
         if not there and (mirror := tree.find(found, top)):
             there, found = top, mirror
+        guard.require_plain(other.checkpoint.root, [there], other.checkpoint.path)
         theirs, loan = keyed(there, found), Loan.of(other.checkpoint)
         chosen = [theirs[key] for key in _counterparts(groups, own, theirs, other.checkpoint.path)]
         columns.append([require_dense(loan.borrow(tensor, at), at) for at, tensor in chosen])
