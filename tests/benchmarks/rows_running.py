@@ -27,13 +27,13 @@ def edit_and_eval(bench):
         return
     with graftd.open(folder, private=True) as checkpoint:
         checkpoint.load()
-        checkpoint.eval(text=TEXT)
 
         def edit_and_run():
             checkpoint.rm("/model/layers/{20,21}", renumber=True)
             checkpoint.eval(text=TEXT)
             checkpoint.undo()
 
+        edit_and_run()  # starts the processes that import transformers
         bench.compare(
             job,
             edit_and_run,

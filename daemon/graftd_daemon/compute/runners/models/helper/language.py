@@ -101,7 +101,7 @@ class _Scorer:
         logits = self._model(input_ids=ids[None], use_cache=False).logits[0, -len(window) : -1]
         check_range(self._model, self._tokenizer, window, logits.shape[-1])
         runs: tuple[torch.Tensor, ...] = logits.split(_ROWS)
-        for rows, targets in zip(runs, ids[1:].split(_ROWS), strict=True):
+        for rows, targets in zip(runs, torch.split(ids[1:], _ROWS), strict=True):
             loss = torch.nn.functional.cross_entropy(rows.float(), targets, reduction="sum").item()
             if not math.isfinite(loss):
                 raise UsageError(
@@ -138,7 +138,8 @@ def _continue(model: Loaded, tokenizer: Any, ids: list[int], count: int, window:
     with explained(f"{model.spec.title} does not generate"):
         usual = model.module.generation_config.eos_token_id
         ends = json.loads(model.spec.generation_config).get("eos_token_id", usual)
-        model.module.generation_config = GenerationConfig(eos_token_id=ends)
+        greedy = GenerationConfig(eos_token_id=ends)  # type: ignore[no-untyped-call]
+        model.module.generation_config = greedy
         tokens = model.module.generate(
             prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False
         )[0].tolist()
