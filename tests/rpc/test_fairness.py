@@ -25,7 +25,7 @@ BACKTRACKS = r"^(\w+\.?)+\.gamma$"
 FAULTY_DAEMON = """
 import ctypes, dataclasses, os, threading, time
 from graftd_daemon import commands
-from graftd_daemon.core.task import Task
+from graftd_daemon.core.progress import Task
 from graftd_daemon.rpc.startup import main
 
 def mark():

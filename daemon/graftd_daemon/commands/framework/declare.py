@@ -119,7 +119,7 @@ class Parameter:
 
     def check(self, value: object) -> None:
         """Refuse what the type lets through: a name that nothing could have, or no literal."""
-        if self.type is Any:
+        if self.type is Any and value is not msgspec.UNSET:
             wire.encode(wire.decode(value))  # msgpack has extension types and timestamps
         word = "file" if self.name == "file" else getattr(self.usage, "word", None)
         if word not in ("file", "named file", "checkpoint", "device"):
