@@ -129,6 +129,9 @@ def restacked(trail: Trail, root: Node) -> list[Restack]:
         is_inner = any(stack[: len(outer.stack)] == outer.stack for outer in found)
         if top is None or top.slot.hidden or is_inner:
             continue
+        saved = layers(trail.saved, stack)
+        if stack[-1] not in anatomy.STACKS and saved != list(range(len(saved))):
+            continue  # a Sequential, some of whose steps have no weights
         if (change := Restack(trail, root, stack)).has_changed:
             found.append(change)
     return found

@@ -112,7 +112,7 @@ def _value(cursor: Cursor, kind: str, depth: int = 0) -> Node:
     return Node(GgufArray(kind, length, data, ", ".join(brief(item, 40) for item in items), crc))
 
 
-def resized(node: Node, length: int, filler: Callable[[int], object]) -> Node:
+def resized(node: Node, length: int, filler: Callable[[int], str | float]) -> Node:
     """Cut an array short, or extend it with `filler` of each new position."""
     kind, value = _item_type(node.value) or "", node.value
     data = join(_packed("", node, "array"))

@@ -16,7 +16,7 @@ from graftd_protocol.units import listed
 
 _TABLE = ("token_embd", "weight")
 _UNUSED = 5  # a type of token that llama.cpp never makes from text
-_FILLERS: dict[str, Callable[[int], object]] = {
+_FILLERS: dict[str, Callable[[int], str | float]] = {
     "tokenizer.ggml.tokens": lambda number: f"[PAD{number}]",
     "tokenizer.ggml.scores": lambda _: -1000.0,
     "tokenizer.ggml.token_type": lambda _: _UNUSED,

@@ -191,6 +191,8 @@ def updates(config: Config, trail: Trail, root: Node) -> dict[Path, object]:
     """Find the settings that an edit has outdated, without asking transformers."""
     found = dict(tensor_settings(config, trail, root))
     for change in layer_stacks.restacked(trail, root):
+        if change.count == change.old_count:
+            progress.warn("the config may tell layers apart by number; open the folder to check")
         found |= stack_settings(config, trail, root, change)
     return {
         path: value for path, value in found.items() if layer_settings.at(config, path) != value

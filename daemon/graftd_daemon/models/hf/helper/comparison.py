@@ -9,7 +9,7 @@ import torch
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
 from graftd_daemon.models.hf.helper import description, meta_model, traits
 from graftd_daemon.models.hf.helper.traits import Traits, Weight
-from graftd_daemon.models.hf.layer_settings import ABOUT_LAYERS
+from graftd_daemon.models.hf.layer_settings import ABOUT_LAYERS, rearranged
 from graftd_daemon.models.hf.restack import Moves
 
 _ABSENT = "nothing"
@@ -114,6 +114,9 @@ def _is_same(name: str, wanted: Any, found: Any, moves: dict[str, Moves]) -> boo
             or ("index" in name and move.sources[found : found + 1] == [wanted])
             for move in moves.values()
         )
+    if wanted != found and isinstance(wanted, list) and "types" in name:  # an item for each layer
+        fitting = (move for move in moves.values() if len(wanted) == move.old_count)
+        return any(found == rearranged(wanted, move.sources) for move in fitting)
     return bool(wanted == found)
 
 

@@ -211,7 +211,7 @@ class _Search:
                 yield {place: value}
             if layer_settings.holds_numbers(name, value, move.old_count):
                 yield from ({place: reading} for reading in _readings(value, move))
-            elif is_cycle or layer_settings.has_item_for_each(name, value, move.old_count):
+            if is_cycle or layer_settings.has_item_for_each(name, value, move.old_count):
                 yield {place: layer_settings.rearranged(value, move.sources)}
             elif scales and type(value) in (int, float) and "depth" in name:
                 yield {place: trial.settings.get(place, value) * scales[0]}

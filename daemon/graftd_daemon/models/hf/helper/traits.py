@@ -111,7 +111,8 @@ def _evaluated(text: str, names: dict[str, Any], unknown: object) -> Any:
 
 def _outcomes(path: str, module: torch.nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Evaluate a module's formulas. One that cannot be evaluated stands for the number in it."""
-    for formula in _formulas(type(module)):
+    kind: type = type(module)
+    for formula in _formulas(kind):
         if not all(_evaluated(guard, {"self": module}, True) for guard in formula.guards):
             continue
         cases: list[tuple[str, int | None]] = [(path, None)]
