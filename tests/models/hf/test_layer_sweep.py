@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from graftd_protocol.errors import Error
+from graftd_protocol.errors import Error, NotFoundError
 from support import architectures
 from support.layer_removal import enliven, inputs_for, is_close, outputs, skipping, stacks_of
 
@@ -65,6 +65,8 @@ def test_no_removal_is_silently_wrong(opened, record_property, kind):
     try:
         done = checkpoint.rm(layer.replace(".", "/"), renumber=True)
         checkpoint.save("out/")
+    except NotFoundError:
+        pytest.skip("its layers are stored under other names")
     except Error as error:
         record_property("verdict", f"refused: {error}")
         return
