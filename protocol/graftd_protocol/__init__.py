@@ -3,6 +3,6 @@
 Every one-shot call imports this package, so it imports as little as it can.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 PROTOCOL_VERSION = 1

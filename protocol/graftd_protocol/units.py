@@ -39,3 +39,8 @@ def counted(count: int, noun: str) -> str:
 def listed(names: list[str], most: int = 6) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def shortened(lines: list[str], most: int) -> list[str]:
+    """The first lines, and then one that counts the rest."""
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]

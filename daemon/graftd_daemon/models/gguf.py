@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable
 
 from graftd_daemon.core import progress, tree
-from graftd_daemon.core.edits import literals
 from graftd_daemon.core.edits.change import Change, Put
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import layer_stacks
+from graftd_daemon.models import layer_stacks, typed_values
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -97,7 +96,9 @@ def _follow(stack: Path, trail: Trail, root: Node, apply: Callable[[Change], Nod
             settings[name] = change.rearranged(name, items, setting(trail.saved, name))
     settings = {name: value for name, value in settings.items() if value != setting(root, name)}
     for name, value in settings.items():
-        apply(Put((((_METADATA, name), literals.like(table.children[name], value)),), str(value)))
+        apply(
+            Put((((_METADATA, name), typed_values.like(table.children[name], value)),), str(value))
+        )
     if settings:
         said = listed([f"{name} = {value}" for name, value in settings.items()])
         progress.notice(f"the metadata follows: {paths.printable(said)}")

@@ -36,6 +36,7 @@ from graftd_protocol.units import format_size
 if TYPE_CHECKING:
     from graftd_daemon.rpc.connection import Connection
 
+_EARLIER_RELEASES = ("0.1.0",)  # the protocol only grows, so their clients are served
 _FIRST_REPORT_SECONDS = 0.3
 _REPORT_SECONDS = 0.1
 # These must be answered however many threads are stuck.
@@ -217,7 +218,7 @@ async def _initialize(request: Request) -> dict[str, object]:
     about = given["clientInfo"] if isinstance(given.get("clientInfo"), dict) else {}
     client.program = paths.printable(str(about.get("name") or ""))
     client.author = paths.printable(str(given.get("author") or client.program or client.author))
-    if given.get("version") not in (None, version):
+    if given.get("version") not in (None, version, *_EARLIER_RELEASES):
         raise _refusal(
             VersionError(
                 f"this client is graftd {given['version']}, and the running daemon is {version}. "

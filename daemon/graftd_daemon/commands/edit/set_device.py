@@ -17,6 +17,7 @@ from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
+from graftd_daemon.models import typed_values
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -114,7 +115,7 @@ def set_value(
             new = given if isinstance(given, str) else parsed
         else:
             new = parsed
-        values.append((at, node := literals.like(old, new)))
+        values.append((at, node := typed_values.like(old, new)))
         if old and old.value and node.value:
             was, now = old.value.type_label(), node.value.type_label()
             if was not in (now, "None"):

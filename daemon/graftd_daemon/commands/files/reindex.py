@@ -37,7 +37,7 @@ class Reindexed(Result, kw_only=True):
     moved: int
 
 
-@service("reindex", "Files", "reindex", "reindex -n", takes_file=True, ordered=True)
+@service("reindex", "Files", "reindex", "reindex -n", takes_file=True, ordered=True, since="0.2.0")
 def reindex(
     call: Call,
     dry_run: Annotated[bool, Flag("-n --dry-run", "show the effect without making it")] = False,

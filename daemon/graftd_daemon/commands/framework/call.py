@@ -28,6 +28,7 @@ from graftd_daemon.storage.sources import refs_of
 from graftd_protocol import urls
 from graftd_protocol.errors import ConflictError, UsageError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import shortened
 
 _MOST_EFFECTS = 10_000
 
@@ -179,8 +180,7 @@ class Call:
         self.session.checkpoint.notice_side_files(edit, self.follows)
         if self.dry_run:
             effects = [line for change in edit.trail.changes for line in change.describe()]
-            rest = len(effects) - _MOST_EFFECTS
-            result.effects = effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0)
+            result.effects = shortened(effects, _MOST_EFFECTS)
             result.dry_run = True
         elif edit.changes:
             progress.current().advance()

@@ -8,8 +8,9 @@ from graftd_daemon.commands.framework.declare import Flag, Record, Result, query
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits import history as histories
 from graftd_daemon.core.edits.history import History
+from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.journal.loans import Borrowing, LoanState
-from graftd_protocol.units import counted
+from graftd_protocol.units import counted, shortened
 
 _MOST_EFFECTS = 50
 
@@ -29,17 +30,16 @@ def _logged(record: histories.Record) -> Logged:
     effects = [
         line
         for change in record.changes
-        if not change.is_bookkeeping()
+        if not change.is_bookkeeping() and not module_metadata.is_all_that_changes(change)
         for line in change.describe()
     ]
-    rest = len(effects) - _MOST_EFFECTS
     return Logged(
         revision=record.revision,
         action=record.action,
         author=record.author,
         command=record.command,
         time=record.time,
-        effects=effects[:_MOST_EFFECTS] + [f"and {rest:,} more"] * (rest > 0),
+        effects=shortened(effects, _MOST_EFFECTS),
     )
 
 

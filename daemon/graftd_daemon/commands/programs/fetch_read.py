@@ -151,7 +151,8 @@ class _Encoder:
 
 def _flags(tensor: Tensor) -> str:
     traits = tensor.traits
-    return "n" * (traits.family == "numpy") + "c" * traits.conjugate + "-" * traits.negative
+    flags = {"n": traits.family == "numpy", "c": traits.conjugate, "-": traits.negative}
+    return "".join(letter for letter, is_set in flags.items() if is_set)
 
 
 def _transient_copies(wanted: dict[Data, str], context: ReadContext) -> dict[Data, Resident]:

@@ -10,7 +10,7 @@ from graftd_protocol.errors import ConflictError, UnsavedError, UsageError
 from graftd_protocol.units import counted
 
 
-@control("recover", "Session", "recover", "recover node17")
+@control("recover", "Session", "recover", "recover node17", since="0.2.0")
 def recover(
     call: Call,
     host: Annotated[

@@ -34,8 +34,8 @@ class Change(Stored, frozen=True, tag="Change"):
         raise NotImplementedError
 
     def is_bookkeeping(self) -> bool:
-        """Whether it only keeps a state dict's `_metadata` in step, which is not worth showing."""
-        return all("_metadata" in path[:-1] for path in self.touched())
+        """Whether it only keeps a file's own records in step, which is not worth showing."""
+        return False
 
     def check_replay(self, root: Node) -> None:
         """Raise if this change must not be made on a newer version of the file."""

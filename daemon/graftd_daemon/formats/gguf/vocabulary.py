@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 from graftd_daemon.core import progress
-from graftd_daemon.core.edits import literals
 from graftd_daemon.core.edits.change import Change, Put
 from graftd_daemon.core.edits.conventions import Conventions
 from graftd_daemon.core.edits.reshape import Resize
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.gguf import metadata
-from graftd_daemon.models import gguf
+from graftd_daemon.models import gguf, typed_values
 from graftd_protocol import paths
 from graftd_protocol.units import listed
 
@@ -31,7 +30,7 @@ def _follow_tokens(root: Node, rows: int, apply: Callable[[Change], Node]) -> No
         if name in entries and metadata.is_array(entries[name])
     }
     if (size := f"{gguf.setting(root, 'general.architecture')}.vocab_size") in entries:
-        new[size] = literals.like(entries[size], rows)
+        new[size] = typed_values.like(entries[size], rows)
     for name, node in new.items():
         apply(Put((((metadata.NAME, name), node),), f"{rows:,} tokens"))
     if new:

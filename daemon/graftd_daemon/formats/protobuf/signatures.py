@@ -23,7 +23,7 @@ def _glimpse(raw: bytes) -> tuple[list[tuple[int, bytes]], bool]:
             if tag < 8 or tag & 7 not in (0, 1, 2, 5):
                 return found, False
             size, at = (4 if tag & 4 else 8, at) if tag & 1 else read_varint(raw, at)
-            size *= bool(tag & 7)
+            size = size if tag & 7 else 0
             found.append((tag, raw[at : at + size]))
             at += size
     except FormatError:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from graftd_daemon.core import progress, tree
-from graftd_daemon.core.edits import literals
 from graftd_daemon.core.edits.change import Put, Remove
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.tensor import Tensor
@@ -16,7 +15,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import gguf
+from graftd_daemon.models import gguf, typed_values
 from graftd_daemon.models.anatomy import CONFIG, is_head
 from graftd_daemon.models.hf import settings as hf_settings
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
@@ -174,6 +173,6 @@ def follow_file_type(edit: Edit) -> None:
         values["general.quantization_version"] = 2
     for name, value in values.items():
         if value is not None and value != gguf.setting(edit.root, name):
-            new = literals.like(tree.find(edit.root, (METADATA, name)), value)
+            new = typed_values.like(tree.find(edit.root, (METADATA, name)), value)
             edit.apply(Put((((METADATA, name), new),), str(value)))
             progress.notice(f"the metadata follows: {name} = {value}")

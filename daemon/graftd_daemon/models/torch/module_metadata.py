@@ -145,3 +145,8 @@ def follow(before: Node, after: Node, change: Change) -> Iterator[Change]:
         yield Move(tuple(moves), overwrite=True)
     if copies:
         yield Copy(tuple(copies), overwrite=True)
+
+
+def is_all_that_changes(change: Change) -> bool:
+    """Whether a change touches nothing but entries of the table."""
+    return all(NAME in path[:-1] for path in change.touched())

@@ -111,7 +111,7 @@ class Store:
 def _listed(system: Any, folder: str) -> list[str]:
     found = system.ls(folder, detail=True, refresh=True)
     names = ((posixpath.basename(entry["name"]), entry["type"] != "file") for entry in found)
-    return [name + "/" * is_folder for name, is_folder in names if name]
+    return [f"{name}/" if is_folder else name for name, is_folder in names if name]
 
 
 def _login_for(host: str) -> tuple[str | None, str]:
@@ -140,7 +140,7 @@ class Web(Store):
         user, password, query = addresses.credentials_of(self.name)
         # A signature covers the exact spelling, so only what cannot be sent is escaped.
         text = quote(
-            addresses.without_mark(name) + "?" * bool(query) + query, "%/:?=&+~@!$,;*'()[]"
+            addresses.without_mark(name) + (f"?{query}" if query else ""), "%/:?=&+~@!$,;*'()[]"
         )
         url = URL(text, encoded=True)
         if user is None:
