@@ -28,7 +28,7 @@ def recognise(site: Site) -> Group | None:
     scale, codes = next(filter(site.find, names), names[0]), site.find(stem)
     is_float8 = codes is not None and codes.dtype in dtypes.FLOAT8
     is_bytes = codes is not None and codes.dtype in ("int8", "uint8", PAIRS)
-    if site.find(f"{stem}_scale_2") or (method == "modelopt" and is_bytes and not site.find(scale)):
+    if site.find(f"{stem}_scale_2") or (method == "modelopt" and codes and codes.dtype == "uint8"):
         return _modelopt_nvfp4(site, names[1])
     if method == "fp8" and is_bytes and site.find(scale):  # DeepSeek-V4's experts
         site.claim("mxfp4", 4, stem, scale)

@@ -49,7 +49,7 @@ def recognise(site: Site) -> Group | None:
     stem, children = site.stem, site.node.children
     if kind := pickled_class(children.get(stem)):
         prefix, names, (dtype, block) = f"{stem}/3/", [stem], _pickled(children[stem])
-    elif site.find(f"_{stem}_qdata") or (site.find(f"_{stem}_scale") and not site.find(stem)):
+    elif site.find(f"_{stem}_qdata") or (site.find(f"_{stem}_scale") and _noted(site)[0]):
         prefix, (kind, dtype, block) = f"_{stem}_", _noted(site)
         names = [f"{prefix}qdata", *(name for name in children if name.startswith(prefix))]
     else:
