@@ -61,7 +61,9 @@ def test_the_corpus_with_its_config_and_without(name, alone):
         _assert_equal(group, expected[".".join(path)])
 
 
-@pytest.mark.parametrize(("kind", "scale"), [("fp8", "float32"), ("fp8", "uint8"), ("fp4", "uint8")])
+@pytest.mark.parametrize(
+    ("kind", "scale"), [("fp8", "float32"), ("fp8", "uint8"), ("fp4", "uint8")]
+)
 def test_transformers_float8(kind, scale):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 

@@ -59,6 +59,15 @@ def test_a_group_number_out_of_range_is_an_error():
 def test_symmetric_gptq_needs_no_config(stored):
     parts, config, _ = gptq(is_v2=True)
     assert "only its config tells" in _group(parts, None).problem
-    middle, given = (np.full((3, 12), word, "uint32").view("int32") for word in (0x88888888, stored))
+    middle, given = (
+        np.full((3, 12), word, "uint32").view("int32") for word in (0x88888888, stored)
+    )
     expected = values_of(_group(parts | {"qzeros": middle}, config))
     np.testing.assert_array_equal(values_of(_group(parts | {"qzeros": given}, None)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_values_are_rounded_once(name, dtype):
+    parts, config, values = SAMPLES[name]()
+    assert values_of(_group(parts, config), dtype).tobytes() == values.astype(dtype).tobytes()

@@ -10,8 +10,8 @@ from graftd_daemon.core.tensor.data import inline
 from graftd_daemon.core.tensor.elements import to_array
 from graftd_daemon.core.tensor.encoding import decoded
 from graftd_daemon.core.tensor.tensor import dense
-from graftd_daemon.core.tree.node import ANNOTATION
 from graftd_daemon.core.tree.build import build, from_python, leaf, nested
+from graftd_daemon.core.tree.node import ANNOTATION
 from graftd_daemon.core.values import new_dict
 
 FLOAT8 = ml_dtypes.float8_e4m3fn

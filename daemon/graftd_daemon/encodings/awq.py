@@ -3,17 +3,16 @@
 from typing import Any
 
 from graftd_daemon.core.tensor.tensor import Tensor
-from graftd_daemon.encodings.matrix import Matrix, Rows, rescaled
+from graftd_daemon.encodings.codes import integers, unpacked
+from graftd_daemon.encodings.matrix import Matrix, Rows
 
-_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # a word has its even outputs first
+_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # a word has its even outputs first
 
 
 def _outputs(rows: Rows, part: Tensor) -> Any:
-    import numpy as np
-
     words = rows.stored(part, part.shape[0], height=8, across=1)
-    codes = words[:, None, :] >> np.array(_SHIFTS, np.int32)[:, None]
-    codes &= 15
+    nibbles = unpacked(words, 4, 8 * part.shape[0]).reshape(len(words), -1, 8)
+    codes = nibbles.swapaxes(1, 2).take(_PLACES, axis=1)
     return rows.own(codes.reshape(-1, part.shape[0]), 8)
 
 
@@ -25,4 +24,5 @@ class Awq(Matrix, frozen=True, tag="Awq"):
     def rows(self, rows: Rows) -> Any:
         qweight, scales, qzeros = rows.parts[:3]
         grid = rows.stored(scales, scales.shape[0], across=1)
-        return rescaled(_outputs(rows, qweight), grid, _outputs(rows, qzeros), self.group_size)
+        codes, zeros = _outputs(rows, qweight), _outputs(rows, qzeros)
+        return rows.looked_up(codes, integers(4), grid, zeros, self.group_size)

@@ -36,8 +36,22 @@ def float4_values(packed: Any) -> Any:
     return looked_up_pairs(packed, VALUES)
 
 
+def float4_levels() -> Any:
+    import numpy as np
+
+    return np.array(VALUES, np.float32)
+
+
+def integers(bits: int) -> Any:
+    """What unsigned codes stand for."""
+    import numpy as np
+
+    return np.arange(1 << bits, dtype=np.float32)
+
+
 @cache
-def _table(dtype: Any) -> Any:
+def byte_values(dtype: Any) -> Any:
+    """What each byte stands for, in a dtype of one byte."""
     import numpy as np
 
     return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
@@ -48,7 +62,7 @@ def as_floats(numbers: Any) -> Any:
     import numpy as np
 
     if numbers.dtype.name.startswith("float8"):
-        return _table(numbers.dtype).take(numbers.view(np.uint8), mode="wrap")
+        return byte_values(numbers.dtype).take(numbers.view(np.uint8), mode="wrap")
     return numbers.astype(np.float32)
 
 

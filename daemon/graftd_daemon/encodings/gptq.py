@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from graftd_daemon.encodings.codes import checked_groups, unpacked
-from graftd_daemon.encodings.matrix import Matrix, Rows, rescaled
+from graftd_daemon.encodings.codes import checked_groups, integers, unpacked
+from graftd_daemon.encodings.matrix import Matrix, Rows
 
 
 class Gptq(Matrix, frozen=True, tag="Gptq"):
@@ -18,8 +18,8 @@ class Gptq(Matrix, frozen=True, tag="Gptq"):
         import numpy as np
 
         part, bits = rows.parts[2], self.bits
-        words = rows.flat(part).view(np.uint32).reshape(part.shape)
         low = rows.start // 32  # 32 outputs fill `bits` words
+        words = rows.flat(part).view(np.uint32).reshape(part.shape)
         words = words[:, low * bits : -(-rows.stop // 32) * bits]
         if self.zeros_less_one and bits != 3:
             # One was taken from whole words, so a zero point of 0 borrowed from its neighbour.
@@ -39,4 +39,5 @@ class Gptq(Matrix, frozen=True, tag="Gptq"):
             if not np.array_equal(given, np.arange(rows.width) // groups):
                 groups = checked_groups(given, count)
         codes = unpacked(rows.stored(qweight, qweight.shape[0], across=1), self.bits, rows.width)
-        return rescaled(codes, rows.stored(scales, count, across=1), self._zeros(rows), groups)
+        grid = rows.stored(scales, count, across=1)
+        return rows.looked_up(codes, integers(self.bits), grid, self._zeros(rows), groups)

@@ -15,7 +15,8 @@ from graftd_daemon.encodings.codes import as_floats
 
 Block = tuple[int, int]  # the rows and the columns that share a scale
 
-_VALUES_AT_ONCE = 1 << 18  # the temporaries should stay in the processor's cache
+_VALUES_AT_ONCE = 1 << 19
+_LOOKUPS_AT_ONCE = 1 << 15
 _WINDOW_BYTES = 8 << 20
 
 
@@ -29,6 +30,7 @@ class Rows:
         self.height, self.width = _size(data.tensor)
         self.first = (matrix * self.height + start) * self.width  # among all the values
         self.start, self.stop = start, stop
+        self._dtype = dtypes.to_numpy(data.dtype)
         self._matrices = prod(data.tensor.shape[:-2])
         self._matrix, self._context = matrix, context
 
@@ -87,6 +89,34 @@ class Rows:
         height, length = block
         return self.repeated(as_floats(self.stored(part, -(-self.width // length), height)), height)
 
+    def looked_up(self, codes: Any, levels: Any, scales: Any, zeros: Any, groups: Any) -> Any:
+        """Return `rescaled(levels[codes], ...)`, perhaps already in the dtype that is wanted.
+
+        Rounding to 16 bits is the slowest step. So where blocks have more values than there are
+        levels, each block's levels are scaled and rounded once, and its values are looked up.
+        """
+        import numpy as np
+
+        count = len(levels)
+        if 2 * count * scales.size > codes.size or (zeros is not None and len(zeros) > len(scales)):
+            return rescaled(levels.take(codes, mode="wrap"), scales, zeros, groups)
+        tables = levels if zeros is None else levels - np.asarray(zeros, np.float32)[..., None]
+        tables = tables * np.asarray(scales, np.float32)[..., None]
+        tables = tables.astype(self._dtype).reshape(len(scales), -1)
+        if isinstance(groups, int):
+            groups = np.arange(self.width) // groups
+        step = min(max(_LOOKUPS_AT_ONCE // self.width, 1), len(codes))
+        starts = groups.astype(np.intp)[None] * count
+        if len(tables) > 1:
+            starts = starts + np.arange(step)[:, None] * tables.shape[1]
+        starts = starts.astype(np.min_scalar_type(starts.max() + count))  # narrow sums are faster
+        values = np.empty(codes.shape, self._dtype)
+        for row in range(0, len(codes), step):
+            some = codes[row : row + step]
+            table = tables[row:] if len(tables) > 1 else tables
+            table.take(some + starts[: len(some)], out=values[row : row + step], mode="wrap")
+        return values
+
     def _transposed(self, part: Tensor, across: int) -> Data:
         made = self._context.for_thread(_Transposes)  # a window is kept under one object
         if part not in made:
@@ -113,12 +143,12 @@ class Matrix(Encoding, frozen=True, tag="Matrix"):
     stands_for_values = True
 
     def rows(self, rows: Rows) -> Any:
-        """Return the values of some rows, as float32."""
+        """Return the values of some rows."""
         raise NotImplementedError
 
     def decode_into(self, data: Decoded, first: int, target: Any, context: ReadContext) -> None:
         height, width = _size(data.tensor)
-        step = max(_VALUES_AT_ONCE // width, 1)
+        step = 1 << max((_VALUES_AT_ONCE // width).bit_length() - 1, 0)  # as blocks' heights are
         while len(target):
             row, skip = divmod(first, width)
             matrix, start = divmod(row, height)

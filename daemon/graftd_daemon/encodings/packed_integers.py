@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graftd_daemon.encodings.codes import unpacked
+from graftd_daemon.encodings.codes import integers, unpacked
 from graftd_daemon.encodings.matrix import Rows
 from graftd_daemon.encodings.scaled import Scaled
 
@@ -12,11 +12,12 @@ class PackedIntegers(Scaled, frozen=True, tag="PackedIntegers"):
 
     bits: int = 4
 
-    def _signed(self, words: Any, count: int) -> Any:
-        return (unpacked(words, self.bits, count) - (1 << self.bits - 1)).view("int8")
+    def _levels(self) -> Any:
+        return integers(self.bits) - (1 << self.bits - 1)
 
-    def codes(self, rows: Rows) -> Any:
-        return self._signed(rows.stored(rows.parts[0], rows.parts[0].shape[-1]), rows.width)
+    def codes(self, rows: Rows) -> tuple[Any, Any]:
+        words = rows.stored(rows.parts[0], rows.parts[0].shape[-1])
+        return unpacked(words, self.bits, rows.width), self._levels()
 
     def zeros(self, rows: Rows) -> Any:
         part = rows.parts[2 + self.extras.index("zeros")]
@@ -25,4 +26,4 @@ class PackedIntegers(Scaled, frozen=True, tag="PackedIntegers"):
         # 32 rows fill `bits` words, so that is where unpacking can start.
         low, high = rows.start // 32, -(-rows.stop // 32)
         words = rows.lines(part, low * self.bits, min(high * self.bits, part.shape[-2]))
-        return rows.own(self._signed(words.T, rows.stop - low * 32).T, 32)
+        return self._levels()[rows.own(unpacked(words.T, self.bits, rows.stop - low * 32).T, 32)]

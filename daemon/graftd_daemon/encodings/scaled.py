@@ -6,7 +6,7 @@ transformers' float8, torchao, MXFP8, NVFP4 and most of compressed-tensors diffe
 from typing import Any
 
 from graftd_daemon.encodings import codes
-from graftd_daemon.encodings.matrix import Block, Matrix, Rows, rescaled
+from graftd_daemon.encodings.matrix import Block, Matrix, Rows
 
 
 class Scaled(Matrix, frozen=True, tag="Scaled"):
@@ -17,10 +17,12 @@ class Scaled(Matrix, frozen=True, tag="Scaled"):
     extras: tuple[str, ...] = ()
     float4: bool = False
 
-    def codes(self, rows: Rows) -> Any:
+    def codes(self, rows: Rows) -> tuple[Any, Any]:
+        """The codes without sign, and the level that each stands for."""
+        stored = rows.stored(rows.parts[0], rows.parts[0].shape[-1])
         if self.float4:
-            return codes.float4_values(rows.stored(rows.parts[0], rows.width // 2))
-        return codes.as_floats(rows.stored(rows.parts[0], rows.width))
+            return codes.unpacked(stored, 4, rows.width), codes.float4_levels()
+        return stored.view("uint8"), codes.byte_values(stored.dtype)
 
     def zeros(self, rows: Rows) -> Any:
         return rows.grid(rows.parts[2 + self.extras.index("zeros")], self.block)
@@ -40,4 +42,4 @@ class Scaled(Matrix, frozen=True, tag="Scaled"):
             if not (order == -1).all():  # which is how compressed-tensors says that it has none
                 groups = codes.checked_groups(order, scales.shape[1])
         zeros = self.zeros(rows) if "zeros" in extras else None
-        return rescaled(self.codes(rows), scales, zeros, groups)
+        return rows.looked_up(*self.codes(rows), scales, zeros, groups)

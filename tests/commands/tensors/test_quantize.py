@@ -36,7 +36,11 @@ def _mixtral():
 
 def _scaled_file(scale):
     codes = torch.full((4, 4), 448.0).to(torch.float8_e4m3fn)
-    parts = {"a.weight": codes, "a.scale_weight": torch.tensor(scale), "scaled_fp8": codes[0].clone()}
+    parts = {
+        "a.weight": codes,
+        "a.scale_weight": torch.tensor(scale),
+        "scaled_fp8": codes[0].clone(),
+    }
     save_file(parts | {"a.scale_input": torch.ones(())}, "m.safetensors")
 
 
@@ -64,7 +68,10 @@ def test_float8_is_what_transformers_writes_and_loads(daemon, make):
         is_linear = re.search(r"_proj|experts", key) and "1.self_attn.o_proj" not in key
         expected |= theirs.convert({key: [weight]}) if is_linear else {key: weight}
     torch.testing.assert_close(load_file("q/model.safetensors"), expected, rtol=0, atol=0)
-    assert _settings("q")["modules_to_not_convert"] == ["model.layers.1.self_attn.o_proj", "lm_head"]
+    assert _settings("q")["modules_to_not_convert"] == [
+        "model.layers.1.self_attn.o_proj",
+        "lm_head",
+    ]
     assert_computes_like("q", load_whole("plain"))
 
 
@@ -98,7 +105,9 @@ def test_a_partly_decoded_model_loads_with_its_library(daemon, name, library):
 def test_both_edits_survive_a_crash(new_daemon):
     daemon, weight = new_daemon(), torch.randn(16, 32)
     save_file({"a.weight": weight, "b.weight": weight.clone()}, "m.safetensors")
-    assert "would quantize /a/weight" in daemon.out("m.safetensors", "quantize", "--scheme", "fp8", "-n")
+    assert "would quantize /a/weight" in daemon.out(
+        "m.safetensors", "quantize", "--scheme", "fp8", "-n"
+    )
     daemon.run("m.safetensors", "-c", "quantize --scheme fp8 --block 8; dequantize a --dtype f32")
     daemon.kill()
     daemon.run("m.safetensors", "save", "out.safetensors")
@@ -179,9 +188,10 @@ def test_gguf_blocks_are_the_package_s(daemon, kind, file_type):
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
 def test_llama_cpp_runs_what_was_quantized(daemon):
     def perplexity(file):
-        words = ["llama-perplexity", "-m", file, "-f", "text", "-c", "64", "-t", "1"]
+        words = ["llama-perplexity", "-m", file, "-f", "text", "-c", "64", "-b", "64", "-t", "1"]
         done = subprocess.run(words, capture_output=True, text=True, check=True)
-        return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+        # The first chunk's: its last lines can be lost as it exits.
+        return float(re.search(r"\[1\]([\d.]+)", done.stdout + done.stderr)[1])
 
     _write_gguf()
     Path("text").write_text("The quick brown fox jumps over the lazy dog. " * 6)

@@ -33,7 +33,8 @@ class Dequantized(Decoded, frozen=True, tag="Dequantized"):
 
         super().read_elements(first, out, context)
         if self.dtype in _INFINITIES:  # NumPy is slow on 16-bit floats, so look at the bits
-            is_sound = (np.frombuffer(out, np.uint16) & 0x7FFF).max() < _INFINITIES[self.dtype]
+            bits, infinity = np.frombuffer(out, np.int16), _INFINITIES[self.dtype]
+            is_sound = bits.max() < infinity and bits.view(np.uint16).max() < 0x8000 | infinity
         else:
             is_sound = np.isfinite(np.frombuffer(out, self.dtype)).all()
         if not is_sound:
