@@ -102,7 +102,8 @@ def _load(model: Any, shapes: Shapes, steps: list[Any]) -> Any:
 def _spellings(model: Any, state: dict[str, torch.Tensor]) -> Iterator[Shapes]:
     """The model's stored keys as a save writes them, as this load spelled them, and as built."""
     prefix = f"{model.base_model_prefix}."
-    for steps in (None, model._weight_conversions, []):
+    choices: list[Any] = [None, model._weight_conversions, []]
+    for steps in choices:
         model._weight_conversions = steps
         try:
             shapes = stored_shapes(model, state)

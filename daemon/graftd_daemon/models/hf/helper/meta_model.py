@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
+from transformers.utils.generic import ContextManagers
 
 from graftd_daemon.models.hf.architecture import BadConfigError, UnknownArchitectureError
 
@@ -41,7 +42,7 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     if not config.architectures:
         if type(config) not in MODEL_MAPPING:
             raise UnknownArchitectureError("the config has no `architectures`")
-        found = MODEL_MAPPING[type(config)]
+        found: Any = MODEL_MAPPING[type(config)]
         base: type[PreTrainedModel] = found[0] if isinstance(found, tuple | list) else found
         return base
     name = config.architectures[0]
@@ -68,7 +69,7 @@ def build(text: str) -> Any:
         config = parse_config(text)
         kind: Any = model_class(config)
         contexts = kind.get_init_context(torch.float32, False, False, False)
-        with transformers.utils.ContextManagers(contexts):
+        with ContextManagers(contexts):
             return kind(config).eval()
     except UnknownArchitectureError:
         raise
