@@ -67,7 +67,12 @@ def skipping(layer):
     def hand_on(module, args, kwargs, result):
         given = next(v for v in (*args, *kwargs.values()) if torch.is_tensor(v))
         given = kwargs.get("hidden_states", given)
-        return given if torch.is_tensor(result) else (given, *result[1:])
+        if torch.is_tensor(result):
+            return given
+        rest = list(result[1:])
+        if rest and args[1:] and getattr(rest[0], "shape", 0) == getattr(args[1], "shape", 1):
+            rest[0] = args[1]  # a second stream, such as a router's state
+        return (given, *rest)
 
     with layer.register_forward_hook(hand_on, with_kwargs=True):
         yield
