@@ -24,6 +24,7 @@ class Watcher:
         cache.expire()
         descriptors.close_idle()
         registry, seen = self._registry, {}
+        quantized.keep_only(session.checkpoint.root for session in registry.sessions)
         for session in registry.sessions:
             watched = session.clients or (registry.subscribers and not session.private)
             if not watched or session.turn.holder or session.checkpoint.is_current:

@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-from support import corpus
+from support import corpus, schemes
 from support.tiny_llama import assert_computes_like, llama, load_whole
 
 Kind = gguf.GGMLQuantizationType
@@ -60,7 +60,7 @@ def test_a_dequantized_folder_computes_with_the_library_s_weights(daemon, name):
 @pytest.mark.parametrize("make", [llama, lambda: llama(tied=True), _mixtral])
 def test_float8_is_what_transformers_writes_and_loads(daemon, make):
     make().save_pretrained("m")
-    daemon.run("m", "-c", "quantize --scheme fp8 --block 8 --skip **/1/**/o_proj; save q/")
+    daemon.run("m", "-c", "quantize --scheme fp8 --block 8 --skip 1.self_attn.o_proj; save q/")
     daemon.run("q", "-c", "dequantize; save plain/")
     config, expected = transformers.FineGrainedFP8Config(weight_block_size=(8, 8)), {}
     theirs = Fp8Quantize(SimpleNamespace(quantization_config=config))
@@ -102,6 +102,30 @@ def test_a_partly_decoded_model_loads_with_its_library(daemon, name, library):
     torch.testing.assert_close(part(tokens).logits, expected, rtol=0, atol=0.06)
 
 
+def test_gpt2_s_weights_turn_back(daemon):
+    """Its layers hold [inputs, outputs], and bitsandbytes replaces them with ordinary ones."""
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2)
+    model, parts = transformers.GPT2LMHeadModel(config).eval(), {}
+    for name, module in model.named_modules():
+        if isinstance(module, transformers.Conv1D):
+            codes = torch.randint(-9, 9, module.weight.T.shape, dtype=torch.int8)
+            module.weight.data = codes.T.contiguous() * (1 / 127)
+            parts |= {f"{name}.weight": codes, f"{name}.SCB": torch.ones(len(codes))}
+    model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    model.save_pretrained("m")
+    save_file(load_file("m/model.safetensors") | parts, "m/model.safetensors", {"format": "pt"})
+    daemon.run("m", "-c", "dequantize; save plain/")
+    assert_computes_like("plain", model)
+
+
+def test_awq_s_scaled_activations_are_refused(daemon):
+    parts = {
+        f"fc.{name}": torch.tensor(part).contiguous() for name, part in schemes.awq()[0].items()
+    }
+    save_file(parts | {"act.scales": torch.ones(64)}, "m.safetensors")
+    assert "/act/scales" in daemon.error("m.safetensors", "dequantize")
+
+
 def test_both_edits_survive_a_crash(new_daemon):
     daemon, weight = new_daemon(), torch.randn(16, 32)
     save_file({"a.weight": weight, "b.weight": weight.clone()}, "m.safetensors")
@@ -119,7 +143,9 @@ def test_both_edits_survive_a_crash(new_daemon):
 
 def test_a_diffusion_checkpoint_loses_its_markers(daemon):
     _scaled_file(0.5)
-    daemon.run("m.safetensors", "-c", "dequantize; save out.safetensors")
+    Path("hf_quant_config.json").write_text("{}")
+    done = daemon.run("m.safetensors", "-c", "dequantize; save out.safetensors")
+    assert "hf_quant_config.json still describes" in done.stderr
     expected = {"a.weight": torch.full((4, 4), 224.0, dtype=torch.bfloat16)}
     torch.testing.assert_close(load_file("out.safetensors"), expected)
 
@@ -141,7 +167,8 @@ def test_values_that_are_not_finite_are_reported(daemon, scale, dtype):
         ("quantize --scheme q8_0", "any other takes fp8"),
         ("quantize --scheme fp8 --block 0", "--block is for fp8"),
         ("quantize --scheme fp8 --block 16", "do not divide a"),
-        ("quantize --scheme fp8 --skip a", "no weight left"),
+        ("quantize --scheme fp8 --skip a --skip {h,weight}", "no weight left"),
+        ("quantize --scheme fp8 --skip nothing,a", "nothing matches"),
         ("quantize --scheme fp8; save out.safetensors", "/a/weight has NaN"),
     ],
 )
@@ -195,6 +222,9 @@ def test_llama_cpp_runs_what_was_quantized(daemon):
 
     _write_gguf()
     Path("text").write_text("The quick brown fox jumps over the lazy dog. " * 6)
-    for scheme, tolerance in (("q8_0", 0.01), ("q4_0", 0.1)):
-        daemon.run("m.gguf", "-c", f"quantize --scheme {scheme}; save {scheme}.gguf; revert")
-        assert perplexity(f"{scheme}.gguf") == pytest.approx(perplexity("m.gguf"), rel=tolerance)
+    daemon.run("--private", "m.gguf", "-c", "quantize --scheme q8_0; save q8.gguf")
+    assert perplexity("q8.gguf") == pytest.approx(perplexity("m.gguf"), rel=0.01)
+    # Four bits move a random model's perplexity by a tenth, so compare with the decoded values.
+    script = "quantize --scheme q4_0; save q4.gguf; dequantize; save plain.gguf"
+    daemon.run("--private", "m.gguf", "-c", script)
+    assert perplexity("q4.gguf") == pytest.approx(perplexity("plain.gguf"), rel=0.01)

@@ -109,3 +109,11 @@ def test_an_edit_looks_only_at_what_it_changed(monkeypatch):
     monkeypatch.setattr(index, "stem_of", lambda name, *_: seen.append(name))
     assert not quantized.groups(Move(((("layers", "7"), ("layers", "x")),)).apply(root))
     assert set(seen) == {"layers", "x", "weight"}
+
+
+def test_only_the_trees_of_sessions_stay_cached():
+    kept, other = (tree_of(_module(float8()[0])) for _ in range(2))
+    before = quantized.groups(kept), quantized.groups(other)
+    quantized.keep_only([kept])
+    assert quantized.groups(kept) is before[0]
+    assert quantized.groups(other) is not before[1]

@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`. Both compute as the values are read or saved."""
 
+import os
 from typing import Annotated, Literal
 
 from graftd_daemon.commands.framework.call import Call
@@ -10,6 +11,7 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.encodings import ggml
 from graftd_daemon.models import gguf, quantized
+from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.quantized import dequantize as decoding
 from graftd_daemon.models.quantized import quantization_config as config
 from graftd_daemon.models.quantized.quantize import GGML_CODES, QuantizeGgml, quantize_float8
@@ -19,6 +21,7 @@ from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
+_SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _BLOCKS = (8, 16, 32, 64, 128, 256, 512)
 
 
@@ -31,9 +34,26 @@ def _matches(root: Node, text: str) -> list[Path]:
     return [at for at, _ in select.outermost(found)]
 
 
+def _skipped(root: Node, patterns: tuple[str, ...]) -> list[Path]:
+    """The command line splits a list at every comma, so join it again to keep `{0,1}` whole."""
+    choices = select.expand_braces(f"{{{','.join(patterns)}}}") if patterns[1:] else patterns
+    texts = (text if text.startswith(("/", "**")) else f"**/{text}" for text in choices)
+    return [at for text in texts for at in _matches(root, text)]
+
+
 def _tensors(root: Node, matches: list[Path]) -> dict[Path, Tensor | Encoded]:
     nodes = ((at, tree.find(root, at)) for at in matches)
     return {path: t for at, node in nodes if node for path, t in tree.tensors(node, at)}
+
+
+def _warn_of_side_files(call: Call) -> None:
+    """Files beside the weights may describe them too, and no edit reaches those."""
+    path, has_config = call.session.path, CONFIG in call.root.children
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    names = _SIDE_FILES if has_config else ("config.json", *_SIDE_FILES)
+    if found := [name for name in names if os.path.isfile(os.path.join(folder, name))]:
+        advice = "edit or remove it" if has_config else f"open {folder} for the config to follow"
+        progress.warn(f"{listed(found)} still describes the weights as they were; {advice}")
 
 
 @edit("dequantize", "Tensors", "dequantize", "dequantize model/layers/0 --dtype f16", follows=True)
@@ -63,6 +83,8 @@ def dequantize(
             raise UsageError(f"the model is quantized as {method}, which graftd cannot decode")
         raise UsageError(f"there is no quantized weight at or below {path}")
     decoding.dequantize(call.edit, groups, dtype, call.follows)
+    if groups:
+        _warn_of_side_files(call)
     if blocks:
         call.edit.apply(decoding.Dequantize(tuple(blocks)))
         if call.follows and _is_gguf(call.root):
@@ -102,7 +124,7 @@ def _quantize_ggml(call: Call, chosen: dict[Path, Tensor | Encoded], code: int) 
 @edit(
     "quantize",
     "Tensors",
-    "quantize --scheme fp8 --skip '**/layers/0'",
+    "quantize --scheme fp8 --skip down_proj,layers/0",
     "quantize --scheme q8_0",
     follows=True,
 )
@@ -117,8 +139,8 @@ def quantize(
         int | None, Flag("--block", "the side of an fp8 block; 128 by default", "N")
     ] = None,
     skip: Annotated[
-        str | None, Flag("--skip", "leave these as they are", "PATTERN", "path")
-    ] = None,
+        tuple[str, ...], Flag("--skip", "leave what matches, at any depth", "PATTERN")
+    ] = (),
 ) -> None:
     """Round weights to block float8, or in a GGUF file to Q8_0 or Q4_0.
 
@@ -131,13 +153,14 @@ def quantize(
         raise UsageError("a GGUF model takes --scheme q8_0 or q4_0, and any other takes fp8")
     if block is not None and (scheme != "fp8" or block not in _BLOCKS):
         raise UsageError(f"--block is for fp8, and is one of {', '.join(map(str, _BLOCKS))}")
-    skipped = _tensors(root, _matches(root, skip)) if skip is not None else {}
+    skipped = _tensors(root, _skipped(root, skip))
     chosen = {at: t for at, t in _tensors(root, _matches(root, path)).items() if at not in skipped}
     if scheme == "fp8":
         homes = dict.fromkeys(config.home_of(root, at) for at in chosen)
         done = [
             quantize_float8(call.edit, at, {*chosen}, block or 128, call.follows) for at in homes
         ]
+        _warn_of_side_files(call)
     else:
         done = [_quantize_ggml(call, chosen, GGML_CODES[scheme])]
     if not any(done):

@@ -15,6 +15,7 @@ class LinearLayer(msgspec.Struct, frozen=True):
     name: str  # in the loaded model, which is how a quantization config names it
     stored: list[str]  # the keys of its weights: one, or one for each matrix of its experts
     is_head: bool
+    is_transposed: bool = False  # GPT-2's Conv1D, whose weight is [inputs, outputs]
 
 
 class ListLinearLayers(Request[list[LinearLayer]], frozen=True):
@@ -29,14 +30,15 @@ class ListLinearLayers(Request[list[LinearLayer]], frozen=True):
         tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
         head = model.get_output_embeddings()
         for name, module in model.named_modules():
-            if type(module) is torch.nn.Linear or name.endswith(".experts"):
+            is_transposed = type(module).__name__ == "Conv1D"
+            if is_transposed or type(module) is torch.nn.Linear or name.endswith(".experts"):
                 own = module.named_parameters(name, recurse=False)
                 weights, stored = {k: w for k, w in own if not k.endswith("bias")}, []
                 with suppress(Exception):  # it is stored fused with another module's
                     stored = list(description.stored_shapes(model, weights))
                 if weights:
                     is_head = module is head or "." not in name or not tied.isdisjoint(weights)
-                    found.append(LinearLayer(name, stored, is_head))
+                    found.append(LinearLayer(name, stored, is_head, is_transposed))
         return found
 
 

@@ -9,8 +9,18 @@ from graftd_daemon.models.quantized.index import (
     group_at,
     groups,
     groups_under,
+    keep_only,
     logical,
     unknown_method,
 )
 
-__all__ = ["Group", "forget", "group_at", "groups", "groups_under", "logical", "unknown_method"]
+__all__ = [
+    "Group",
+    "forget",
+    "group_at",
+    "groups",
+    "groups_under",
+    "keep_only",
+    "logical",
+    "unknown_method",
+]

@@ -9,17 +9,19 @@ from graftd_daemon.core.edits.change import Change
 from graftd_daemon.core.edits.draft import Draft
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.core.tensor.derived import derived
+from graftd_daemon.core.tensor.derived import derived, packed
 from graftd_daemon.core.tensor.encoding import Decoded, decoded
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import NO_CHILDREN, Node
+from graftd_daemon.models.hf.architecture import UnknownArchitectureError
 from graftd_daemon.models.quantized import index
 from graftd_daemon.models.quantized.group import Group
-from graftd_daemon.models.quantized.quantization_config import follow_decoding
+from graftd_daemon.models.quantized.quantization_config import follow_decoding, home_of, layers_of
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
+_CONV1D = frozenset(("c_attn", "q_attn", "c_proj", "c_fc"))  # other models have Linears so named
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -56,9 +58,11 @@ class Dequantize(Change, frozen=True, tag="Dequantize"):
     """Each target is a group's logical path or a GGUF tensor, with the dtype that it gets."""
 
     targets: tuple[tuple[Path, str], ...]
+    transposed: tuple[Path, ...] = ()
 
     def apply(self, root: Node) -> Node:
         draft, groups, made = Draft(root), index.groups(root), dict[object, Tensor]()
+        turned = set(self.transposed)
         for path, dtype in self.targets:
             group = groups.get(path)
             if group and group.problem:
@@ -67,6 +71,8 @@ class Dequantize(Change, frozen=True, tag="Dequantize"):
             if not isinstance(tensor, Encoded):
                 raise UsageError(f"{paths.spell(path)} is not quantized")
             plain = made.setdefault(tensor.tie, _plain(tensor, dtype, path))
+            if path in turned:
+                plain = packed(replace(plain, shape=plain.shape[::-1], strides=plain.strides[::-1]))
             if group is None:
                 draft.assign(path, Node(plain))
                 continue
@@ -82,12 +88,46 @@ class Dequantize(Change, frozen=True, tag="Dequantize"):
         return [f"dequantize {paths.spell(path)} to {dtype}" for path, dtype in self.targets]
 
 
+def _transposed(root: Node, groups: list[Group]) -> tuple[Path, ...]:
+    """Find the weights of Conv1D layers, which bitsandbytes and GPTQ store as linear ones."""
+    found = []
+    for group in groups:
+        if group.scheme.startswith(("bnb", "gptq")) and not _CONV1D.isdisjoint(group.path[-2:-1]):
+            home = home_of(root, group.path)
+            try:
+                layers = layers_of(tree.get(root, home))
+            except UnknownArchitectureError as error:
+                progress.warn(
+                    "the weights are decoded as [outputs, inputs]; if the layers are Conv1D, "
+                    f"as GPT-2's are, `transpose` them. That is not checked: {error}"
+                )
+                break
+            name = "." + ".".join(group.path[len(home) : -1])
+            if any(each.is_transposed and f".{each.name}".endswith(name) for each in layers):
+                found.append(group.path)
+    return tuple(found)
+
+
+def _refuse_scaled_activations(root: Node, groups: list[Group]) -> None:
+    """AWQ may scale a weight up and divide the activation before it, which a plain model won't."""
+    for block in {group.path[:-2] for group in groups if group.scheme.startswith("awq")}:
+        for name, node in tree.get(root, block).children.items():
+            if list(node.children) == ["scales"]:
+                raise UsageError(
+                    f"AWQ divides an activation by {paths.spell((*block, name, 'scales'))}, which "
+                    "a plain model would ignore; `dequantize --no-follow` decodes the weights alone"
+                )
+
+
 def dequantize(
     edit: Edit, groups: Iterable[Group], dtype: str | None = None, follows: bool = True
 ) -> None:
     """Decode groups, each to its own dtype unless one is given, and bring the config along."""
+    groups = list(groups)
     targets = {group.path: dtype or group.dtype for group in groups}
     if targets:
-        edit.apply(Dequantize(tuple(targets.items())))
+        if follows:
+            _refuse_scaled_activations(edit.root, groups)
+        edit.apply(Dequantize(tuple(targets.items()), _transposed(edit.root, groups)))
         if follows:
             follow_decoding(edit, list(targets))

@@ -3,6 +3,7 @@
 An edit shares most nodes with the root before it, so only what differs is looked at again.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -109,6 +110,12 @@ def _index(root: Node) -> _Index | None:
 def forget() -> None:
     """Drop what is cached, which would keep the files of a closed checkpoint open."""
     _recent.clear()
+
+
+def keep_only(roots: Iterable[Node]) -> None:
+    """Drop the trees that are no version of these, such as one that `diff` read."""
+    identities = set(map(_identity, roots))
+    _recent[:] = [entry for entry in list(_recent) if _identity(entry[0]) in identities]
 
 
 def groups(root: Node) -> dict[Path, Group]:

@@ -101,7 +101,11 @@ def _skip(edit: Edit, home: Path, place: Path, decoded: list[Path]) -> None:
         key = _OWN_LISTS.get(method, SKIPPED)
         names = _plain_modules(model, decoded, is_first=not config.get(key))
         set_skipped(edit, (*home, *place), config, key, [*as_list(config.get(key)), *names])
-    progress.notice(f"the config follows: {key} has {paths.printable(listed(names))}")
+    said = paths.printable(listed(names))
+    if method == "gptq":
+        progress.warn(f"the config's {key} now leaves out {said}, which not every loader reads")
+    else:
+        progress.notice(f"the config's {key} now has {said}")
 
 
 def as_list(value: object) -> list[str]:

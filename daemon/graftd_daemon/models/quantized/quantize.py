@@ -140,6 +140,8 @@ def quantize_float8(edit: Edit, home: Path, chosen: set[Path], size: int, follow
     places = {key: (*home, *at) for key, at in config.by_key(model).items()}
     targets, ragged, skipped = list[Path](), list[str](), list[str]()
     for layer in layers:
+        if layer.is_transposed:  # transformers has no float8 form of it
+            continue
         own = [places[key] for key in layer.stored if key in places]
         if own and all(index.group_at(edit.root, at) for at in own):
             continue
