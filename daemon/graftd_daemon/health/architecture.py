@@ -1,5 +1,6 @@
 """Findings that come from holding a model's keys and shapes against its architecture."""
 
+import glob
 import os
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.hf.reader import Folder
 from graftd_daemon.health.findings import Finding, Severity
+from graftd_daemon.models import quantized
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import architecture
 from graftd_daemon.models.hf.architecture import (
@@ -23,6 +25,8 @@ from graftd_protocol import paths
 from graftd_protocol.units import counted, listed
 
 _PLAIN = {"float16", "bfloat16", "float32", "float64", "int64", "bool"}
+_CONV1D = {"c_attn", "q_attn", "c_proj", "c_fc"}
+_DECLARATIONS = ("quantization_config", "compression_config", "quantization")
 
 
 class Verdict(NamedTuple):
@@ -33,7 +37,8 @@ class Verdict(NamedTuple):
 
 class Weights(NamedTuple):
     shapes: Shapes
-    packed: set[str]  # the quantized modules, whose keys are left out of `shapes`
+    packed: set[str]  # the quantized modules that do not decode, which are left out of `shapes`
+    decoded: set[str]  # the keys of those that do, which are in it with the shapes of their values
 
 
 def config_of(root: Node, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -68,11 +73,12 @@ def _is_packed(key: str, tensor: AnyTensor, config: dict[str, Any]) -> bool:
 
 def weights_in(root: Node, config: dict[str, Any]) -> Weights:
     """The keys and shapes that the loader would be given."""
-    tensors = {".".join(path): tensor for path, tensor in tree.tensors(root)}
-    packed = {_module(key) for key, tensor in tensors.items() if _is_packed(key, tensor, config)}
+    tensors = {".".join(path): tensor for path, tensor in tree.tensors(quantized.logical(root))}
+    decoded = {".".join(at) for at, group in quantized.groups(root).items() if not group.problem}
+    packed = {_module(k) for k in tensors.keys() - decoded if _is_packed(k, tensors[k], config)}
     packed = {module for module in packed if packed.isdisjoint(_lineage(module))}
     shapes = {key: t.shape for key, t in tensors.items() if packed.isdisjoint(_lineage(key))}
-    return Weights(shapes, packed)
+    return Weights(shapes, packed, decoded)
 
 
 def _without_packed(found: Misfit, packed: set[str]) -> Misfit:
@@ -87,6 +93,39 @@ def _without_packed(found: Misfit, packed: set[str]) -> Misfit:
         if _module(key) not in excused and not (has_strays and len(shape) > 1)
     }
     return Misfit(found.name, missing, found.misshapen)
+
+
+def _without_layouts(found: Misfit, decoded: set[str]) -> tuple[Misfit, set[str]]:
+    """Drop what a quantizing loader's own layout explains, and name the modules left unchecked.
+
+    It may split fused experts into linear layers, turn a Conv1D into one, or add scales and biases.
+    """
+    lacks_matrix = any(len(shape) > 1 for shape in found.missing.values())
+    strays = {_module(key) for key in found.extra if lacks_matrix and key in decoded}
+    turned = {key for key in decoded if _module(key).rpartition(".")[2] in _CONV1D}
+    misshapen = {
+        key: wrong
+        for key, wrong in found.misshapen.items()
+        if not (key in turned and wrong.stored[::-1] == wrong.expected)
+    }
+    extra = [key for key in found.extra if key.endswith(".weight")]
+    return Misfit(found.name, found.missing, misshapen, extra), strays
+
+
+def _undeclared(root: Node, checkpoint: Checkpoint, config: dict[str, Any]) -> list[Finding]:
+    """Find quantized weights that transformers would take for plain ones."""
+    groups = quantized.groups(root)
+    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
+    if not groups or any(part.get(name) for part in parts for name in _DECLARATIONS):
+        return []
+    folder = checkpoint.model_folder() or ""
+    # AutoGPTQ and ModelOpt have kept their settings in a file of their own, for other loaders.
+    is_alone = os.path.isdir(folder) and not glob.glob("*quant*.json", root_dir=folder)
+    text = (
+        f"it has no quantization_config, so transformers would not decode "
+        f"{counted(len(groups), 'quantized weight')}; `dequantize` makes them plain"
+    )
+    return [Finding("damage" if is_alone else "warning", "config", text, f"/{CONFIG}")]
 
 
 def _findings(found: Misfit, severity: Severity) -> list[Finding]:
@@ -132,9 +171,10 @@ def examine(root: Node, checkpoint: Checkpoint) -> Verdict:
             return Verdict([finding], None, _not_checked("the config does not build"))
         return Verdict([], None, _not_checked(error))
     limits = []
-    if weights.packed:
-        found = _without_packed(found, weights.packed)
-        limits.append(f"the shapes of {counted(len(weights.packed), 'quantized module')}")
+    found, odd = _without_layouts(found, weights.decoded) if weights.decoded else (found, set())
+    if packed := weights.packed | odd:
+        found = _without_packed(found, packed)
+        limits.append(f"the shapes of {counted(len(packed), 'quantized module')}")
     if not config.get("architectures"):  # only a base model has a pooler
         missing = {key: shape for key, shape in found.missing.items() if "pooler." not in key}
         found = Misfit(found.name, missing, found.misshapen)
@@ -142,6 +182,7 @@ def examine(root: Node, checkpoint: Checkpoint) -> Verdict:
     if has_code and (found.missing or found.misshapen):
         limits.append("the model's own code, which may expect other weights")
     findings = _findings(found, "warning" if has_code else "damage")
+    findings += [] if has_code else _undeclared(root, checkpoint, config)
     return Verdict(findings, found.name, f"not checked: {'; '.join(limits)}" if limits else None)
 
 

@@ -14,7 +14,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import layer_stacks
+from graftd_daemon.models import layer_stacks, quantized
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import architecture, module_names, settings
 from graftd_daemon.models.hf import config as usual
@@ -72,9 +72,12 @@ def _restacked(config: Config, trail: Trail, stacks: list[layer_stacks.Restack])
 
 
 def _misfit(config: Config, root: Node) -> Misfit:
-    if any("quantization" in name for name in config):
-        raise UnknownArchitectureError("the weights are quantized")
-    return architecture.misfit(config, {".".join(at): t.shape for at, t in tree.tensors(root)})
+    found = quantized.groups(root).values()
+    is_declared = any("quantization" in name for name in config)
+    if (is_declared and not found) or any(group.problem for group in found):
+        raise UnknownArchitectureError("the weights are quantized in a way that graftd cannot read")
+    tensors = tree.tensors(quantized.logical(root))
+    return architecture.misfit(config, {".".join(at): t.shape for at, t in tensors})
 
 
 def _problems(found: Misfit, old_config: Config, trail: Trail) -> list[str]:
