@@ -17,9 +17,11 @@ from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models import quantized
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.helper import process
+from graftd_daemon.models.quantized.dequantize import Dequantize
 from graftd_protocol import urls
 from graftd_protocol.errors import DeviceError, UsageError
 
@@ -80,6 +82,31 @@ def _tensors(title: str, root: Node) -> dict[str, Tensor]:
     return tensors
 
 
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_quantization(part) if isinstance(part, dict) else part
+        for name, part in config.items()
+        if not (name == "quantization_config" and part)
+    }
+
+
+def _decoded(title: str, root: Node, config: dict[str, Any]) -> tuple[Node, dict[str, Any]]:
+    """A quantized model as `dequantize` would leave it, which plain transformers can run."""
+    plain, groups = _without_quantization(config), quantized.groups(root).values()
+    if plain == config and not groups:
+        return root, config
+    if plain == config:
+        raise UsageError(f"{title} has quantized weights, and its config does not say so")
+    if not groups or quantized.unknown_method(root):
+        raise UsageError(f"{title} is quantized in a way that graftd cannot decode for a run")
+    root = Dequantize(tuple((group.path, group.dtype) for group in groups)).apply(root)
+    progress.notice(
+        f"{title} runs on its decoded weights; its own kernels, which may round activations too, "
+        "can give other figures"
+    )
+    return root, plain
+
+
 def subject(
     title: str, source: Checkpoint, root: Node, tokenizer: str | None, is_own: bool = True
 ) -> Subject:
@@ -97,9 +124,7 @@ def subject(
         )
     if urls.is_url(folder):
         raise UsageError(f"{source.path} is on a server; `save` it to this machine to run it")
-    sections = [config, *(part for part in config.values() if isinstance(part, dict))]
-    if any(section.get("quantization_config") for section in sections):
-        raise UsageError(f"{title} is quantized, and graftd does not decode its weights for a run")
+    root, config = _decoded(title, root, config)
     if not process.is_installed():
         raise UsageError(f"running a model needs transformers: {process.INSTALL}")
     own_tokenizer = None if tokenizer else _settings(source, root, settings.TOKENIZER_CONFIG)
