@@ -8,7 +8,7 @@ from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.edits.edit import Rules
 from graftd_daemon.models import gguf, optax
 from graftd_daemon.models.hf import config_rule
-from graftd_daemon.models.quantized import guard
+from graftd_daemon.models.quantized import guard, torchao_notes
 from graftd_daemon.models.torch import (
     masks,
     module_metadata,
@@ -21,6 +21,7 @@ RULES = Rules(
     per_change=[conventions.follow, module_metadata.follow],
     per_command=[
         guard.follow,
+        torchao_notes.follow,
         optimizer_state.follow,
         optax.follow,
         masks.follow,

@@ -23,8 +23,9 @@ from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy
+from graftd_daemon.models import anatomy, quantized
 from graftd_daemon.models.hf import lora
+from graftd_daemon.models.quantized import guard
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
@@ -156,6 +157,9 @@ def merge_lora(
     config = checkpoint.json_beside(lora.CONFIG_FILE, "the adapter's scale")
     found, loan = lora.read(checkpoint.root, config, checkpoint.path), Loan.of(checkpoint)
     top, node = state_dict_at(*select.select_one(call.root, path), "the base's")
+    adapted = {tuple(key.split("."))[-2:] for key in found.factors}
+    weights = quantized.groups_under(call.root, top)
+    guard.require_plain(call.root, [each.path for each in weights if each.path[-2:] in adapted])
     own = keyed(top, node)
     drop, add = _rebased(list(found.factors), own, checkpoint.path)
 

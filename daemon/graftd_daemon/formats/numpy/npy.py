@@ -168,8 +168,9 @@ def _header(descr: str, fortran: bool, shape: Shape) -> bytes:
 
 def holds(tensor: AnyTensor) -> bool:
     if isinstance(tensor, Tensor) and tensor.dtype in dtypes.FLOATS - NUMPY_CODES.keys():
+        first = "`dequantize` any quantized weights, and " if tensor.dtype in dtypes.FLOAT8 else ""
         raise LossyError(
-            f"NumPy has no {tensor.dtype}; `export` with --dtype float32, which is exact"
+            f"NumPy has no {tensor.dtype}; {first}`export` with --dtype float32, which is exact"
         )
     return (
         tensor.encoding == _ENCODING if isinstance(tensor, Encoded) else tensor.dtype in NUMPY_CODES

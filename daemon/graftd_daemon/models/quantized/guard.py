@@ -34,7 +34,7 @@ _HARMLESS = (
 
 
 def _names(found: Iterable[Group]) -> str:
-    return listed([f"{paths.spell(group.path)} ({group.scheme})" for group in found])
+    return listed([f"{paths.spell(group.path)} ({group.scheme})" for group in found], 2)
 
 
 def _under(root: Node, places: Iterable[Path]) -> list[Group]:
@@ -101,6 +101,8 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     for group in _under(trail.before, _sources(trail)):
         home, (codes, *rest) = group.path[:-1], group.names
         left = [name for name in rest if trail.new_path((*home, name)) == (*home, name)]
+        if any(heir.by for heir in trail.heirs((*home, codes))):
+            continue  # the codes were cut or rearranged, which `review` refuses
         heirs = [heir.path for heir in trail.heirs((*home, codes))]
         if not left or heirs == [(*home, codes)]:
             continue
@@ -110,10 +112,16 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
             continue
         if not heirs:
             removed += [(*home, name) for name in left]
-        for *there, new in (heir for heir in heirs if heir != (*home, codes)):
-            pairs = [((*home, name), (*there, _renamed(name, codes, new))) for name in left]
-            (copied if stays else moved).extend(pair for pair in pairs if pair[0] != pair[1])
-        followed.append(group)
+        pairs = [
+            ((*home, name), target)
+            for *there, new in heirs
+            for name in left
+            if (target := (*there, _renamed(name, codes, new)))
+            not in [heir.path for heir in trail.heirs((*home, name))]
+        ]
+        (copied if stays else moved).extend(pairs)
+        if pairs or not heirs:
+            followed.append(group)
     arriving = {target for _, target in moved + copied}
     if removed := removed + [path for path in stale if path not in arriving and arriving]:
         apply(Remove(tuple(removed)))
