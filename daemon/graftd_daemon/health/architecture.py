@@ -100,8 +100,8 @@ def _without_layouts(found: Misfit, decoded: set[str]) -> tuple[Misfit, set[str]
 
     It may split fused experts into linear layers, turn a Conv1D into one, or add scales and biases.
     """
-    lacks_matrix = any(len(shape) > 1 for shape in found.missing.values())
-    strays = {_module(key) for key in found.extra if lacks_matrix and key in decoded}
+    lacks_experts = any("expert" in key for key in found.missing)
+    strays = {_module(key) for key in found.extra if lacks_experts and key in decoded}
     turned = {key for key in decoded if _module(key).rpartition(".")[2] in _CONV1D}
     misshapen = {
         key: wrong

@@ -42,6 +42,8 @@ def test_check_holds_decoded_shapes_against_the_architecture(opened):
     round_to_int8()
     checkpoint = opened("m")
     assert damage(checkpoint) == []
+    checkpoint.mv("/model/layers/2/mlp/up_proj", "/model/layers/2/mlp/lost")
+    assert ("missing", "/model/layers/2/mlp/up_proj/weight") in damage(checkpoint)
     checkpoint.set("/__config__/intermediate_size", 256)
     assert ("shape", UP) in damage(checkpoint)
 
