@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
@@ -22,24 +21,9 @@ class ListLinearLayers(Request[list[LinearLayer]], frozen=True):
     config: str
 
     def answer(self, descriptors: Sequence[int]) -> list[LinearLayer]:
-        import torch
+        from graftd_daemon.models.hf.helper import linears, meta_model
 
-        from graftd_daemon.models.hf.helper import description, meta_model
-
-        model, found = meta_model.build(self.config), []
-        tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
-        head = model.get_output_embeddings()
-        for name, module in model.named_modules():
-            is_transposed = type(module).__name__ == "Conv1D"
-            if is_transposed or type(module) is torch.nn.Linear or name.endswith(".experts"):
-                own = module.named_parameters(name, recurse=False)
-                weights, stored = {k: w for k, w in own if not k.endswith("bias")}, []
-                with suppress(Exception):  # it is stored fused with another module's
-                    stored = list(description.stored_shapes(model, weights))
-                if weights:
-                    is_head = module is head or "." not in name or not tied.isdisjoint(weights)
-                    found.append(LinearLayer(name, stored, is_head, is_transposed))
-        return found
+        return linears.linears_of(meta_model.build(self.config))
 
 
 def linear_layers(config: Mapping[str, object]) -> list[LinearLayer]:
