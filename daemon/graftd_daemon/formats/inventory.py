@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.formats import registry as formats
-from graftd_daemon.formats import side_files
+from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job
 from graftd_protocol import urls
 from graftd_protocol.units import listed
@@ -25,17 +25,30 @@ def _own_folder(checkpoint: Checkpoint) -> str | None:
     """The folder on disk that a checkpoint consists of, as opposed to one that it lies in."""
     if urls.is_url(checkpoint.path) or not formats.named(checkpoint.format).writes_folders:
         return None
-    return checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path)
+    # The disk cannot tell, since the folder may have been deleted.
+    is_folder = any(file.path.startswith(checkpoint.path + "/") for file in checkpoint.sources)
+    return checkpoint.path if is_folder else os.path.dirname(checkpoint.path)
 
 
 def _left_behind(job: Job, plan: FolderPlan) -> list[str]:
     folder = plan.like or _own_folder(job.source)
     if folder is None or job.destination in (folder, job.source.path):
         return []
+    if not os.path.isdir(folder):
+        progress.warn(f"{folder} is gone, so any side files, such as a tokenizer, are not copied")
     weights = [*job.source.sources[:1], *job.source.value_files]
     carried = {job.destination, *(file.path for file in weights)}
     carried |= {os.path.join(folder, name) for name in plan.files if plan.whole_folder}
     return side_files.others(folder, carried)
+
+
+def _warn_of_shadow(written: list[str], removed: list[str]) -> None:
+    """Warn of a new file that loaders will take in place of the shards beside it."""
+    for path in written:
+        name, index = os.path.basename(path), f"{path}.index.json"
+        is_new_entry = name in signatures.HF_ENTRY_FILES and not os.path.exists(path)
+        if is_new_entry and os.path.exists(index) and index not in removed:
+            progress.warn(f"loaders will read {name} in place of the shards that {index} lists")
 
 
 def of(job: Job, plan: FolderPlan) -> Inventory:
@@ -50,6 +63,7 @@ def of(job: Job, plan: FolderPlan) -> Inventory:
         kept = [file.path for file in job.source.sources if file.path not in touched]
     else:
         kept = []
+    _warn_of_shadow(written, removed)
     return Inventory(written, kept, removed, _left_behind(job, plan), plan.space_needed)
 
 

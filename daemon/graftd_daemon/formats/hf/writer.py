@@ -22,7 +22,7 @@ from graftd_daemon.models.anatomy import CONFIG, HEADS
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
 from graftd_protocol import urls
-from graftd_protocol.errors import UsageError
+from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.units import listed
 
 _HEAD = re.compile(rf"(^|\.)({'|'.join(HEADS)})\.weight\Z")
@@ -136,6 +136,13 @@ def _index(source: Folder | None, groups: dict[str, list[Named]], torch: bool) -
     return index | {"metadata": metadata}
 
 
+def _strangers(folder: str, own_entry: str, names: list[str]) -> list[str]:
+    """Of these names, the files of weights that are in the folder and are not the checkpoint's."""
+    there = set(names).intersection(os.listdir(folder))
+    others = there.difference(companions.weight_files(folder, own_entry))
+    return sorted(name for name in others if not name.endswith(_INDEX))
+
+
 def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) -> list[str]:
     """The files to remove: the weights that were loaded before, and any that shadow the new."""
     entries = signatures.hf_entries(folder)
@@ -146,16 +153,30 @@ def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) 
         else [n for n in usual[:1] if ("adapter" in n) == ("adapter" in entry)]
     )
     old += [name for name in entries if name.removesuffix(_INDEX) == entry.removesuffix(_INDEX)]
+    index = entry + _INDEX
+    shards = companions.weight_files(folder, index) if index in old else []
+    if entry == own_entry and _strangers(folder, entry, shards):
+        old.remove(index)  # loaders prefer the single file, so another program's shards can stay
     names = {name for first in old for name in companions.weight_files(folder, first)}
     if others := [name for name in usual if name not in names | kept]:
         progress.warn(f"{listed(others)} is still in the folder, and has not been updated")
     return sorted(names - kept, key=lambda name: (not name.endswith(_INDEX), name))
 
 
+def _spare_strangers(folder: str, own_entry: str, replaced: list[str]) -> None:
+    if names := _strangers(folder, own_entry, replaced):
+        raise ExistsError.for_file(
+            f"this save would replace other weights than those that were opened, {listed(names)} "
+            f"in {folder}. `save DEST` keeps both"
+        )
+
+
 def plan(job: Job) -> FolderPlan:
     source = job.source.details if isinstance(job.source.details, Folder) else None
     own = source is not None and job.destination == job.source.path
     folder = source.path if source and own else job.destination
+    if own and not os.path.isdir(folder):
+        raise NotFoundError(f"{folder} is gone; `save DEST/` writes the weights to another folder")
     was_torch = bool(source and source.shards and source.shards[0].original)
     if job.shard_format not in (None, "torch", "safetensors"):
         raise UsageError("the shards of a folder can be safetensors or torch")
@@ -210,6 +231,9 @@ def plan(job: Job) -> FolderPlan:
             files[entry] = settings_files.json_file(index)
     own_entry = source.entry if source and own else None
     superseded = _superseded(folder, entry, {*groups, entry}, own_entry)
+    # A checkpoint that has itself changed is refused later, with advice that fits it better.
+    if own_entry and not job.force and not job.exporting and job.source.is_current:
+        _spare_strangers(folder, own_entry, [*groups, *superseded])
     # `_superseded` has spoken of the files that a loader starts from, and so of their shards.
     usual = (name for name in signatures.hf_entries(folder) if name in signatures.HF_ENTRY_FILES)
     named = (name for first in usual for name in companions.weight_files(folder, first))
