@@ -14,7 +14,7 @@ from graftd_daemon.compute.memory.residency import Budget, Residency
 from graftd_daemon.core import progress
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.sessions import cache
+from graftd_daemon.sessions import cache, versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.journal import folders, journal
 from graftd_daemon.sessions.session import Session
@@ -46,9 +46,13 @@ def _read(path: str, identifier: str) -> cache.Cached:
     try:
         return cache.get(path)
     except NotFoundError as error:
-        if not folders.with_edits(identifier):
+        waiting = [summary.folder for summary in folders.with_edits(identifier)]
+        if not waiting:
             raise
-        raise NotFoundError(f"{error}. Its unsaved edits are kept until it is back") from None
+        raise NotFoundError(
+            f"{error}. Its unsaved edits are kept until it is back; to drop them, delete "
+            f"{listed(waiting)}"
+        ) from None
 
 
 class Registry:
@@ -85,6 +89,11 @@ class Registry:
             except Error:
                 return None
         return self._sessions.get(identifier)
+
+    def mix_of(self, checkpoint: Checkpoint) -> versions.Mix | None:
+        """Tell if files just read are of two versions, with the help of their shared session."""
+        shared = self._sessions.get(session_id(checkpoint.path))
+        return shared.mix_of(checkpoint) if shared else versions.mix_in(checkpoint)
 
     def recover(self, client: Client, session: Session, host: str | None = None) -> None:
         """Bring back edits that were left after the session opened. Needs the turn."""
@@ -166,7 +175,9 @@ class Registry:
                 session = Session(
                     identifier, cached, Residency(self.budget), self._announce, private
                 )
-                if not private:
+                if private:
+                    session.mix = self.mix_of(session.checkpoint)
+                else:
                     session.recover()
                 self._sessions[identifier] = session
                 if os.path.isdir(path):

@@ -139,6 +139,13 @@ class Session:
         """Why the checkpoint's files may be of two versions, if they may."""
         return self.mix.warning() if self.mix and not self._mix_is_accepted else None
 
+    def mix_of(self, checkpoint: Checkpoint) -> versions.Mix | None:
+        """Judge another reading of this session's files by what the session has seen of them."""
+        mix = versions.mix_after(self.checkpoint, checkpoint, self.mix)
+        if mix is None or (mix is self.mix and self._mix_is_accepted):
+            return versions.mix_in(checkpoint)
+        return mix
+
     def mention_mix(self) -> None:
         if warning := self.mix_warning:
             progress.warn(warning)
@@ -357,14 +364,22 @@ class Session:
             journal.restart(self.checkpoint, self.history.revision)
             return
         progress.notice(f"recovered {counted(self.unsaved_count, 'unsaved edit')}")
-        if not found.same_files:
-            try:
-                self._rebase(None, self._cached, _FILE, skip=False)
-                progress.warn(
-                    "the file has changed since they were made; they are now on the new one"
-                )
-            except ConflictError as error:
-                self.conflict = str(error)
+        if found.same_files:
+            return
+        self.mix = versions.mix_since(self.checkpoint, found.unchanged)
+        if found.has_begun_save:
+            # Whoever wrote the file may have started from that save, and no stamp tells.
+            self.conflict = (
+                "the daemon stopped after it began to save these edits, and the file has changed "
+                "since, so it may hold them already. It is shown as it is on disk: `revert` drops "
+                "them, and `reload` makes them on it"
+            )
+            return
+        try:
+            self._rebase(None, self._cached, _FILE, skip=False)
+            progress.warn("the file has changed since they were made; they are now on the new one")
+        except ConflictError as error:
+            self.conflict = str(error)
 
     def close(self) -> None:
         self.closed = True

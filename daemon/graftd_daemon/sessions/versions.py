@@ -83,6 +83,13 @@ def mix_in(checkpoint: Checkpoint) -> Mix | None:
     return Mix(ahead, behind, witnessed=False)
 
 
+def mix_since(checkpoint: Checkpoint, unchanged: tuple[str, ...]) -> Mix | None:
+    """Find a rewrite that began while no daemon ran. `unchanged` names the files that it spared."""
+    ahead = [file for file in checkpoint.value_files if file.name not in unchanged]
+    behind = [file.path for file in checkpoint.value_files if file.name in unchanged]
+    return Mix(ahead, behind, witnessed=True) if ahead and behind else mix_in(checkpoint)
+
+
 def _rewritten(old: Checkpoint, new: Checkpoint) -> tuple[list[SourceFile], list[SourceFile]]:
     """Split the new checkpoint's files of values into those that changed and those that did not."""
     before = {file.path: file.stamp for file in old.sources}

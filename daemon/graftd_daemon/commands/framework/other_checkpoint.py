@@ -8,7 +8,7 @@ from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.sessions import cache, versions
+from graftd_daemon.sessions import cache
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 
@@ -35,7 +35,7 @@ def resolve(call: Call, text: str) -> Other:
     file, path = (text, "/") if file is None else (paths.unescape(file), path)
     file = canonical(file) if file else call.session.path
     checkpoint = on_disk(call, file)
-    if (mix := versions.mix_in(checkpoint)) and (warning := mix.warning()):
+    if (mix := call.registry.mix_of(checkpoint)) and (warning := mix.warning()):
         progress.warn(f"in {file}, {warning}")
     if any(s.path == file and s.unsaved_count and not s.private for s in call.registry.sessions):
         progress.warn(f"{file} is read as it is on disk, without its unsaved edits")

@@ -117,6 +117,11 @@ class Summary(NamedTuple):
     def holder(self) -> locks.Holder | None:
         return locks.holder(self.folder)
 
+    @property
+    def has_begun_save(self) -> bool:
+        """Whether a save of the edits got as far as its commit, which may or may not have ended."""
+        return bool(self.saves or _save_marks(self.folder))
+
     def is_saved_in(self, base: Base) -> bool:
         """Whether these files are what a save of the edits wrote."""
         if self.versions == base.versions:

@@ -45,6 +45,8 @@ class Found(NamedTuple):
     records: list[Record]
     same_files: bool
     warning: str | None
+    unchanged: tuple[str, ...] = ()  # the names of the files that are as the edits found them
+    has_begun_save: bool = False
 
 
 def _in_use(holder: locks.Holder) -> ConflictError:
@@ -322,7 +324,7 @@ class Journal:
                 if Summary.of(folder) == summary and self.discard():
                     self._lock = lock
                     self._move_to(folder)
-                    return self._read()
+                    return self._read()._replace(has_begun_save=summary.has_begun_save)
                 lock.release()
                 raise _in_use(locks.Holder())
             elif not summary.holder:
@@ -369,7 +371,8 @@ class Journal:
                 _cut_torn_tail(self._folder)
             self._appendable = True
         same_files = header["sources"] == self._base.listed_as(header["sources"]).versions
-        return Found(header["revision"], records, same_files, None)
+        unchanged = [os.fsdecode(v[0]) for v in self._base.versions if v in header["sources"]]
+        return Found(header["revision"], records, same_files, None, tuple(unchanged))
 
     def set_aside(self, reason: str) -> str:
         """Keep the journal that `recover` found under another name, and go on without it."""
