@@ -155,7 +155,7 @@ def _superseded(folder: str, entry: str, kept: set[str], own_entry: str | None) 
     old += [name for name in entries if name.removesuffix(_INDEX) == entry.removesuffix(_INDEX)]
     index = entry + _INDEX
     shards = companions.weight_files(folder, index) if index in old else []
-    if entry == own_entry and _strangers(folder, entry, shards):
+    if entry == own_entry and entry in entries and _strangers(folder, entry, shards):
         old.remove(index)  # loaders prefer the single file, so another program's shards can stay
     names = {name for first in old for name in companions.weight_files(folder, first)}
     if others := [name for name in usual if name not in names | kept]:
