@@ -381,6 +381,18 @@ test("the slice picker, odd tensors, and a copy to another checkpoint", async ()
   await graftd("odd.pt", "close");
 });
 
+test("the codes of a quantized weight show as the weight", async () => {
+  await editor.openFromExplorer("awq.safetensors");
+  await editor.page.getByRole("tab", { name: /^Checkpoints/ }).click();
+  await editor.expand("proj");
+  await editor.row("qweight").click();
+  await shows(editor.view, "decoded from awq-int4");
+  await shows(figure("max"), /^1$/);
+  await editor.view.getByRole("img", { name: "Heatmap, 8 × 16" }).waitFor();
+  await editor.screenshot("quantized");
+  await graftd("awq.safetensors", "close");
+});
+
 test("checkpoints of one name are told apart by their folders", async () => {
   await graftd("base/model.safetensors", "ls");
   await editor.row("model.safetensors").waitFor();

@@ -52,6 +52,14 @@ for folder, value in (("base", 1.0), ("tuned", 2.0)):
     Path(folder, "config.json").write_text("{}")
     save_file({"gain": torch.full((4,), value)}, f"{folder}/model.safetensors")
 
+# AWQ: every code is 3, every zero point 1 and every scale 0.5, so every weight is 1.
+packed = {
+    "proj.qweight": torch.full((16, 1), 0x33333333, dtype=torch.int32),
+    "proj.qzeros": torch.full((1, 1), 0x11111111, dtype=torch.int32),
+    "proj.scales": torch.full((1, 8), 0.5, dtype=torch.float16),
+}
+save_file(packed, "awq.safetensors")
+
 GRAPH = """
 <ir_version: 9, opset_import: ["" : 18]>
 net (float[N, 2] x) => (float[N, 2] y) <float[2, 2] kernel = {1, 2, 3, 4}> {
