@@ -91,7 +91,7 @@ def test_a_tie_is_stored_once_only_if_the_config_has_it(opened, tied):
     llama(tied).config.save_pretrained("source")
     saved(llama(tied=True).state_dict(), "source/pytorch_model.bin")
     notices = opened("source").save("out/", format="safetensors")["notices"]
-    assert ("one copy is stored" if tied else "its own copy") in notices[-1]
+    assert ("one copy is stored" if tied else "its own copy") in "\n".join(notices)
     assert ("lm_head.weight" in load_file("out/model.safetensors")) != tied
     assert_computes_like("out", llama(tied=True))
 

@@ -138,7 +138,8 @@ class LocalFolder(Destination):
         replaces: str | None = os.path.join(self._folder, name)
         if self._before[name] is None and name not in self._contents.companions:
             # New shards take the place of the old ones, whatever their names.
-            old = [(s.size, n) for n in self._contents.superseded if (s := self._before[n])]
+            shards = (n for n in self._contents.superseded if not n.endswith(".json"))
+            old = [(stamp.size, n) for n in shards if (stamp := self._before[n])]
             replaces = os.path.join(self._folder, max(old)[1]) if old else None
         return StagedFile(name, path, Access(self._umask, like, replaces))
 

@@ -81,7 +81,7 @@ def test_a_damaged_or_newer_journal_is_kept(new_daemon):
     daemon.kill()
     journal = journal_of(daemon)
     content = journal.read_bytes()
-    journal.write_bytes(content.replace(b"journal\0\1", b"journal\0\2"))
+    journal.write_bytes(content.replace(b"journal\0\2", b"journal\0\3"))
     for _ in range(2):
         assert "newer graftd" in daemon.error("a.pt", "ls")
     journal.write_bytes(content[:30])

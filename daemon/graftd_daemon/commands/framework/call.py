@@ -1,5 +1,6 @@
 """Run a command: check its parameters, take the turn if it changes anything, and commit."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -162,11 +163,16 @@ class Call:
             advice = (
                 f"cannot be read now ({problem})" if problem else "`reload` moves your edits to it"
             )
+            if not problem and not urls.is_url(session.path) and self._is_deleted():
+                advice = "is gone; `save DEST` keeps this version with your edits"
             where = "on the server" if urls.is_url(session.path) else "on disk"
             changed = (
                 f"this is the version that was opened; the file has changed {where}, and {advice}"
             )
             progress.warn(session.conflict or changed)
+
+    def _is_deleted(self) -> bool:
+        return not any(os.path.lexists(source.path) for source in self.session.checkpoint.sources)
 
     def _edit(self) -> Result:
         if self.session.conflict:
