@@ -59,18 +59,35 @@ def test_quantized_weights_without_their_config_are_damage(opened):
     assert damage(checkpoint) == []
 
 
-def test_a_conv1d_that_became_a_linear_layer_is_healthy(opened):
-    round_to_int8("GPT2LMHeadModel", ("c_attn.weight", "c_proj.weight", "c_fc.weight"), turns=True)
+def test_a_conv1d_that_became_a_linear_layer_is_healthy(opened, daemon):
+    model = round_to_int8("GPT2LMHeadModel", ("c_attn.weight", "c_proj.weight"), turns=True)
     checkpoint = opened("m")
+    expected = pytest.approx(tiny.perplexity(model), rel=1e-4)
+    assert checkpoint.eval(text=tiny.TEXT)["perplexity"] == expected
+    assert "do not fit" not in daemon.run("m", "resize", "-n", "transformer/wte", "80").stderr
     assert damage(checkpoint) == []
     checkpoint.rm("/transformer/h/1/mlp/c_fc/weight")
     assert ("missing", "/transformer/h/1/mlp/c_fc/weight") in damage(checkpoint)
+
+
+def test_a_plain_graft_that_the_config_does_not_except_is_found(opened):
+    tiny.save_text_model(folder="base")
+    round_to_int8()
+    checkpoint = opened("m")
+    checkpoint.dequantize(UP)
+    assert damage(checkpoint) == []
+    checkpoint.undo()
+    checkpoint.rm(UP)
+    checkpoint.cp(f"base::{UP}", UP)
+    assert damage(checkpoint) == [("layers", UP)]
 
 
 def test_a_run_is_of_the_decoded_weights(opened):
     expected = pytest.approx(tiny.perplexity(round_to_int8()), rel=1e-4)
     checkpoint = opened("m")
     assert checkpoint.eval(text=tiny.TEXT)["perplexity"] == expected
+    with pytest.raises(UsageError, match="open its folder"):
+        opened("m/model.safetensors").eval(text=tiny.TEXT)
     checkpoint.dequantize()
     assert checkpoint.compare(text=tiny.TEXT)["kl"] == pytest.approx(0, abs=1e-9)
 

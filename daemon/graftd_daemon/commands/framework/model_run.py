@@ -13,6 +13,7 @@ from graftd_daemon.compute.runners import text_file
 from graftd_daemon.compute.runners.models import handover
 from graftd_daemon.compute.runners.models.requests import RUNNER, Answer, Memory, Model
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.edit import Edit, Rules
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
@@ -21,7 +22,8 @@ from graftd_daemon.models import quantized
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.helper import process
-from graftd_daemon.models.quantized.dequantize import Dequantize
+from graftd_daemon.models.quantized.dequantize import dequantize
+from graftd_daemon.models.quantized.settings import config_of
 from graftd_protocol import urls
 from graftd_protocol.errors import DeviceError, UsageError
 
@@ -82,29 +84,27 @@ def _tensors(title: str, root: Node) -> dict[str, Tensor]:
     return tensors
 
 
-def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _without_quantization(part) if isinstance(part, dict) else part
-        for name, part in config.items()
-        if not (name == "quantization_config" and part)
-    }
-
-
 def _decoded(title: str, root: Node, config: dict[str, Any]) -> tuple[Node, dict[str, Any]]:
     """A quantized model as `dequantize` would leave it, which plain transformers can run."""
-    plain, groups = _without_quantization(config), quantized.groups(root).values()
-    if plain == config and not groups:
+    sections = [config, *(part for part in config.values() if isinstance(part, dict))]
+    is_declared = config_of(root) or any(part.get("quantization_config") for part in sections)
+    groups = quantized.groups(root).values()
+    if not is_declared and not groups:
         return root, config
-    if plain == config:
+    if not is_declared:
         raise UsageError(f"{title} has quantized weights, and its config does not say so")
-    if not groups or quantized.unknown_method(root):
+    if CONFIG not in root.children:
+        raise UsageError(f"{title} is quantized, and its config says how; open its folder")
+    if not groups or not config_of(root) or quantized.unknown_method(root):
         raise UsageError(f"{title} is quantized in a way that graftd cannot decode for a run")
-    root = Dequantize(tuple((group.path, group.dtype) for group in groups)).apply(root)
+    scratch = Edit(root, root, Rules((), ()))
+    with progress.Task().running():  # its notices would tell of an edit that is not made
+        dequantize(scratch, groups)
     progress.notice(
         f"{title} runs on its decoded weights; its own kernels, which may round activations too, "
         "can give other figures"
     )
-    return root, plain
+    return scratch.root, settings.value_of(scratch.root, CONFIG) or {}
 
 
 def subject(

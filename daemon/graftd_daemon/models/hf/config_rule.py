@@ -77,7 +77,12 @@ def _misfit(config: Config, root: Node) -> Misfit:
     if (is_declared and not found) or any(group.problem for group in found):
         raise UnknownArchitectureError("the weights are quantized in a way that graftd cannot read")
     tensors = tree.tensors(quantized.logical(root))
-    return architecture.misfit(config, {".".join(at): t.shape for at, t in tensors})
+    misfit = architecture.misfit(config, {".".join(at): t.shape for at, t in tensors})
+    for key in (".".join(group.path) for group in found):
+        wrong = misfit.misshapen.get(key)
+        if wrong and wrong.stored[::-1] == wrong.expected:  # as a Conv1D's weight is
+            raise UnknownArchitectureError("the quantizer stores them transposed")
+    return misfit
 
 
 def _problems(found: Misfit, old_config: Config, trail: Trail) -> list[str]:
