@@ -97,7 +97,7 @@ def _packed(state):
 
 
 def test_a_quantized_model_is_checked_but_for_its_packed_modules(daemon):
-    folder = tiny(edit=_packed, quantization_config={"quant_method": "awq"})
+    folder = tiny(edit=_packed, quantization_config={"quant_method": "novel"})
     assert "the shapes of 1 quantized module" in daemon.run(folder, "check", "--strict").stderr
     text = daemon.out(folder, "-c", "rm model/layers/2/mlp/up_proj; check", status=None)
     assert "1 missing" in text
@@ -110,7 +110,8 @@ def test_packed_modules_are_compared_with_their_siblings(daemon):
             state[f"{key}_scale"] = torch.ones(1)
         return without(f"{UP}.weight_scale")(state)
 
-    assert "only this layer has no mlp/up_proj/weight_scale" in daemon.out(tiny(edit=edit), "check")
+    folder = tiny(edit=edit, quantization_config={"quant_method": "novel"})
+    assert "only this layer has no mlp/up_proj/weight_scale" in daemon.out(folder, "check")
 
 
 @pytest.mark.parametrize(
