@@ -22,8 +22,8 @@ Inputs = dict[str, tuple[torch.Tensor, str]]  # each value, and where it came fr
 
 def _array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
-        bits: Array = tensor.cpu().view(torch.int16).numpy()
-        return bits.view(ml_dtypes.bfloat16)
+        values: Array = tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return values
     return tensor.cpu().numpy()
 
 
