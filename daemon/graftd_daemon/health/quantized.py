@@ -25,7 +25,7 @@ def _plain_strays(root: Node, nodes: list[Located]) -> list[Finding]:
     found, groups = config_of(root), quantized.groups(root)
     if not found or any(_PICKS_LAYERS.search(f"{at}{value}") for at, value in _lists(found[1])):
         return []
-    kinds = {_NUMBER.sub("*", ".".join(path)) for path in groups}
+    kinds = {_NUMBER.sub("*", ".".join(path)) for path, each in groups.items() if not each.problem}
     text = "is not quantized, unlike that of other layers, and the config excepts no layer"
     return [
         Finding("warning", "layers", text, paths.spell(at))
