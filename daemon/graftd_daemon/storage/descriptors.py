@@ -49,11 +49,13 @@ class Descriptor:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        weakref.finalize(self, _close_number, number).atexit = False
 
-    def __del__(self) -> None:
-        _open.pop(self.number, None)
-        with contextlib.suppress(OSError):
-            os.close(self.number)
+
+def _close_number(number: int) -> None:
+    _open.pop(number, None)
+    with contextlib.suppress(OSError):
+        os.close(number)
 
 
 class _Link(NamedTuple):
@@ -171,9 +173,7 @@ class Pin:
     def __init__(self, refs: Iterable[SourceRef], reason: Reason, owner: str | None = None) -> None:
         self.refs = frozenset(refs)
         _needs[id(self)] = Need(self.refs, reason, owner)
-
-    def __del__(self) -> None:
-        _needs.pop(id(self), None)
+        weakref.finalize(self, _needs.pop, id(self), None).atexit = False
 
     def open(self) -> "Pin":
         """Open those of the files that are closed, as far as there is room."""
