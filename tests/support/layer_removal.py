@@ -51,7 +51,7 @@ def stacks_of(model):
     """Map the stored prefix of each list of composite layers to that list."""
     found = {}
     for path, stack in model.named_modules():
-        if isinstance(stack, torch.nn.ModuleList) and len(stack) > 1 and stack[0] is not None:
+        if isinstance(stack, torch.nn.ModuleList) and len(stack) > 1 and None not in [*stack[:2]]:
             state = stack[1].state_dict(prefix=f"{path}.1.")
             is_inner = any(stack in outer.modules() for outer in found.values())
             if len(state) > 3 and not is_inner:

@@ -57,6 +57,8 @@ def test_info_tree_and_ls_name_the_scheme(fp8, daemon):
     assert "fp8: 1 weight, 10 bits for each value" in daemon.out("fp8", "info")
     assert daemon.out("fp8", "tree", "p").split()[-2:] == ["10", "bits"]
     assert "fp8 codes of [8, 8], 10 bits" in daemon.out("fp8", "ls", "-l", "p")
+    assert "stored codes of /p/weight (fp8)" in fp8[0].cat("p/weight")["notices"][0]
+    assert not fp8[0].shape("p/weight_scale_inv")["notices"]
     assert daemon.out("fp8", "ls", "p") == "weight\nweight_scale_inv\n"
 
 

@@ -14,6 +14,7 @@ from graftd_daemon.core.tree import keys, select
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Python2String, Scalar
+from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import UsageError
 
@@ -60,8 +61,9 @@ def print_node(call: Call, path: Here = "/") -> Printed:
 
     Only the elements that are shown are read.
     """
-    nodes = []
-    for found, node in select.select_parts(call.root, path):
+    nodes, matches = [], select.select_parts(call.root, path)
+    guard.notice_codes(call.root, matches)
+    for found, node in matches:
         text = graph_nodes.text(call.root, found) or _text(node, call.context)
         shown = Shown(path=paths.spell(found), text=text)
         if len(text) < _CAT_CHARACTERS:
@@ -86,6 +88,7 @@ def shape_of(
 ) -> Shapes:
     """Print a tensor's shape."""
     found = select.select_parts(call.root, path)
+    guard.notice_codes(call.root, found)
     shapes = [
         Shaped(path=paths.spell(at), shape=list(node.value.shape))
         for at, node in found

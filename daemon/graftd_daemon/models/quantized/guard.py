@@ -8,6 +8,7 @@ from graftd_daemon.core.edits.change import Change, Copy, Move, Put, Remove, Res
 from graftd_daemon.core.edits.reorder import SortEntries, SortLayers
 from graftd_daemon.core.edits.tie import Tie, Untie
 from graftd_daemon.core.edits.trail import Trail
+from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models.quantized.dequantize import Dequantize
 from graftd_daemon.models.quantized.group import Group
@@ -17,6 +18,7 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
+_WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Any other change computes from the stored numbers, which are not the weight's.
 _REPLACING = Put | Substitute | Tie
 _HARMLESS = (
@@ -53,6 +55,14 @@ def warn_of_undecoded(root: Node, places: Iterable[Path]) -> None:
             f"the config says that this model is quantized by {method}, which graftd cannot "
             "decode: figures are of what is stored, and may not be those of its weights"
         )
+
+
+def notice_codes(root: Node, found: Iterable[tree.Located]) -> None:
+    """Say which of these nodes, about to be shown as stored, are a weight's codes."""
+    tensors = [(at, node.value) for at, node in found if isinstance(node.value, Tensor)]
+    narrow = {at for at, tensor in tensors if tensor.dtype not in _WIDE_FLOATS}
+    if narrow and (coded := [g for g in _under(root, narrow) if g.stored[0] in narrow]):
+        progress.notice(f"these are the stored codes of {_names(coded)}; `stats` decodes them")
 
 
 def require_plain(root: Node, places: Iterable[Path], owner: str = "") -> None:
