@@ -104,7 +104,7 @@ def _guessed_layers(model: Node) -> list[LinearLayer]:
             anatomy.is_head(at) or ties[tensor.tie] > 1 or "".join(at[-2:-1]) in _ROUTERS,
         )
         for at, tensor in found
-        if at[-1] == "weight" and len(tensor.shape) == 2
+        if at[-1:] == ("weight",) and len(tensor.shape) == 2
         if not anatomy.is_token_table(at) and not _is_table("".join(at[-2:-1]))
     ]
 
