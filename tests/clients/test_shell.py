@@ -93,15 +93,20 @@ def test_clear_clears_the_screen(shell):
     shell.wait_until(lambda: shell.text.startswith("a.pt:/>") and "optimizer" not in shell.text)
 
 
+def unwrapped(shell):
+    """The screen as one line, since where a message wraps depends on the length of its path."""
+    return "".join(shell.screen.display)
+
+
 def test_overwriting_asks(shell):
     saved({}, "b.pt")
     shell.enter("save b.pt")
-    shell.wait_for("Overwrite? [y/N]")
+    shell.wait_until(lambda: "Overwrite? [y/N]" in unwrapped(shell))
     shell.type("n\r")
-    shell.wait_for("add -f")
+    shell.wait_until(lambda: "add -f" in unwrapped(shell))
     assert torch.load("b.pt") == {}
     shell.enter("save b.pt")
-    shell.wait_until(lambda: shell.text.count("Overwrite?") == 2)
+    shell.wait_until(lambda: unwrapped(shell).count("Overwrite? [y/N]") == 2)
     shell.type("y\r")
     shell.wait_for("b.pt:/>")
     assert "epoch" in torch.load("b.pt")

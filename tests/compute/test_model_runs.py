@@ -1,5 +1,6 @@
 """`eval` and `compare` on models, judged by transformers on the files that a save gives."""
 
+import contextlib
 import json
 import math
 import os
@@ -46,11 +47,12 @@ def saved_copy(checkpoint):
 
 
 def runner_of(daemon):
-    """The daemon's child that runs models."""
-    children = Path(f"/proc/{daemon.pid}/task").glob("*/children")
-    for pid in " ".join(file.read_text() for file in children).split():
-        if b"HF_DEACTIVATE_ASYNC_LOAD" in Path(f"/proc/{pid}/environ").read_bytes():
-            return int(pid)
+    """The daemon's child that runs models: the helper whose memory has no limit."""
+    for file in Path(f"/proc/{daemon.pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # a thread or a child may have ended
+            for pid in file.read_text().split():
+                if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"helper\x000\0"):
+                    return int(pid)
 
 
 def test_the_real_smollm2_before_and_after_an_unsaved_edit(opened):

@@ -10,6 +10,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 
@@ -50,8 +51,14 @@ def _before(module, name, hook):
 
 
 def _count_steps(home):
+    counting = threading.Lock()  # shards are written on several threads
+
     def hook_for(call):
         def hook(*arguments):
+            with counting:
+                count(*arguments)
+
+        def count(*arguments):
             if not (home / "armed").exists() or any(str(home) in str(a) for a in arguments):
                 return
             step, action, *calls = (home / "armed").read_text().split()

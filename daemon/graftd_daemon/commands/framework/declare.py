@@ -133,6 +133,8 @@ class Parameter:
             except UnicodeError:
                 shown = paths.printable(name[:200])
                 raise UsageError(f"{self.wire_name} is not valid Unicode: {shown}") from None
+            if "\0" in name:
+                raise UsageError(f"{self.wire_name} has a NUL character, which no name can have")
             if size > MAX_FILE_NAME_BYTES:
                 raise UsageError(f"{self.wire_name} is longer than {MAX_FILE_NAME_BYTES:,} bytes")
 
