@@ -81,8 +81,7 @@ def require_plain(root: Node, places: Iterable[Path], owner: str = "") -> None:
 
 def spared_from_cast(root: Node, found: Collection[Path]) -> set[Path]:
     """The tensors that a cast of many must leave whole: all that quantized weights store."""
-    if unknown_method(root):
-        require_plain(root, ())
+    require_plain(root, ())  # refuses a scheme that graftd cannot decode
     kept = _under(root, found)
     if kept:
         progress.notice(f"quantized weights stay as they are, until `dequantize`: {_names(kept)}")
@@ -111,9 +110,10 @@ def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     for group in _under(trail.before, _sources(trail)):
         home, (codes, *rest) = group.path[:-1], group.names
         left = [name for name in rest if trail.new_path((*home, name)) == (*home, name)]
-        if any(heir.by for heir in trail.heirs((*home, codes))):
+        fates = trail.heirs((*home, codes))
+        if any(heir.by for heir in fates):
             continue  # the codes were cut or rearranged, which `review` refuses
-        heirs = [heir.path for heir in trail.heirs((*home, codes))]
+        heirs = [heir.path for heir in fates]
         if not left or heirs == [(*home, codes)]:
             continue
         stays = (*home, codes) in heirs
