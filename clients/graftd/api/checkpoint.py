@@ -228,14 +228,20 @@ class Checkpoint(Methods):
 
 
 def open(
-    file: str | os.PathLike[str], *, private: bool = False, author: str | None = None
+    file: str | os.PathLike[str],
+    *,
+    private: bool = False,
+    author: str | None = None,
+    whole: bool = False,
 ) -> Checkpoint:
     """Join the checkpoint's session, starting the daemon if need be.
 
     `private` gives a throwaway session of the file as it is on disk. `author` is the name that
-    edits carry; by default it is the terminal's.
+    edits carry; by default it is the terminal's. With `whole`, one shard or one rank's file opens
+    all that it is a part of.
     """
-    return Checkpoint(Attachment(os.fspath(file), "python", private, author, shared=True))
+    attachment = Attachment(os.fspath(file), "python", private, author, shared=True, whole=whole)
+    return Checkpoint(attachment)
 
 
 def reindex(

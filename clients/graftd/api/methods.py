@@ -123,7 +123,12 @@ class Methods:
         return cast("results.Directory", self._call("cd", {"path": path}))
 
     def check(
-        self, path: str | None = None, *, strict: bool = False, raw: bool = False
+        self,
+        path: str | None = None,
+        *,
+        strict: bool = False,
+        raw: bool = False,
+        whole: bool = False,
     ) -> results.Health:
         """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
@@ -133,7 +138,8 @@ class Methods:
         damage, and with 2 for a format that graftd does not read.
         """
         return cast(
-            "results.Health", self._call("check", {"path": path, "strict": strict, "raw": raw})
+            "results.Health",
+            self._call("check", {"path": path, "strict": strict, "raw": raw, "whole": whole}),
         )
 
     def close(self, *, force: bool = False, if_revision: int | None = None) -> results.Result:

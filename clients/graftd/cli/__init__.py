@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 USAGE = """\
 usage: graftd FILE                                   the shell; with piped input, a script
-       graftd [--json] [--private] FILE COMMAND ARG...
-       graftd [--json] [--private] FILE -c 'COMMAND; COMMAND'
+       graftd [--json] [--private] [--whole] FILE COMMAND ARG...
+       graftd [--json] [--private] [--whole] FILE -c 'COMMAND; COMMAND'
        graftd demo                                   write a small checkpoint and open it
        graftd daemon start|stop [-f]|status|run|stdio
        graftd compat tf|distiller|h5 ...             stand-ins for three inspectors
@@ -29,10 +29,11 @@ usage: graftd FILE                                   the shell; with piped input
 
   --json      print each result as one line of JSON
   --private   work on a throwaway session of the file as it is on disk
+  --whole     if FILE is one shard or one rank's file, open all that it is a part of
 
 Exit status: 0 fine, 1 a finding, 2 an error."""
 
-_SWITCHES = ("--json", "--private")
+_SWITCHES = ("--json", "--private", "--whole")
 
 
 def _piped_lines() -> Iterator[str]:
@@ -46,7 +47,8 @@ def _piped_lines() -> Iterator[str]:
 def _work_on(file: str, words: list[str], switches: set[str]) -> int:
     is_shell = not words and sys.stdin.isatty()
     program = "shell" if is_shell else "command line"
-    attachment = Attachment(file, program, "--private" in switches, shared=is_shell)
+    private, whole = "--private" in switches, "--whole" in switches
+    attachment = Attachment(file, program, private, shared=is_shell, whole=whole)
     interpreter = Interpreter(attachment, "--json" in switches)
     try:
         if is_shell:

@@ -40,7 +40,7 @@ _SUBCOMMANDS = {
     "compat": compat.TOOLS,
     "completion": tuple(_SCRIPTS),
 }
-_SWITCHES = ("--json", "--private", "--help", "--version")
+_SWITCHES = ("--json", "--private", "--whole", "--help", "--version")
 
 
 def _on_disk(word: str) -> list[str]:

@@ -57,6 +57,7 @@ class Attachment:
         private: bool = False,
         author: str | None = None,
         shared: bool = False,
+        whole: bool = False,
     ) -> None:
         self._address = disk_path(file)  # a URL's credentials are kept only here, for reopening
         self.file = urls.without_credentials(self._address)
@@ -73,6 +74,7 @@ class Attachment:
         self.progress: Progress | None = None
         self._identity = {"clientInfo": {"name": program}, "author": author or default_author()}
         self._shared = shared
+        self._whole = {"whole": True} if whole else {}
         self._pid = os.getpid()
 
     def _connected(self) -> Connection:
@@ -119,7 +121,8 @@ class Attachment:
         self._connected()
         if self.session is None:
             params = {"file": self._address, "private": self.private, "allowStale": allow_stale}
-            opened = self.call("graftd/open", params)
+            opened = self.call("graftd/open", params | self._whole)
+            self._whole = {}  # the address is now that of the whole
             self.session, self.file = opened["session"], opened["file"]
             self.unsaved = opened["unsaved"]
             self._address = self._address if urls.is_url(self.file) else self.file
@@ -178,7 +181,9 @@ class Attachment:
             try:
                 params["session"] = self.open()
             except FormatError:
-                params["file"] = self._address
+                if self._whole and command.name != "check":
+                    raise
+                params |= {"file": self._address, **self._whole}
         if command.kind == "service":
             return self.call(command.method, params)
         result = self.ask(command.name, params)

@@ -301,6 +301,8 @@ class Format(NamedTuple):
     nests_weights: bool = False  # where torch has one flat state dict
     separator: str = "."  # between the parts of a key
     encodings: tuple[str, ...] = ()  # the quantization schemes that it stores without decoding
+    # For `--whole`: maps the path of one file of a set to the path that opens all of them.
+    whole: Callable[[str], str | None] | None = None
 
     @property
     def codec(self) -> Codec:

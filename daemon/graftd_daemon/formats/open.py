@@ -27,6 +27,7 @@ from graftd_protocol.errors import (
     from_os_error,
 )
 
+_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)\Z")
 _CACHE_BLOB = re.compile(r"/blobs/(?:[0-9a-f]{2}/)*[0-9a-f]{40,64}\Z")
 
 
@@ -140,7 +141,29 @@ def whole_of(checkpoint: Checkpoint) -> Whole | None:
     """The sharded model whose index lists this file."""
     if not named(checkpoint.format).can_be_shard or urls.is_url(checkpoint.path):
         return None
-    folder, name = os.path.split(checkpoint.path)
+    return _indexed_whole(checkpoint.path)
+
+
+def whole_path(file: str) -> str:
+    """The canonical path of all that a file is a part of. The file itself need not open."""
+    path = canonical(file)
+    for known in FORMATS:
+        if known.whole and (whole := known.whole(path)):
+            return whole
+    if urls.is_url(path) or not os.path.isfile(path):
+        if _SHARD.search(path):
+            return canonical(os.path.dirname(path))
+        return path
+    if indexed := _indexed_whole(path):
+        return indexed.path
+    if _SHARD.search(path):
+        raise FormatError(f"{path} is a shard, but no index beside it lists it")
+    progress.notice(f"{os.path.basename(path)} is not named as one of a set, so it opens alone")
+    return path
+
+
+def _indexed_whole(file: str) -> Whole | None:
+    folder, name = os.path.split(file)
     try:
         indexes = sorted(n for n in os.listdir(folder) if ".index." in n and n.endswith(".json"))
     except OSError:

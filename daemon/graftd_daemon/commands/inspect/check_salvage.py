@@ -9,13 +9,14 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.commands.framework.other_checkpoint import on_disk
 from graftd_daemon.commands.framework.weights import Raw
+from graftd_daemon.commands.programs.open_batch import Whole
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint, Options
-from graftd_daemon.formats.open import canonical
+from graftd_daemon.formats.open import canonical, whole_path
 from graftd_daemon.formats.write import write_tree
 from graftd_daemon.health.findings import Finding
 from graftd_daemon.models.quantized import groups
@@ -103,6 +104,7 @@ def check(
     session: SessionId = None,
     file: File = None,
     raw: Raw = False,
+    whole: Whole = False,
 ) -> Health:
     """Look for damage: NaN and Inf, bad checksums, truncation, missing shards or layers.
 
@@ -121,7 +123,7 @@ def check(
     )
     from graftd_daemon.health.salvage import has_whole_tensor
 
-    file = path_of(call, session, file)
+    file = path_of(call, session, whole_path(file) if file and whole else file)
     nodes, checksums, format_name, model_class = [], 0, None, None
     try:
         checkpoint, root = _opened(call, session, file)

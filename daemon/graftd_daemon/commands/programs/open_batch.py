@@ -13,8 +13,11 @@ from graftd_daemon.commands.framework.declare import (
     service,
 )
 from graftd_daemon.core import progress
+from graftd_daemon.formats.open import whole_path
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
+
+Whole = Annotated[bool, Param("if `file` is one shard or one rank's, take all that it is part of")]
 
 
 class Opened(Result, kw_only=True):
@@ -32,10 +35,12 @@ def open_session(
     private: Annotated[bool, Param("a throwaway session of the file as it is on disk")] = False,
     author: Annotated[str | None, Param("the name that this connection's edits carry")] = None,
     allow_stale: Annotated[bool, Param("join its session even if the file is gone")] = False,
+    whole: Whole = False,
 ) -> Opened:
     """Open a checkpoint, or join the session that already has it, and hear of its changes."""
     if author:
         call.client.author = paths.printable(author)
+    file = whole_path(file) if whole else file
     session = call.registry.open(call.client, file, private, allow_stale=allow_stale)
     name = os.path.basename(session.path)
     for problem in session.checkpoint.problems:
