@@ -1,0 +1,1 @@
+"""A run: the checkpoints that one training left behind, taken together and without sessions."""
