@@ -16,7 +16,7 @@ from graftd_daemon.encodings.codes import as_floats
 Block = tuple[int, int]  # the rows and the columns that share a scale
 
 _VALUES_AT_ONCE = 1 << 19
-_LOOKUPS_AT_ONCE = 1 << 15
+_LOOKUPS_AT_ONCE = 1 << 16
 _WINDOW_BYTES = 8 << 20
 
 
@@ -146,9 +146,15 @@ class Matrix(Encoding, frozen=True, tag="Matrix"):
         """Return the values of some rows."""
         raise NotImplementedError
 
+    def band(self) -> int:
+        """How many rows share their scales."""
+        return 1
+
     def decode_into(self, data: Decoded, first: int, target: Any, context: ReadContext) -> None:
         height, width = _size(data.tensor)
         step = 1 << max((_VALUES_AT_ONCE // width).bit_length() - 1, 0)  # as blocks' heights are
+        if (band := self.band()) > 1 and band * width >= _LOOKUPS_AT_ONCE:
+            step = min(step, band)  # one row of scales then makes one table
         while len(target):
             row, skip = divmod(first, width)
             matrix, start = divmod(row, height)

@@ -17,6 +17,9 @@ class Scaled(Matrix, frozen=True, tag="Scaled"):
     extras: tuple[str, ...] = ()
     float4: bool = False
 
+    def band(self) -> int:
+        return self.block[0]
+
     def codes(self, rows: Rows) -> tuple[Any, Any]:
         """The codes without sign, and the level that each stands for."""
         stored = rows.stored(rows.parts[0], rows.parts[0].shape[-1])

@@ -10,6 +10,7 @@ import sys
 import threading
 
 from graftd_daemon.core import limits
+from graftd_daemon.storage import system
 from graftd_protocol import locations, locks
 from graftd_protocol.errors import DaemonError, Error
 
@@ -63,6 +64,7 @@ def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy is used for bytes, not algebra
     if os.environ.get("GRAFTD_HOME"):
         os.environ["GRAFTD_HOME"] = locations.state_folder()
+    system.reuse_free_memory()
     os.chdir("/")
 
 

@@ -38,8 +38,11 @@ class StagedFile(NamedTuple):
     path: str
     access: Access
 
-    def write(self, content: Callable[[Output], None], context: ReadContext) -> Receipt:
-        with contextlib.closing(Output(os.path.dirname(self.path), context=context)) as file:
+    def write(
+        self, content: Callable[[Output], None], context: ReadContext, threads: int = _WRITERS
+    ) -> Receipt:
+        folder = os.path.dirname(self.path)
+        with contextlib.closing(Output(folder, context=context, threads=threads)) as file:
             content(file)
             file.finish()
             file.name(self.path)
@@ -56,7 +59,8 @@ def write_all(
     index may be made from what was written before it.
     """
     plain = {file: content for file, content in files if isinstance(content, Pieces)}
-    works = [partial(file.write, content) for file, content in plain.items()]
+    threads = max(_WRITERS // max(sum(bool(each.tensors) for each in plain.values()), 1), 1)
+    works = [partial(file.write, content, threads=threads) for file, content in plain.items()]
     done = dict(zip(plain, context.run(works, _WRITERS), strict=True))
     return [done.get(file) or file.write(content, context) for file, content in files]
 

@@ -4,20 +4,25 @@ import contextlib
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from graftd_daemon.core.parallel import in_parallel
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Data, stream
 from graftd_daemon.core.tensor.elements import stream_tensor
 from graftd_daemon.core.tensor.tensor import Tensor
 from graftd_daemon.storage import system
 
+Labelled = tuple[Tensor, str]  # a tensor, and its name for errors
+
 _WRITEBACK_BYTES = 16 << 20
 # Writes of a huge page (2 MB) or more can fill the page cache several times slower in a VM.
 _WRITE_BYTES = 1 << 20
 _GATHER_BELOW = 256 << 10
+_SECTION_BYTES = 32 << 20
 _TEMPORARY = re.compile(r"\.graftd-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")
 
 PENDING = ".graftd-pending"  # the record of a commit that is under way in a folder
@@ -88,38 +93,33 @@ def remove(path: str) -> None:
             os.unlink(path)
 
 
-class Output:
-    def __init__(self, folder: str, mode: int = 0o666, context: ReadContext | None = None) -> None:
-        self.context = context or ReadContext()  # for reading what is copied in
-        self._name: str | None = None
-        try:
-            if not os.path.isdir("/proc/self/fd"):
-                raise OSError("an unnamed file could not be linked")
-            self.descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
-        except (AttributeError, OSError):
-            self._name = temporary_path(folder)
-            self.descriptor = os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
-        self.position = 0
+class _Section:
+    """Writes on from one place in an open file."""
+
+    def __init__(
+        self, descriptor: int, position: int, context: ReadContext, turn: threading.Lock
+    ) -> None:
+        self.descriptor, self.position = descriptor, position
+        self.context = context  # for reading what is copied in
+        self._turn = turn  # a file takes one write at a time, and the kernel would spin to wait
         self._pending = bytearray()
-        self._written_back = 0
-        self._buffer: memoryview | None = None
+        self._written_back = position
 
     @property
     def buffer(self) -> memoryview:
         """Scratch space to stream through."""
-        if self._buffer is None:
-            self._buffer = memoryview(bytearray(CHUNK_BYTES))
-        return self._buffer
+        return self.context.for_thread(_scratch)
 
     def write(self, chunk: bytes | bytearray | memoryview) -> None:
-        self.position += len(chunk)
         if len(chunk) < _GATHER_BELOW:
             self._pending += chunk
+            self.position += len(chunk)
             if len(self._pending) >= CHUNK_BYTES:
                 self.flush()
             return
         self.flush()
-        self._write_all(memoryview(chunk))
+        self.position += len(chunk)
+        self._write_last(memoryview(chunk))
         if self.position - self._written_back >= _WRITEBACK_BYTES:
             start, self._written_back = self._written_back, self.position & ~(CHUNK_BYTES - 1)
             system.start_writeback(self.descriptor, start, self._written_back - start)
@@ -131,18 +131,65 @@ class Output:
     def copy(self, data: Data, label: str) -> None:
         self.write_chunks(stream(data, label, self.context, self.buffer))
 
+    def write_tensors(self, tensors: Sequence[Labelled]) -> None:
+        for tensor, label in tensors:
+            self.write_chunks(stream_tensor(tensor, label, self.context, self.buffer))
+
     def flush(self) -> None:
         pending, self._pending = self._pending, bytearray()
-        self._write_all(memoryview(pending))
+        self._write_last(memoryview(pending))
 
-    def _write_all(self, view: memoryview) -> None:
+    def _write_last(self, view: memoryview) -> None:
+        """Write the bytes that end at the position."""
         while len(view):
-            view = view[os.write(self.descriptor, view[:_WRITE_BYTES]) :]
+            at = self.position - len(view)
+            with self._turn:
+                view = view[os.pwrite(self.descriptor, view[:_WRITE_BYTES], at) :]
+
+
+def _scratch() -> memoryview:
+    return memoryview(bytearray(CHUNK_BYTES))
+
+
+class Output(_Section):
+    def __init__(
+        self, folder: str, mode: int = 0o666, context: ReadContext | None = None, threads: int = 1
+    ) -> None:
+        self._name: str | None = None
+        try:
+            if not os.path.isdir("/proc/self/fd"):
+                raise OSError("an unnamed file could not be linked")
+            descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+        except (AttributeError, OSError):
+            self._name = temporary_path(folder)
+            descriptor = os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
+        super().__init__(descriptor, 0, context or ReadContext(), threading.Lock())
+        self._threads = threads
+
+    def write_tensors(self, tensors: Sequence[Labelled]) -> None:
+        """Write tensors one after another. Threads share those that take computing."""
+        if self._threads == 1 or not any(tensor.storage.data.inputs() for tensor, _ in tensors):
+            super().write_tensors(tensors)
+            return
+        self.flush()
+        runs: list[tuple[int, list[Labelled]]] = []
+        for tensor, label in tensors:
+            if not runs or self.position - runs[-1][0] >= _SECTION_BYTES:
+                runs.append((self.position, []))
+            runs[-1][1].append((tensor, label))
+            self.position += tensor.nbytes
+
+        def write(run: tuple[int, list[Labelled]]) -> None:
+            section = _Section(self.descriptor, run[0], self.context, self._turn)
+            section.write_tensors(run[1])
+            section.flush()
+
+        in_parallel(write, runs, self._threads)
+        self._written_back = self.position
 
     def finish(self) -> None:
         """Make the bytes durable."""
         self.flush()
-        self._buffer = None
         system.sync_file(self.descriptor)
 
     def name(self, path: str) -> None:
@@ -187,9 +234,8 @@ class Pieces:
     """A file's contents as plain data, so that any executor can write it."""
 
     head: bytes
-    tensors: Sequence[tuple[Tensor, str]] = ()  # each with its name, for errors
+    tensors: Sequence[Labelled] = ()
 
     def __call__(self, output: Output) -> None:
         output.write(self.head)
-        for tensor, label in self.tensors:
-            output.write_chunks(stream_tensor(tensor, label, output.context, output.buffer))
+        output.write_tensors(self.tensors)

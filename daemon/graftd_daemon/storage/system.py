@@ -7,6 +7,7 @@ import os
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _SYNC_FILE_RANGE_WRITE = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def start_writeback(descriptor: int, offset: int, count: int) -> None:
@@ -52,6 +53,13 @@ def seal(descriptor: int) -> None:
     if hasattr(os, "memfd_create"):
         seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+
+
+def reuse_free_memory() -> None:
+    """Have glibc keep some freed memory, or each NumPy temporary faults its pages in anew."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def release_free_memory() -> None:

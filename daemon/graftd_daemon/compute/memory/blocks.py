@@ -7,10 +7,10 @@ import contextlib
 import os
 from typing import Any
 
-from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.compute.worker import messages
 from graftd_daemon.compute.worker.channel import WORKER, Channel
 from graftd_daemon.core import progress
+from graftd_daemon.core.parallel import in_parallel
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, Part, stream

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graftd_daemon.compute.executor import in_parallel
 from graftd_daemon.compute.scans.arithmetic import real
 from graftd_daemon.compute.scans.numbers import CHUNK_ELEMENTS, Scratch
 from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.parallel import in_parallel
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.tensor import Shape, Tensor
