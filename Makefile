@@ -6,8 +6,15 @@ VSCODE := editors/vscode
 # For the editor's tests: the executable under test, and the conda prefix that holds code-server.
 GRAFTD ?= $(abspath $(BIN))/graftd
 CODE_SERVER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-editor-tests/code-server
+# The heavy libraries and the servers that judge graftd.
+REFERENCES := .venv/references
+PROGRAMS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-tests/programs
+packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
+overlay = $(BIN)/python -m venv --without-pip $(1) && \
+	echo "import site; site.addsitedir('$(call packages,.venv)')" > "$(call packages,$(1))/base.pth"
+WITH_REFERENCES = PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH="$(abspath tests):$(call packages,$(REFERENCES))"
 
-.PHONY: setup demo quick test lint generate bench vsix lint-editor test-editor clean
+.PHONY: setup demo quick test references test-references lint generate bench vsix lint-editor test-editor clean
 
 setup: .venv/.ready
 
@@ -24,7 +31,25 @@ quick: setup
 	$(BIN)/pytest --quick --quiet $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not reference" $(ARGS)
+
+# These libraries change what transformers imports, so they get an environment over the usual one.
+$(REFERENCES)/.ready: .venv/.ready tests/references.txt
+	$(call overlay,$(REFERENCES))
+	DS_BUILD_OPS=0 $(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-build-isolation \
+		"$(TORCH)" --requirement tests/references.txt
+	$(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-deps auto-gptq==0.7.1
+	touch $@
+
+$(PROGRAMS)/.ready:
+	micromamba create --yes --quiet --prefix "$(PROGRAMS)" --override-channels --channel conda-forge \
+		minio-server "llama.cpp=*=cpu*"
+	touch $@
+
+references: $(REFERENCES)/.ready $(PROGRAMS)/.ready
+
+test-references: references
+	$(WITH_REFERENCES) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m reference $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -35,8 +60,8 @@ lint: setup
 generate: setup
 	$(BIN)/python protocol/generate.py
 
-bench: setup
-	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+bench: references
+	$(WITH_REFERENCES) $(BIN)/python -m benchmarks $(ARGS)
 
 $(VSCODE)/node_modules/.ready: $(VSCODE)/package-lock.json
 	cd $(VSCODE) && npm ci --ignore-scripts

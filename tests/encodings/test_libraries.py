@@ -87,6 +87,7 @@ def test_transformers_mxfp4():
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16])
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.reference
 def test_bitsandbytes(kind, is_nested, storage):
     functional = pytest.importorskip("bitsandbytes.functional")
     options = {"quant_type": kind, "compress_statistics": is_nested, "quant_storage": storage}
@@ -98,6 +99,7 @@ def test_bitsandbytes(kind, is_nested, storage):
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.reference
 def test_auto_gptq(bits, is_shuffled, monkeypatch):
     module = _without_init(monkeypatch, "auto_gptq.nn_modules.qlinear.qlinear_cuda")
     torch.manual_seed(0)
@@ -119,6 +121,7 @@ def test_auto_gptq(bits, is_shuffled, monkeypatch):
         ("W8A8", {"symmetric": False}),
     ],
 )
+@pytest.mark.reference
 def test_compressed_tensors(preset, changes):
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import compress_module, decompress_module
@@ -145,6 +148,7 @@ def test_compressed_tensors(preset, changes):
 @pytest.mark.parametrize("is_pickled", [False, True])
 @pytest.mark.parametrize("grain", ["PerRow", "PerTensor"])
 @pytest.mark.parametrize("kind", ["Int8Tensor", "Float8Tensor"])
+@pytest.mark.reference
 def test_torchao(kind, grain, is_pickled):
     library = pytest.importorskip("torchao.quantization")
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict

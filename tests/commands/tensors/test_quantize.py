@@ -87,6 +87,7 @@ def test_the_config_follows_a_part_by_the_loader_s_names(daemon):
     assert _settings("again")["modules_to_not_convert"] == ["lm_head"]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     ("name", "library"),
     [("nf4", "bitsandbytes"), ("w4a16", "compressed_tensors"), ("ao", "torchao")],
@@ -116,6 +117,23 @@ def test_gpt2_s_weights_turn_back(daemon):
     save_file(load_file("m/model.safetensors") | parts, "m/model.safetensors", {"format": "pt"})
     daemon.run("m", "-c", "dequantize; save plain/")
     assert_computes_like("plain", model)
+
+
+def test_a_weight_goes_by_its_own_name_whatever_its_codes_are_called(opened):
+    parts = {
+        f"a.{name}": torch.tensor(part).contiguous() for name, part in schemes.awq()[0].items()
+    }
+    save_file(parts, "m.safetensors")
+    model = opened("m.safetensors")
+    [weight] = model.shape("a/weight")["tensors"]
+    [root] = model.ls("/", itself=True, long=True)["entries"]
+    assert root["parameters"] == np.prod(weight["shape"]) == schemes.awq()[2].size
+    model.cp(["a/weight"], "b/weight")
+    model.mv(["a/weight"], "c/weight")
+    model.rm(["b/weight"])
+    model.save("out.safetensors")
+    moved = {key.replace("a.", "c.", 1): part for key, part in parts.items()}
+    torch.testing.assert_close(load_file("out.safetensors"), moved)
 
 
 def test_awq_s_scaled_activations_are_refused(daemon):
@@ -212,6 +230,7 @@ def test_gguf_blocks_are_the_package_s(daemon, kind, file_type):
         np.testing.assert_array_equal(plain.data, gguf.dequantize(blocks, new.tensor_type))
 
 
+@pytest.mark.reference
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
 def test_llama_cpp_runs_what_was_quantized(daemon):
     def perplexity(file):

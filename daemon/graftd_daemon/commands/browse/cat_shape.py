@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Here, Record, Result, query
 from graftd_daemon.commands.graphs import node as graph_nodes
@@ -16,7 +17,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Python2String, Scalar
 from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths, wire
-from graftd_protocol.errors import UsageError
+from graftd_protocol.errors import NotFoundError, UsageError
 
 _CAT_CHARACTERS = 1 << 20
 
@@ -87,7 +88,10 @@ def shape_of(
     call: Call, path: Annotated[str, Arg("PATH", "path", "a tensor or a pattern")]
 ) -> Shapes:
     """Print a tensor's shape."""
-    found = select.select_parts(call.root, path)
+    try:
+        found = select.select_parts(call.root, path)
+    except NotFoundError:
+        found = weights.located(call.root, path)
     guard.notice_codes(call.root, found)
     shapes = [
         Shaped(path=paths.spell(at), shape=list(node.value.shape))

@@ -148,7 +148,7 @@ def outline(
     structures, rows = _Structures(), []
 
     def add(at: Path, node: Node, level: int, label: str, repeat: int, last: bool) -> None:
-        entry = entries.describe(call, at, node, sizes=True)
+        entry = entries.describe(call, at, node, sizes=True, raw=raw)
         rows.append(Row(depth=level, label=label, repeat=repeat, last=last, entry=entry))
         is_previewed = level and entry.preview and not entry.parameters
         if is_previewed or (depth is not None and level >= depth):

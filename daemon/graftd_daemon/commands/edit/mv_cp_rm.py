@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Annotated
 
 from graftd_daemon.commands.edit import graft
-from graftd_daemon.commands.framework import other_checkpoint
+from graftd_daemon.commands.framework import other_checkpoint, weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Force, edit
 from graftd_daemon.core import tree
@@ -29,7 +29,7 @@ Recursive = Annotated[bool, Flag("-r -R", "accepted from habit: directories are 
 def select_all(root: Node, patterns: list[str]) -> list[Located]:
     if not patterns:
         raise UsageError("name at least one node")
-    return select.outermost([match for text in patterns for match in select.select(root, text)])
+    return select.outermost([match for text in patterns for match in weights.stored(root, text)])
 
 
 def _is_directory(root: Node, destination: str) -> bool:
@@ -90,6 +90,7 @@ def move(call: Call, sources: Sources, destination: Destination, force: Force = 
             raise
         call.edit.apply(change)
         return
+    destination = weights.stored_destination(root, sources[0], destination)
     into = select.destination(root, destination)
     if len(selected) > 1:  # `mv * backbone/` may match the destination too
         selected = [path for path in selected if path != into]
@@ -160,6 +161,7 @@ def copy(
     selected = [path for path, _ in select_all(call.root, sources)]
     if () in selected:
         raise UsageError("the root cannot be copied; name its entries, as in `cp /* DEST/`")
+    destination = weights.stored_destination(call.root, sources[0], destination)
     call.edit.apply(Copy(route(call.root, selected, destination), force))
 
 

@@ -66,7 +66,7 @@ def totals(node: Node) -> tuple[int, int]:
     return parameters, nbytes
 
 
-def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
+def describe(call: Call, path: Path, node: Node, sizes: bool = False, raw: bool = False) -> Entry:
     value = node.value
     entry = Entry(
         name=paths.printable(path[-1]) if path else "",
@@ -113,6 +113,9 @@ def describe(call: Call, path: Path, node: Node, sizes: bool = False) -> Entry:
         )
         if sizes and entry.kind == "directory":
             entry.parameters, entry.bytes = totals(node)
+            weights = None if raw else tree.find(quantized.logical(call.root), path)
+            if weights is not None and weights is not node and weights.is_directory:
+                entry.parameters = totals(weights)[0]
     if call.history.state.unsaved:
         saved = tree.find(call.history.saved.root, path)
         entry.changed = (

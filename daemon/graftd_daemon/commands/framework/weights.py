@@ -3,11 +3,12 @@
 from typing import Annotated
 
 from graftd_daemon.commands.framework.declare import Flag
-from graftd_daemon.core import tree
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.models import quantized
+from graftd_daemon.models.quantized.dequantize import Dequantize, conv1d_weights
 from graftd_daemon.models.quantized.guard import warn_of_undecoded
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
@@ -38,6 +39,41 @@ def located(root: Node, text: str, raw: bool = False) -> list[Located]:
 
 def one(root: Node, text: str, raw: bool = False) -> Located:
     return select.only(located(root, text, raw), text)
+
+
+def comparable(root: Node, text: str, raw: bool = False) -> Located:
+    """One node, with each quantized weight laid out as the plain model has it."""
+    at, node = one(root, text, raw)
+    turned = [] if raw else conv1d_weights(root, quantized.groups_under(root, at))
+    if turned:
+        progress.notice("Conv1D weights are stored transposed, and are compared as decoded")
+        targets = tuple((path, "float32") for path in turned)
+        node = one(Dequantize(targets, tuple(turned)).apply(root), paths.spell(at))[1]
+    return at, node
+
+
+def stored(root: Node, text: str) -> list[Located]:
+    """Select stored nodes. A weight that is stored under another name stands for its codes."""
+    try:
+        return select.select(root, text)
+    except NotFoundError:
+        if not quantized.groups(root):
+            raise
+    groups = quantized.groups(root)
+    found = [
+        (*at[:-1], groups[at].names[0]) for at, _ in select.select(quantized.logical(root), text)
+    ]
+    return [(at, tree.get(root, at)) for at in found]
+
+
+def stored_destination(root: Node, source: str, destination: str) -> str:
+    """Where the codes go if `a/weight` goes to `b/weight`: loaders know them by name."""
+    at = paths.parse(source)
+    group = None if tree.find(root, at) else quantized.group_at(root, at)
+    target = select.destination(root, destination)
+    if group is None or target[-1:] != group.path[-1:]:
+        return destination
+    return paths.spell((*target[:-1], group.names[0]))
 
 
 def tensors(root: Node, text: str, raw: bool = False) -> list[tuple[Path, AnyTensor]]:

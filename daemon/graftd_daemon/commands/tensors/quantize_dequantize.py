@@ -56,7 +56,14 @@ def _warn_of_side_files(call: Call) -> None:
         progress.warn(f"{listed(found)} still describes the weights as they were; {advice}")
 
 
-@edit("dequantize", "Tensors", "dequantize", "dequantize model/layers/0 --dtype f16", follows=True)
+@edit(
+    "dequantize",
+    "Tensors",
+    "dequantize",
+    "dequantize model/layers/0 --dtype f16",
+    follows=True,
+    since="0.2.0",
+)
 def dequantize(
     call: Call,
     path: Here = "/",
@@ -127,6 +134,7 @@ def _quantize_ggml(call: Call, chosen: dict[Path, Tensor | Encoded], code: int) 
     "quantize --scheme fp8 --skip down_proj,layers/0",
     "quantize --scheme q8_0",
     follows=True,
+    since="0.2.0",
 )
 def quantize(
     call: Call,

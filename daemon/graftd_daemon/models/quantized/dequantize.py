@@ -88,10 +88,10 @@ class Dequantize(Change, frozen=True, tag="Dequantize"):
         return [f"dequantize {paths.spell(path)} to {dtype}" for path, dtype in self.targets]
 
 
-def _transposed(root: Node, groups: list[Group]) -> tuple[Path, ...]:
+def conv1d_weights(root: Node, groups: list[Group]) -> tuple[Path, ...]:
     """Find the weights of Conv1D layers, which bitsandbytes and GPTQ store as linear ones."""
     found = []
-    for group in groups:
+    for group in (group for group in groups if not group.problem):
         if group.scheme.startswith(("bnb", "gptq")) and not _CONV1D.isdisjoint(group.path[-2:-1]):
             home = home_of(root, group.path)
             try:
@@ -128,6 +128,6 @@ def dequantize(
     if targets:
         if follows:
             _refuse_scaled_activations(edit.root, groups)
-        edit.apply(Dequantize(tuple(targets.items()), _transposed(edit.root, groups)))
+        edit.apply(Dequantize(tuple(targets.items()), conv1d_weights(edit.root, groups)))
         if follows:
             follow_decoding(edit, list(targets))
