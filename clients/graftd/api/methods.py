@@ -590,6 +590,27 @@ class Methods:
         """List everything that has been done in this session, oldest first, with its author."""
         return cast("results.Log", self._call("log", {"script": script}))
 
+    def lr(
+        self,
+        value: float | None = None,
+        *,
+        scale: float | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.LearningRates:
+        """Show each optimizer group's learning rate, or change the rates so that they last.
+
+        VALUE becomes the first group's current rate. The other groups, of every optimizer, and
+        the whole schedule are scaled by the same factor. It warns of a scheduler that it does
+        not know.
+        """
+        return cast(
+            "results.LearningRates",
+            self._call(
+                "lr", {"value": value, "scale": scale, "dryRun": dry_run, "ifRevision": if_revision}
+            ),
+        )
+
     def ls(
         self,
         path: str | None = None,

@@ -414,6 +414,14 @@ class Grid(TypedDict):
     revision: int
 
 
+class GroupRate(TypedDict):
+    """`initial` is the rate that its schedule starts from. A rate that is no number is null."""
+
+    path: str
+    lr: float | None
+    initial: float | None
+
+
 class Hdf5Names(TypedDict):
     """Wire values, in the order of h5py's `visit`."""
 
@@ -514,6 +522,20 @@ class Histogram(TypedDict):
     inf: int
     statistics: Statistics
     file: str | None
+
+
+class LearningRates(TypedDict):
+    """The rates after the edit, and the paths of the schedulers."""
+
+    notices: list[str]
+    warnings: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    groups: list[GroupRate]
+    schedulers: list[str]
 
 
 class Listing(TypedDict):

@@ -18,6 +18,15 @@ def show_device(console: Console, params: Json, result: Json) -> None:
     console.lines(f"{tensor['path']} {sign} {tensor['device']}" for tensor in result["tensors"])
 
 
+def show_lr(console: Console, params: Json, result: Json) -> None:
+    rows: list[list[Cell]] = []
+    for group in result["groups"]:
+        rate = "none" if group["lr"] is None else f"{group['lr']:g}"
+        initial = "" if group["initial"] is None else f"initially {group['initial']:g}"
+        rows.append([group["path"], rate, (initial, "dim")])
+    console.table(rows)
+
+
 def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]]:
     """Label items by their dotted keys, with repeated layers folded as paths are."""
     from graftd.render.folded_lines import fold
@@ -57,4 +66,5 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
 RENDERERS: dict[str, Renderer] = {
     "device": show_device,
     "fit": show_fit,
+    "lr": show_lr,
 }

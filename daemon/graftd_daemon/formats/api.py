@@ -15,6 +15,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Value
+from graftd_daemon.models.anatomy import TRAINING_NAMES
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, urls
@@ -106,7 +107,8 @@ class Checkpoint(NamedTuple):
         """The files that a writer replaces each time that it saves the checkpoint."""
         if len(self.sources) == 1:
             return list(self.sources)
-        return [file for file in self.sources if not file.name.endswith(_DESCRIPTIONS)]
+        files = (file for file in self.sources if not file.name.endswith(_DESCRIPTIONS))
+        return [file for file in files if file.name not in TRAINING_NAMES]
 
     def json_beside(self, name: str, holding: str) -> dict[str, Any]:
         """Read a JSON object from a file next to the weights. `holding` is why it is needed."""

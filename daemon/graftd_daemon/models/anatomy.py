@@ -24,6 +24,22 @@ TOKEN_TABLES = (
 SIDE_COUNTS = {"decoder": ("decoder_layers", "num_decoder_layers"), "encoder": ("encoder_layers",)}
 HEADS = ("lm_head", "embed_out", "proj_out", "output_projection", "decoder")
 WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+HYPERPARAMETERS = (
+    *("hyper_parameters", "hyperparameters", "hparams", "args", "config", "cfg"),
+    *("model_args", "model_config", "model_kwargs", "train_args", "ds_config"),
+)
+
+# The hidden entries of a Trainer's or Accelerate's folder, each with the files that may hold it.
+# Accelerate numbers the optimizers and schedulers after the first.
+TRAINER_STATE = "__trainer_state__"
+TRAINING_FILES = {
+    f"__{kind}{number}__": (f"{kind}{number}.pt", f"{kind}{number}.bin")
+    for kind in ("optimizer", "scheduler")
+    for number in ("", *(f"_{n}" for n in range(1, 8)))
+} | {TRAINER_STATE: ("trainer_state.json",)}
+TRAINING_NAMES = frozenset(name for names in TRAINING_FILES.values() for name in names)
+FOLDER_OPTIMIZERS = tuple(entry for entry in TRAINING_FILES if "optimizer" in entry)
+LINK = "__link__"  # a hidden entry that names the parameters of an optimizer, or of a list
 
 _SHADOW = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|best|teacher|target|shadow)(?![a-z])")
 _NOT_A_MODEL = re.compile(r"mask|sched|scaler|rng|random|callbacks|loops")
@@ -62,9 +78,16 @@ def optimizer_at(path: Path) -> Path | None:
     return found and path[: found.string.count("/", 0, found.end()) - 1]
 
 
+def training_parts(root: Node) -> list[Located]:
+    """A folder's optimizers and schedulers."""
+    entries = (entry for entry in TRAINING_FILES if entry != TRAINER_STATE)
+    found = (((entry,), root.children[entry]) for entry in entries if entry in root.children)
+    return [part for part in found if part[1].slot.hidden]
+
+
 def parts_of(root: Node) -> list[Located]:
     """The containers near the top, without the insides of optimizers and pickled modules."""
-    found: list[Located] = [((), root)]
+    found: list[Located] = [((), root), *training_parts(root)]
     for path, node in found:
         is_closed = is_optimizer(node) or is_kind(node, "module")
         if not is_closed and len(path) < _DEEPEST_PART and len(node.children) <= _MOST_PARTS:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import whole_of
-from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.anatomy import CONFIG, TRAINING_NAMES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
@@ -24,6 +24,8 @@ _SLOW_BYTES_PER_SECOND = 20e6
 def earlier_sources(checkpoint: Checkpoint) -> tuple[SourceFile, ...]:
     """The sources that journals of version 0.1.0 list: of a folder's settings, only the config."""
     later = {name for entry, name in settings.FILES.items() if entry != CONFIG}
+    if checkpoint.format == formats.HF.name:
+        later |= TRAINING_NAMES
     return tuple(file for file in checkpoint.sources if file.name not in later)
 
 

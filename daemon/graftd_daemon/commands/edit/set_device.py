@@ -68,7 +68,7 @@ def _read_text(file: str) -> str:
 @edit(
     "set",
     "Edit",
-    "set optimizer/param_groups/*/lr 1e-5",
+    "set optimizer/param_groups/*/weight_decay 0.1",
     "set __metadata__/note 'pruned by 30%'",
     "set __metadata__/tokenizer.chat_template --from template.jinja",
 )

@@ -17,6 +17,7 @@ from graftd_daemon.core.edits.history import History
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models import training_notes
 from graftd_daemon.models.quantized import guard
 from graftd_daemon.models.rules import RULES
 from graftd_daemon.models.torch import optimizer_links
@@ -183,6 +184,8 @@ class Call:
         if self.follows:
             edit.follow()
         guard.review(edit.trail, edit.root, refuses=self.follows or not self.command.follows)
+        if self.follows or not self.command.follows:
+            training_notes.review(edit.trail, edit.root)
         self.session.checkpoint.notice_side_files(edit, self.follows)
         if self.dry_run:
             effects = [line for change in edit.trail.changes for line in change.describe()]

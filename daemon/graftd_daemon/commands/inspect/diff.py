@@ -1,6 +1,7 @@
 """What differs between two checkpoints, two subtrees, or a session and its file."""
 
 import os
+from collections.abc import Collection
 from math import inf, isfinite
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
 
@@ -21,7 +22,7 @@ from graftd_daemon.core.values import Container, Value
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.models import quantized
+from graftd_daemon.models import anatomy, quantized
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
@@ -173,6 +174,11 @@ def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
     )
 
 
+def _without(node: Node, entries: Collection[str]) -> Node:
+    kept = {n: c for n, c in node.children.items() if n not in entries or not c.slot.hidden}
+    return Node(node.value, kept, node.rank, node.slot)
+
+
 def _key_type(node: Node) -> str:
     key = node.slot.key and node.slot.key.value
     return key.type_label() if key else "str"
@@ -275,7 +281,9 @@ def diff(
     at, node = weights.one(call.root, path, raw)
     base = _base(call, other, path, at, raw)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
-    old, new = side_of(base.node, is_alike), side_of(node, is_alike)
+    # Between two folders, training state is compared as files, unless its entry is named.
+    skipped = anatomy.TRAINING_FILES if other is not None and not at else {}
+    old, new = (side_of(_without(top, skipped), is_alike) for top in (base.node, node))
     for side, opposite in ((old, new), (new, old)):  # a directory that was emptied, or filled
         for shared in side.leaves.keys() & opposite.inner.keys():
             if opposite.inner[shared].children and isinstance(side.leaves[shared].value, Container):

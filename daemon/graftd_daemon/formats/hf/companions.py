@@ -4,13 +4,13 @@ import os
 import re
 from typing import Any
 
-from graftd_daemon.core import progress, tree
+from graftd_daemon.core import progress
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.formats import side_files, side_weights
 from graftd_daemon.formats.api import Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.hf import settings_files
 from graftd_daemon.formats.hf.reader import CONFIG_FILE, folder_of, read_index, remote_folder
-from graftd_daemon.models.anatomy import CONFIG
+from graftd_daemon.models.anatomy import CONFIG, TRAINING_NAMES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.config import updates
 from graftd_daemon.storage.sources import SourceFile
@@ -22,7 +22,6 @@ _WEIGHTS = re.compile(
     r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
 )
 _DISTRIBUTED = re.compile(r"[^/]*\.distcp|\.metadata")
-_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 
 
 def is_weights(name: str) -> bool:
@@ -63,21 +62,10 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
         progress.warn(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
 
 
-def notice_stale_optimizer(job: Job, folder: str) -> None:
-    """Warn if a trainer's optimizer file, which no edit reaches, may no longer fit."""
-    names = [name for name in _OPTIMIZER_FILES if os.path.isfile(os.path.join(folder, name))]
-    if names:
-        old, new = (
-            [(path, tensor.shape) for path, tensor in tree.tensors(root)]
-            for root in (job.source.root, job.root)
-        )
-        if old != new:
-            progress.warn(f"{listed(names)} is as it was, and may not fit the edited weights")
-
-
 def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:
     """Plan copies of the source folder's other files, less those that would be stale."""
-    own = {file.path for file in job.source.sources if file.name not in settings.FILES.values()}
+    others_held = {*settings.FILES.values(), *TRAINING_NAMES}
+    own = {file.path for file in job.source.sources if file.name not in others_held}
     if remote := remote_folder(job.source):
         others = remote.other_files(
             lambda name: os.path.join(folder, name) not in own and not _WEIGHTS.fullmatch(name)

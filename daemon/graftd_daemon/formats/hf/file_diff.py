@@ -11,6 +11,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.formats import side_files
 from graftd_daemon.formats.api import Checkpoint, FileChange
 from graftd_daemon.formats.hf.reader import candidate_in, folder_of, remote_folder
+from graftd_daemon.models.anatomy import TRAINING_NAMES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.units import counted, format_size, listed
@@ -31,6 +32,7 @@ def _in_tree(source: Checkpoint) -> set[str]:
     """The files that the tree stands for. Settings that could not be read are not among them."""
     folder = folder_of(source) or source.path
     unread = {name for entry, name in settings.FILES.items() if entry not in source.root.children}
+    unread |= TRAINING_NAMES  # `diff` leaves their entries out
     return {file.path.removeprefix(folder).lstrip("/") for file in source.sources} - unread
 
 

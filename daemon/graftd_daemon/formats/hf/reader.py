@@ -13,6 +13,7 @@ from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import safetensors, signatures
 from graftd_daemon.formats.api import Candidate, Checkpoint, inside
+from graftd_daemon.formats.hf import training_files
 from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
@@ -41,6 +42,7 @@ class Folder(NamedTuple):
     shard_index: dict[str, Any] | None
     shards: list[Shard]
     remote: RemoteCandidate | None = None  # the folder, if it is on a server
+    training: dict[str, training_files.Part] = {}  # noqa: RUF012
 
 
 def folder_of(source: Checkpoint) -> str | None:
@@ -199,11 +201,16 @@ def read(candidate: Candidate) -> Checkpoint:
     for name, file in _settings_files(candidate, folder).items():
         sources.append(file)
         try:
-            entries.append(nested(name, _settings_node(file), ANNOTATION))
+            entries.append(nested(name, settings_node(file), ANNOTATION))
         except FormatError as error:
             problems.append(str(error))
+    training = training_files.read(candidate, folder)
+    for name, part in training.items():
+        sources.append(part.file)
+        problems += part.problems
+        entries += [nested(name, part.node, ANNOTATION)] if part.node else []
     remote = candidate.beside(folder) if isinstance(candidate, RemoteCandidate) else None
-    details = Folder(folder, entry, index, shards, remote)
+    details = Folder(folder, entry, index, shards, remote, training)
     root = build(container, entries)
     return Checkpoint(root, "hf", candidate.path, tuple(sources), details, tuple(problems))
 
@@ -219,7 +226,7 @@ def _settings_files(near: Candidate, folder: str) -> dict[str, SourceFile]:
     return {entry: file for entry, file in found if file}
 
 
-def _settings_node(file: SourceFile) -> Node:
+def settings_node(file: SourceFile) -> Node:
     config = read_json(file)
     if not isinstance(config, dict):
         raise FormatError(f"{file.name} is not a JSON object")

@@ -13,12 +13,12 @@ from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats import flat_table, safetensors, side_weights, signatures
 from graftd_daemon.formats.api import FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
-from graftd_daemon.formats.hf import companions, settings_files
+from graftd_daemon.formats.hf import companions, settings_files, training_files
 from graftd_daemon.formats.hf.reader import Folder, Shard, folder_of
 from graftd_daemon.formats.pickle.tensor_calls import can_dump
 from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
-from graftd_daemon.models.anatomy import CONFIG, HEADS
+from graftd_daemon.models.anatomy import CONFIG, HEADS, TRAINING_FILES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
 from graftd_protocol import urls
@@ -183,7 +183,7 @@ def plan(job: Job) -> FolderPlan:
     torch = job.shard_format == "torch" if job.shard_format else was_torch
     config = settings_files.to_save(job, CONFIG)
     table = flat_table.flatten(job, can_dump if torch else safetensors.holds, keeps_torch=torch)
-    kept = (*settings.FILES, "" if torch else safetensors.METADATA)
+    kept = (*settings.FILES, *TRAINING_FILES, "" if torch else safetensors.METADATA)
     flat_table.notice_dropped_annotations(job.root, kept)
     if not torch:
         table = (
@@ -205,8 +205,8 @@ def plan(job: Job) -> FolderPlan:
 
     origin = None if job.origin else folder_of(job.source)
     files = companions.plan_copies(job, origin) if origin and origin != folder else {}
-    if origin and not job.weights_only:
-        companions.notice_stale_optimizer(job, origin)
+    training, dropped = training_files.plan(job, source.training if source else {}, origin, folder)
+    files = {name: file for name, file in files.items() if name not in dropped} | training
     files |= settings_files.plan(job)
     for name, group in groups.items():
         old = olds.get(name)
@@ -239,4 +239,5 @@ def plan(job: Job) -> FolderPlan:
     named = (name for first in usual for name in companions.weight_files(folder, first))
     side_weights.notice_stale(job, folder, {*files, *groups, entry, *superseded, *named})
     like = origin if origin and not urls.is_url(origin) else None
+    superseded += [name for name in dropped if os.path.lexists(os.path.join(folder, name))]
     return FolderPlan(folder, files, superseded, like=like)

@@ -26,7 +26,8 @@ _NEAR_BYTES = 1 << 20
 def twins(written: Node, read_back: Node) -> dict[Data, Data]:
     """Map each storage that a save copied whole to the same bytes in the new file."""
     found = {}
-    for path, old in () if conventions.of(written).moves_on_save() else tree.tensors(written):
+    tensors = [] if conventions.of(written).moves_on_save() else tree.tensors(written, hidden=True)
+    for path, old in tensors:
         node = tree.find(read_back, path)
         new = node and node.value
         # Names made up for keys that are not strings may have passed to another key.
@@ -65,7 +66,7 @@ class Spool:
     def _known(self) -> dict[Data, list[Any]]:
         if self._places is None:
             self._places = places = dict[Data, list[Any]]()
-            for path, tensor in tree.tensors(self._saved_root):
+            for path, tensor in tree.tensors(self._saved_root, hidden=True):
                 for number, part in enumerate(tensor.parts):
                     places.setdefault(part.storage.data, ["saved", path, number])
             for written, read_back in reversed(self._saves):
