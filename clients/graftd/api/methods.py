@@ -29,6 +29,7 @@ class Methods:
         *files: DiskPath | Sequence[DiskPath],
         weights: float | Sequence[float] | None = None,
         path: str | None = None,
+        force: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Mean:
@@ -45,6 +46,7 @@ class Methods:
                     "files": _many(files),
                     "weights": _many(weights),
                     "path": path,
+                    "force": force,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
                 },
@@ -635,6 +637,47 @@ class Methods:
                     "prefix": prefix,
                     "offset": offset,
                     "limit": limit,
+                },
+            ),
+        )
+
+    def merge(
+        self,
+        *files: DiskPath | Sequence[DiskPath],
+        method: Literal["dare", "dare-ties", "linear", "slerp", "task", "ties"] = "linear",
+        base: DiskPath | None = None,
+        weights: float | str | Sequence[float | str] | None = None,
+        density: float | str | Sequence[float | str] | None = None,
+        t: float | str | Sequence[float | str] | None = None,
+        seed: int | None = None,
+        path: str | None = None,
+        force: bool = False,
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.MergedModels:
+        """Merge other models into this one, which is the first. Results are mergekit's.
+
+        A weight, the density and `--t` can vary from the first layer to the last, as in
+        0:0.5:1. Quantized weights are decoded. Integers and optimizer state stay as they are.
+        """
+        return cast(
+            "results.MergedModels",
+            self._call(
+                "merge",
+                {
+                    "files": _many(files),
+                    "method": method,
+                    "base": _text(base),
+                    "weights": _many(weights),
+                    "density": density,
+                    "t": t,
+                    "seed": seed,
+                    "path": path,
+                    "force": force,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
                 },
             ),
         )

@@ -643,6 +643,28 @@ class MergedLayer(TypedDict):
     transposed: bool
 
 
+class MergedModels(TypedDict):
+    """`files` are the other models, in order. `kept` tensors are not floats.
+
+    Each setting that the method has is a list of its values from the first layer to the last."""
+
+    notices: list[str]
+    warnings: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    method: str
+    merged: int
+    kept: int
+    files: list[str]
+    weights: list[list[float]] | None
+    density: list[float] | None
+    t: list[float] | None
+    seed: int | None
+
+
 class Misfit(TypedDict):
     """`shape` is this checkpoint's and `expected` the reference's; each null where it has none."""
 

@@ -18,6 +18,22 @@ def show_avg(console: Console, params: Json, result: Json) -> None:
     console.write(f"averaged {counted(result['averaged'], 'tensor')} with weights {weights}{kept}")
 
 
+def _gradient(values: list[float]) -> str:
+    return ":".join(f"{value:.4g}" for value in values)
+
+
+def show_merge(console: Console, params: Json, result: Json) -> None:
+    settings = [f"{name} {_gradient(result[name])}" for name in ("density", "t") if result[name]]
+    if result["weights"]:
+        settings.insert(0, f"weights {', '.join(map(_gradient, result['weights']))}")
+    if result["seed"] is not None:
+        settings.append(f"seed {result['seed']}")
+    if result["kept"]:
+        settings.append(f"kept {counted(result['kept'], 'other')}")
+    merged = f"{counted(result['merged'], 'tensor')} of {len(result['files']) + 1} models"
+    console.write("; ".join([f"merged {merged} by {result['method']}", *settings]))
+
+
 def _recipe(layer: Json) -> str:
     layout = "transposed (inputs by outputs)" if layer["transposed"] else "outputs by inputs"
     return f"rank {layer['rank']}, scale {layer['scale']:.6g}, {layout}"
@@ -32,5 +48,6 @@ def show_merge_lora(console: Console, params: Json, result: Json) -> None:
 
 RENDERERS: dict[str, Renderer] = {
     "avg": show_avg,
+    "merge": show_merge,
     "merge-lora": show_merge_lora,
 }

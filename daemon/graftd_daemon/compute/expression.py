@@ -1,11 +1,26 @@
 """`Expression`: elementwise arithmetic as plain data, which a journal keeps and the worker runs."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from graftd_daemon.core.stored import Stored
 
-Operation = Literal["operand", "to", "times", "over", "plus", "equals", "both", "where"]
-Step = tuple[Operation, str | int | float | None]  # an operation, and its constant
+Operation = Literal[
+    "operand",
+    "to",
+    "times",
+    "over",
+    "plus",
+    "minus",
+    "masked",
+    "trimmed",
+    "agreed sum",
+    "agreed mean",
+    "equals",
+    "both",
+    "where",
+]
+Step = tuple[Operation, str | int | float | tuple[float, ...] | None]  # with its constant
 
 
 class Expression(Stored, frozen=True, tag="Expression"):
@@ -29,6 +44,17 @@ class Expression(Stored, frozen=True, tag="Expression"):
         """This, plus `factor` times the other."""
         return self._then(("plus", factor), other)
 
+    def minus(self, other: "Expression") -> "Expression":
+        """The difference, which is zero for equal infinities too."""
+        return self._then(("minus", None), other)
+
+    def masked(self, mask: "Expression") -> "Expression":
+        return self._then(("masked", None), mask)
+
+    def trimmed(self, early: float, position: int, late: float) -> "Expression":
+        """Zero the magnitudes up to `early` before a position, and those up to `late` from it."""
+        return self._then(("trimmed", (early, position, late)))
+
     def equals(self, other: "Expression") -> "Expression":
         return self._then(("equals", None), other)
 
@@ -41,3 +67,9 @@ class Expression(Stored, frozen=True, tag="Expression"):
 
 def operand(number: int) -> Expression:
     return Expression((("operand", number),))
+
+
+def agreed(terms: Sequence[Expression], weights: Sequence[float], as_mean: bool) -> Expression:
+    """The weighted sum or mean of those terms whose sign is that of the whole weighted sum."""
+    first, *rest = terms
+    return first._then(("agreed mean" if as_mean else "agreed sum", tuple(weights)), *rest)

@@ -51,6 +51,7 @@ class Map(Elementwise, frozen=True, tag="Map"):
                 overflows = channel.call(
                     "elementwise.evaluate",
                     steps=self.expression.steps,
+                    position=first,
                     places=places,
                     types=self.types,
                     dtype=self.dtype,

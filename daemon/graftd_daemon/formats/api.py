@@ -143,6 +143,14 @@ class Checkpoint(NamedTuple):
 
         return settings_files.stored(self, entry)
 
+    def gguf_tokens(self, root: Node) -> list[str]:
+        """The tokens in the metadata of one of its trees, if it is a GGUF file that has them."""
+        if self.format != "gguf":
+            return []
+        from graftd_daemon.formats.gguf import vocabulary
+
+        return vocabulary.tokens_of(root)
+
     def notice_side_files(self, edit: Edit, follows: bool) -> None:
         """Warn if an edit outdates a file beside the weights, or if such a file overrides it."""
         from graftd_daemon.formats.hf import companions

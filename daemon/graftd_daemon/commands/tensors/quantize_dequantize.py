@@ -46,7 +46,7 @@ def _tensors(root: Node, matches: list[Path]) -> dict[Path, Tensor | Encoded]:
     return {path: t for at, node in nodes if node for path, t in tree.tensors(node, at)}
 
 
-def _warn_of_side_files(call: Call) -> None:
+def warn_of_side_files(call: Call) -> None:
     """Files beside the weights may describe them too, and no edit reaches those."""
     path, has_config = call.session.path, CONFIG in call.root.children
     folder = path if os.path.isdir(path) else os.path.dirname(path)
@@ -91,7 +91,7 @@ def dequantize(
         raise UsageError(f"there is no quantized weight at or below {path}")
     decoding.dequantize(call.edit, groups, dtype, call.follows)
     if groups:
-        _warn_of_side_files(call)
+        warn_of_side_files(call)
     if blocks:
         call.edit.apply(decoding.Dequantize(tuple(blocks)))
         if call.follows and _is_gguf(call.root):
@@ -168,7 +168,7 @@ def quantize(
         done = [
             quantize_float8(call.edit, at, {*chosen}, block or 128, call.follows) for at in homes
         ]
-        _warn_of_side_files(call)
+        warn_of_side_files(call)
     else:
         done = [_quantize_ggml(call, chosen, GGML_CODES[scheme])]
     if not any(done):

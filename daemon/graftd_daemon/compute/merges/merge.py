@@ -1,6 +1,6 @@
 """`Merge`: the change that replaces tensors by a function of themselves and of others."""
 
-from functools import cache
+from collections.abc import Mapping
 
 from graftd_daemon.compute.expression import Expression
 from graftd_daemon.compute.map import mapped
@@ -27,9 +27,38 @@ class Method(Stored, frozen=True, tag="Method"):
     def verb(self) -> str:
         raise NotImplementedError
 
-    def expression(self, dtype: str) -> Expression:
-        """The arithmetic for a result of this dtype."""
+    def expression(self, dtype: str, path: Path) -> Expression:
+        """The arithmetic for the tensor at `path`, whose result has this dtype."""
         raise NotImplementedError
+
+    def may_overflow(self) -> bool:
+        """Whether a result can be out of range although all operands have its dtype."""
+        return False
+
+    def check_replay(self) -> None:
+        """Raise if the method holds figures that were taken from the session's own tensors."""
+
+
+class Planned(Method, frozen=True, tag="Planned"):
+    """An expression for each tensor, with that tensor's weights and thresholds as constants."""
+
+    name: str
+    expressions: Mapping[Path, Expression]
+    is_measured: bool
+    extrapolates: bool
+
+    def verb(self) -> str:
+        return f"merge ({self.name})"
+
+    def expression(self, dtype: str, path: Path) -> Expression:
+        return self.expressions[path]
+
+    def may_overflow(self) -> bool:
+        return self.extrapolates
+
+    def check_replay(self) -> None:
+        if self.is_measured:
+            raise ConflictError(f"{self.name} measured the earlier weights, so merge again")
 
 
 class Merge(Change, frozen=True, tag="Merge"):
@@ -39,13 +68,14 @@ class Merge(Change, frozen=True, tag="Merge"):
     method: Method
 
     def apply(self, root: Node) -> Node:
-        others, expression = dict(self.operands), cache(self.method.expression)
+        others = dict(self.operands)
 
         def merge(tensor: AnyTensor, path: Path) -> AnyTensor:
             own = require_shape(tensor, others[path][0].shape, path)
-            may_overflow = any(other.dtype != own.dtype for other in others[path])
-            label = paths.spell(path) if may_overflow else ""
-            return mapped(expression(own.dtype), (own, *others[path]), own.dtype, label)
+            is_mixed = any(other.dtype != own.dtype for other in others[path])
+            label = paths.spell(path) if is_mixed or self.method.may_overflow() else ""
+            expression = self.method.expression(own.dtype, path)
+            return mapped(expression, (own, *others[path]), own.dtype, label)
 
         return rewrite_tied(root, tuple(others), merge)
 
@@ -54,3 +84,6 @@ class Merge(Change, frozen=True, tag="Merge"):
 
     def describe(self) -> list[str]:
         return [f"{self.method.verb()} {paths.spell(path)}" for path in self.touched()]
+
+    def check_replay(self, root: Node) -> None:
+        self.method.check_replay()

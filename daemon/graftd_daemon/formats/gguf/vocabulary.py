@@ -8,18 +8,28 @@ from graftd_daemon.core.edits.conventions import Conventions
 from graftd_daemon.core.edits.reshape import Resize
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.gguf import metadata
 from graftd_daemon.models import gguf, typed_values
 from graftd_protocol import paths
 from graftd_protocol.units import listed
 
 _TABLE = ("token_embd", "weight")
+_TOKENS = "tokenizer.ggml.tokens"
 _UNUSED = 5  # a type of token that llama.cpp never makes from text
 _FILLERS: dict[str, Callable[[int], str | float]] = {
-    "tokenizer.ggml.tokens": lambda number: f"[PAD{number}]",
+    _TOKENS: lambda number: f"[PAD{number}]",
     "tokenizer.ggml.scores": lambda _: -1000.0,
     "tokenizer.ggml.token_type": lambda _: _UNUSED,
 }
+
+
+def tokens_of(root: Node) -> list[str]:
+    node = metadata.entries_of(root).get(_TOKENS)
+    if node and isinstance(array := node.value, metadata.GgufArray) and array.kind == "string":
+        cursor = Cursor(array.data)
+        return [metadata.text(cursor) for _ in range(array.length)]
+    return list(map(str, short)) if isinstance(short := gguf.setting(root, _TOKENS), list) else []
 
 
 def _follow_tokens(root: Node, rows: int, apply: Callable[[Change], Node]) -> None:
