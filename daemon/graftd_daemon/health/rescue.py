@@ -1,4 +1,4 @@
-"""Open what is left of a torch zip or safetensors file that its own reader refuses.
+"""Open what is left of a torch or safetensors file that its own reader refuses.
 
 The tree has every tensor that the header names. Reading one that is not all there is an error.
 """
@@ -20,6 +20,7 @@ from graftd_daemon.formats import archive, repeats, safetensors, signatures
 from graftd_daemon.formats.api import Candidate, Checkpoint
 from graftd_daemon.formats.open import candidate_at
 from graftd_daemon.formats.pickle.storages import PickleDetails
+from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_protocol.errors import ChecksumError, FormatError, TruncatedError
 from graftd_protocol.units import listed
@@ -185,13 +186,17 @@ def _safetensors(candidate: Candidate) -> Checkpoint:
 def takes(path: str) -> bool:
     candidate = candidate_at(path)
     is_torch = signatures.zip_archive(candidate) and b"/data" in candidate.head
-    return is_torch or signatures.safetensors(candidate)
+    return is_torch or signatures.safetensors(candidate) or signatures.torch_legacy(candidate)
 
 
 def read(path: str) -> Checkpoint:
     candidate = candidate_at(path)
     try:
-        return (_torch if signatures.zip_archive(candidate) else _safetensors)(candidate)
+        if signatures.zip_archive(candidate):
+            return _torch(candidate)
+        if signatures.safetensors(candidate):
+            return _safetensors(candidate)
+        return torch_legacy.read(candidate, lambda left, nbytes: Remnant(nbytes, left, _CUT_OFF))
     except FormatError as error:
         raise FormatError(
             f"{path}: nothing can be rescued without the tensors' names and shapes: {error}"

@@ -197,7 +197,7 @@ def salvage(
 ) -> Salvaged:
     """Write the whole tensors of a truncated or damaged file to a new one, and list the lost.
 
-    It works on a torch zip or safetensors file that will not open, and on any checkpoint that
+    It works on a torch or safetensors file that will not open, and on any checkpoint that
     does. The damaged file is never changed.
     """
     from graftd_daemon.health import rescue
@@ -210,7 +210,7 @@ def salvage(
         checkpoint, root = _opened(call, session, file)
     except FormatError as error:
         if not rescue.takes(file):
-            advice = "Of files that will not open, only torch zip and safetensors can be salvaged"
+            advice = "Of files that will not open, only torch and safetensors can be salvaged"
             shards = ", so try its shards one by one" if os.path.isdir(file) else ""
             raise FormatError(f"{error}. {advice}{shards}") from None
         checkpoint = rescue.read(file)

@@ -1,5 +1,6 @@
 """torch's non-zip format: five pickles, then each storage as an element count and its bytes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -34,7 +35,11 @@ class _Extras(NamedTuple):
     views: storage_views.StorageViews
 
 
-def read_parts(data: Data) -> tuple[Pickle, dict[str, Data]]:
+# Stands in for a storage of a truncated file, given the bytes that are left of it and its size.
+CutOff = Callable[[Data, int], Data]
+
+
+def read_parts(data: Data, cut_off: CutOff | None = None) -> tuple[Pickle, dict[str, Data]]:
     """The main pickle, and the bytes of each storage that it names."""
     position = 0
     for _ in range(3):  # the magic number, the version, and notes on the writer's system
@@ -48,22 +53,28 @@ def read_parts(data: Data) -> tuple[Pickle, dict[str, Data]]:
     keys = [text(key) or "" for key in order.root] if type(order.root) is list else [""]
     if set(keys) != set(described):
         raise FormatError("its list of storages does not match those that its pickle names")
-    extents, position = {}, order.end
+    extents, position, last, last_start = {}, order.end, None, 0
     for key in keys:
-        extents[key] = data.part(position + 8, described[key].nbytes)
-        position += 8 + described[key].nbytes
-    if position > data.nbytes:
+        start, nbytes = position + 8, described[key].nbytes
+        position = start + nbytes
+        if start <= data.nbytes:
+            last, last_start = described[key], start
+        if cut_off and position > data.nbytes:
+            start = min(start, data.nbytes)
+            extents[key] = cut_off(data.part(start, data.nbytes - start), nbytes)
+        else:
+            extents[key] = data.part(start, nbytes)
+    if position > data.nbytes and not cut_off:
         raise truncated(position, data.nbytes)
-    if keys:  # a wrong size anywhere would shift the last storage's count
-        last = described[keys[-1]]
-        count = int.from_bytes(data.read(position - last.nbytes - 8, 8), "little")
+    if last:  # a wrong size anywhere would shift the last storage's count
+        count = int.from_bytes(data.read(last_start - 8, 8), "little")
         if count * last.item_size != last.nbytes:
             raise FormatError("its storages do not have the sizes that its pickle states")
     return pickle, extents
 
 
-def read(candidate: Candidate) -> Checkpoint:
-    pickle, extents = read_parts(candidate.file.extent())
+def read(candidate: Candidate, cut_off: CutOff | None = None) -> Checkpoint:
+    pickle, extents = read_parts(candidate.file.extent(), cut_off)
     views: dict[int, StorageId] = {}
     root = to_tree.lift(pickle, storages.resolver(lambda described: extents[described.key], views))
     found = filter(None, (to_tree.class_source(call.args[0]) for call in pickle.persistent))
