@@ -4,7 +4,7 @@ import os
 from functools import partial
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats import signatures
+from graftd_daemon.formats import gguf_names, signatures
 from graftd_daemon.formats.api import Candidate, Format, Job
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
 from graftd_daemon.formats.protobuf import signatures as protobuf
@@ -27,7 +27,15 @@ FORMATS = [
     _folder(
         "dcp", "a distributed checkpoint", "torch.dcp", signatures.dcp, (), signatures.dcp_folder
     ),
-    Format("gguf", "GGUF", "gguf", signatures.gguf, (".gguf",), encodings=("gguf",)),
+    Format(
+        "gguf",
+        "GGUF",
+        "gguf",
+        gguf_names.claims,
+        (".gguf",),
+        encodings=("gguf",),
+        whole=gguf_names.whole,
+    ),
     Format("npy", "a NumPy array", "numpy.npy", signatures.npy, (".npy",)),
     _folder(
         "saved-model",

@@ -39,9 +39,10 @@ _SPLIT_COUNT = "split.tensors.count"
 _LONGEST_NAME, _MOST_AXES = 63, 4  # in llama.cpp
 
 
-class _Details(NamedTuple):
+class Details(NamedTuple):
     types: metadata.Types
     names: frozenset[str]
+    parts: tuple[Checkpoint, ...] = ()  # of a split model that is open as a whole
 
 
 def _alignment(entries: dict[str, Node], error: type[Error]) -> int:
@@ -100,11 +101,9 @@ def read(candidate: Candidate) -> Checkpoint:
         leaf(name, _tensor(cursor.data, name, shape, code, base + offset))
         for name, (shape, code, offset) in described.items()
     ]
-    if (parts := metadata.integer(dict(table.children), "split.count") or 1) > 1:
-        progress.notice(f"this model is split over {parts} files, and each opens on its own")
     container = replace(new_dict(), recipe=GgufRules())
     root = build(container, [*entries, nested(metadata.NAME, table, ANNOTATION)])
-    details = _Details(types, frozenset(described))
+    details = Details(types, frozenset(described))
     sources = (candidate.file,)
     return Checkpoint(root, "gguf", candidate.path, sources, details)
 
@@ -146,22 +145,29 @@ def _notice_narrowed(table: list[Named], source: Checkpoint) -> None:
         progress.warn(f"llama.cpp may abort unless these are float32: {listed(narrowed)}")
 
 
-def plan(job: Job) -> PlannedFile:
-    source = job.source.details if isinstance(job.source.details, _Details) else None
+def contents(job: Job) -> tuple[list[Named], dict[str, Node]]:
+    """The tensors and the metadata to write, with a warning of what llama.cpp would refuse."""
     table, entries = flat_table.flatten(job, _holds), metadata.entries_of(job.root)
     flat_table.notice_copied_ties(table)
     flat_table.notice_dropped_annotations(job.root, (metadata.NAME,))
     _notice_limits(table, entries)
     if "general.architecture" in entries:
         _notice_narrowed(table, job.source)
+    return table, entries
+
+
+def plan(job: Job) -> PlannedFile:
+    source = job.source.details if isinstance(job.source.details, Details) else None
+    table, entries = contents(job)
     total = metadata.integer(entries, _SPLIT_COUNT)
     if source and total is not None and len(table) != len(source.names):
         entries[_SPLIT_COUNT] = Node(Scalar(total + len(table) - len(source.names)))
         progress.warn(f"{_SPLIT_COUNT} is updated here; `set` it in the model's other files too")
-    pairs, alignment = (
-        metadata.packed(entries, source.types if source else {}),
-        _alignment(entries, Error),
-    )
+    return plan_file(table, entries, source.types if source else {})
+
+
+def plan_file(table: list[Named], entries: dict[str, Node], types: metadata.Types) -> PlannedFile:
+    pairs, alignment = metadata.packed(entries, types), _alignment(entries, Error)
     described, offset = bytearray(), 0
     for key, _, tensor in table:
         code = ggml.code_of(tensor) if isinstance(tensor, Encoded) else _CODES[tensor.dtype]
