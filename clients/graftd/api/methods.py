@@ -1065,8 +1065,8 @@ class Methods:
     ) -> results.Salvaged:
         """Write the whole tensors of a truncated or damaged file to a new one, and list the lost.
 
-        It works on a torch zip or safetensors file that will not open, and on any checkpoint
-        that does. The damaged file is never changed.
+        It works on a torch or safetensors file that will not open, and on any checkpoint that
+        does. The damaged file is never changed.
         """
         return cast(
             "results.Salvaged",
