@@ -74,7 +74,7 @@ def _python_parameter(described: Schema, is_last_positional: bool) -> tuple[str,
     if keyword.iskeyword(name):
         name += "_"
     schema, usage = described["schema"], described.get("x-cli", {})
-    kind, value = python_type(schema, sequence="Sequence"), name
+    kind, value = python_type(schema, "results.", "Sequence"), name
     if usage.get("word") in ("file", "named file", "checkpoint"):
         kind, value = kind.replace("str", "DiskPath"), f"_text({name})"
     if kind.startswith("Sequence"):
@@ -98,7 +98,7 @@ def _python_parameter(described: Schema, is_last_positional: bool) -> tuple[str,
 
 def _python_method(method: Schema) -> str:
     name = method["name"].removeprefix("graftd/")
-    hidden = ("session", "file") if method["x-takes-file"] else ("session",)
+    hidden = ("session", "file") if method["x-takes-file"] else ("session", "run")
     params = [p for p in method["params"] if p["name"] not in hidden]
     positional = [p for p in params if "x-cli" in p and not p["x-cli"]["flags"]]
     declared, sent = ["self"], []
@@ -140,7 +140,7 @@ def _many(value: Any) -> Any:
     return [item for part in value for item in _many(part)]
 
 
-class Methods:
+class RunMethods:
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         raise NotImplementedError
 '''
@@ -149,7 +149,9 @@ class Methods:
 def python_methods(document: Schema) -> str:
     methods = [m for m in document["methods"] if m["x-group"]]
     wanted = [m for m in methods if m["name"].removeprefix("graftd/") not in _WRITTEN_BY_HAND]
-    return "\n".join([_METHODS_HEAD, *map(_python_method, wanted)])
+    for_runs = [_python_method(m) for m in wanted if m["x-group"] == "Runs"]
+    others = [_python_method(m) for m in wanted if m["x-group"] != "Runs"]
+    return "\n".join([_METHODS_HEAD, *for_runs, "class Methods(RunMethods):", *others])
 
 
 def reference(table: Table) -> str:

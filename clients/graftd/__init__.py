@@ -34,6 +34,7 @@ TYPE_CHECKING = False  # importing typing would add a tenth to a one-shot call
 if TYPE_CHECKING:
     from graftd.api.checkpoint import Checkpoint, open, reindex
     from graftd.api.events import Change
+    from graftd.api.run import Run
     from graftd.api.values import Opaque
     from graftd.api.warning import CheckpointWarning
 else:
@@ -48,6 +49,7 @@ else:
             "CheckpointWarning": "warning",
             "Change": "events",
             "Opaque": "values",
+            "Run": "run",
         }
         if name not in homes:
             raise AttributeError(f"module 'graftd' has no attribute {name!r}")
@@ -71,6 +73,7 @@ __all__ = [
     "LossyError",
     "NotFoundError",
     "Opaque",
+    "Run",
     "SourceChangedError",
     "TruncatedError",
     "UnsavedError",

@@ -13,6 +13,7 @@ _GROUPS = (
     "Browse",
     "Measure",
     "Inspect",
+    "Runs",
     "Edit",
     "Tensors",
     "Graphs",
@@ -70,6 +71,10 @@ class Command:
     @property
     def parameters(self) -> list[Parameter]:
         return [Parameter(described) for described in self._described["params"]]
+
+    @property
+    def takes_run(self) -> bool:
+        return any(described["name"] == "run" for described in self._described["params"])
 
     @property
     def usage(self) -> str:

@@ -14,8 +14,8 @@ from graftd_protocol.table import Table
 from support import specimens
 from support.fuzzing import ROUNDS, Refusals, mutated
 
-# These leave the session, run the user's own code, or start a framework.
-LEFT_OUT = ("exit", "close", "py", "save", "compare", "load")
+# These leave the session, run the user's own code, may never end, or start a framework.
+LEFT_OUT = ("each", "timeline", "exit", "close", "py", "save", "compare", "load")
 COMMANDS = [c for c in Table.load().commands.values() if c.name not in LEFT_OUT]
 ODD = ["", "*", "**", "..", "/", "{a,b}", "{0..2}", "new", "new/", "é", "[0]", "\\", "-", "0:2,::2"]
 NUMBERS = ["0", "1", "2", "3", "-1", "4", "16", "0.5", "nan", "1,1", "99999999999999999999"]

@@ -117,6 +117,10 @@ class Checkpoint(Methods):
             if value is not ... and (value is not None or key == "value")
         }
         command = _table().commands[name]
+        if command.takes_run:  # a run of one checkpoint, as it is on disk
+            from graftd.api.run import Run
+
+            return Run(self.file)._call(name, given)
         is_change = command.kind in ("edit", "control")
         with self._editing if is_change else contextlib.nullcontext(), self._interruptible():
             was_in_batch = attachment.in_batch

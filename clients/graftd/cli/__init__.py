@@ -10,7 +10,7 @@ import graftd_protocol
 from graftd.language import grammar
 from graftd.language.interpreter import Interpreter
 from graftd.render.console import Console
-from graftd.transport.attachment import Attachment
+from graftd.transport.attachment import Attachment, disk_path
 from graftd_protocol.errors import Error, UsageError, from_os_error
 
 TYPE_CHECKING = False
@@ -21,6 +21,7 @@ USAGE = """\
 usage: graftd FILE                                   the shell; with piped input, a script
        graftd [--json] [--private] [--whole] FILE COMMAND ARG...
        graftd [--json] [--private] [--whole] FILE -c 'COMMAND; COMMAND'
+       graftd [--json] RUN table|timeline|each ...   a folder of checkpoints, a glob, or files
        graftd demo                                   write a small checkpoint and open it
        graftd daemon start|stop [-f]|status|run|stdio
        graftd compat tf|distiller|h5 ...             stand-ins for three inspectors
@@ -50,7 +51,16 @@ def _work_on(file: str, words: list[str], switches: set[str]) -> int:
     private, whole = "--private" in switches, "--whole" in switches
     attachment = Attachment(file, program, private, shared=is_shell, whole=whole)
     interpreter = Interpreter(attachment, "--json" in switches)
+    if words and words[0] != "-c" and words[0] not in interpreter.table.commands:
+        from graftd.cli import several_files
+
+        more = several_files.more_files(words, interpreter.table)
+        attachment.more_files, words = list(map(disk_path, more)), words[len(more) :]
+        if more and words[:1] == ["--json"]:
+            interpreter.as_json, words = True, words[1:]
     try:
+        if attachment.more_files and not words:
+            attachment.open()
         if is_shell:
             from graftd.shell.loop import Shell
 
@@ -67,7 +77,9 @@ def _work_on(file: str, words: list[str], switches: set[str]) -> int:
         else:
             interpreter.execute(grammar.from_arguments(words, interpreter.table.commands))
     except Error as error:
-        interpreter.console.error(str(error))
+        from graftd.cli import several_files
+
+        interpreter.console.error(str(several_files.explained(error, attachment, words)))
         return 2
     finally:
         interpreter.mention_unsaved()

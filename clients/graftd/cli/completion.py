@@ -4,6 +4,7 @@ import os
 import shlex
 
 from graftd import compat
+from graftd.cli.several_files import more_files
 from graftd.language import grammar
 from graftd.shell import candidates
 from graftd.shell.suggestions import suggest
@@ -51,6 +52,10 @@ def _after_file(file: str, line: str, table: Table) -> list[str]:
     suggestion, attachment = suggest(line, table), Attachment(paths.unescape(file), "completion")
     if suggestion.kind == "path" or suggestion.word.startswith("::"):
         try:
+            if suggestion.command and suggestion.command.takes_run:
+                run = attachment.call("graftd/checkpoints", {"run": attachment.files})
+                whole = [each["file"] for each in run["checkpoints"] if not each["problem"]]
+                attachment = Attachment(whole[-1] if whole else file, "completion", private=True)
             attachment.open()
         except Error:
             return []
@@ -75,7 +80,8 @@ def complete(line: str) -> list[str]:
     if first == "help" or first in _SUBCOMMANDS:
         names = _SUBCOMMANDS.get(first, table.commands)
         return _on_disk(word) if before[1:] else [name for name in names if name.startswith(word)]
-    return _after_file(first, line[(before[1:] or words[-1:])[0][0] :], table)
+    rest = before[1 + len(more_files([text for _, text in before[1:]], table)) :]
+    return _after_file(first, line[(rest or words[-1:])[0][0] :], table)
 
 
 def run(words: list[str]) -> int:

@@ -89,6 +89,15 @@ class Interpreter:
         if command.name == "help":
             text = self.table.help(next(map(str, params.values()), None))
             result = {"text": text, "notices": [], "warnings": []}
+        elif command.name == "each":
+            from graftd.language import run_commands
+
+            result = run_commands.each(self, params, as_json)
+        elif command.name == "timeline" and params.get("follow"):
+            from graftd.language import run_commands
+
+            run_commands.follow(self, lambda extra: self._call(command, params | extra), as_json)
+            return
         else:
             if not as_json:
                 render.prepare(self.console, command, params)

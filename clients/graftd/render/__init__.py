@@ -26,6 +26,8 @@ def renderers(group: str | None) -> dict[str, Renderer]:
             from graftd.render.measure import RENDERERS
         case "Inspect":
             from graftd.render.inspect import RENDERERS
+        case "Runs":
+            from graftd.render.runs import RENDERERS
         case "Edit":
             from graftd.render.edit import RENDERERS
         case "Tensors":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graftd.render import lanes, runs
+from graftd.render import lanes, predictions
 from graftd_protocol.units import counted
 
 TYPE_CHECKING = False
@@ -124,7 +124,7 @@ def _verdict(output: Json) -> tuple[str, str]:
 
 def show_compare(console: Console, params: Json, result: Json) -> None:
     if result["perplexity"]:
-        runs.show_predictions(console, params, result)
+        predictions.show_predictions(console, params, result)
         return
     rows: list[list[Cell]] = [
         [("input", "dim"), fed["name"], _described(fed), (fed["source"], "dim")]

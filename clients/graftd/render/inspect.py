@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graftd.render import charts, runs
+from graftd.render import charts, predictions
 from graftd.render.charts import number
 from graftd.render.console import width_of
 from graftd.render.folded_lines import fold
@@ -228,5 +228,5 @@ RENDERERS: dict[str, Renderer] = {
     "diff": show_diff,
     "check": show_check,
     "salvage": show_salvage,
-    "eval": runs.show_eval,
+    "eval": predictions.show_eval,
 }

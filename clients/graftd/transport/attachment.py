@@ -8,7 +8,7 @@ import graftd_protocol
 from graftd.transport import launch
 from graftd.transport.connection import Connection, SharedConnection
 from graftd_protocol import paths, urls
-from graftd_protocol.errors import DaemonError, Error, FormatError, VersionError
+from graftd_protocol.errors import DaemonError, Error, FormatError, UsageError, VersionError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ class Attachment:
     ) -> None:
         self._address = disk_path(file)  # a URL's credentials are kept only here, for reopening
         self.file = urls.without_credentials(self._address)
+        self.more_files: list[str] = []  # with these, it is a run and has no session
+        self.has_failed_to_open = False
         self.directory = self.previous_directory = "/"
         self.session: str | None = None
         self.client: int | None = None
@@ -76,6 +78,10 @@ class Attachment:
         self._shared = shared
         self._whole = {"whole": True} if whole else {}
         self._pid = os.getpid()
+
+    @property
+    def files(self) -> list[str]:
+        return [self._address, *self.more_files]
 
     def _connected(self) -> Connection:
         if self.connection and self.connection.is_open and self._pid == os.getpid():
@@ -120,8 +126,12 @@ class Attachment:
     def open(self, allow_stale: bool = False) -> str:
         self._connected()
         if self.session is None:
+            self.has_failed_to_open = True
+            if self.more_files:
+                raise UsageError("this takes one checkpoint, and there are several")
             params = {"file": self._address, "private": self.private, "allowStale": allow_stale}
             opened = self.call("graftd/open", params | self._whole)
+            self.has_failed_to_open = False
             self._whole = {}  # the address is now that of the whole
             self.session, self.file = opened["session"], opened["file"]
             self.unsaved = opened["unsaved"]
@@ -177,6 +187,8 @@ class Attachment:
                 params["path"] = self.directory
         if command.name == "close":
             self.open(allow_stale=True)
+        if command.takes_run:
+            params["run"] = self.files
         if command.takes_file:
             try:
                 params["session"] = self.open()

@@ -66,7 +66,7 @@ def _is_weight(path: Path, tensor: AnyTensor) -> bool:
     return is_matrix and bool(names) and names[-1].rpartition(".")[2] in _WEIGHT_NAMES
 
 
-def _is_meant_to_be_infinite(path: Path, tensor: AnyTensor) -> bool:
+def is_meant_to_be_infinite(path: Path, tensor: AnyTensor) -> bool:
     name = "/".join(path[-2:])
     is_mask = len(tensor.shape) > 1 and _ATTENTION_BIAS.search(name)
     is_score = tensor.count == 1 and _SCORE.search(name)
@@ -106,7 +106,7 @@ def _counted(suspects: list[tuple[Path, AnyTensor]], context: ReadContext) -> li
             findings.append(_zeros(path))
         if found.nan:
             searches.append((Finding("damage", "nan", "NaN", at, found.nan), values))
-        if found.inf and not _is_meant_to_be_infinite(path, tensor):
+        if found.inf and not is_meant_to_be_infinite(path, tensor):
             searches.append((Finding("damage", "inf", "Inf", at, found.inf), values))
     indices = byte_survey.first_indices(
         [(values, finding.kind) for finding, values in searches], context

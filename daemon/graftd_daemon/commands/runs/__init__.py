@@ -1,0 +1,1 @@
+"""Commands for all the checkpoints of a training run."""
