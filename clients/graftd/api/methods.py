@@ -20,10 +20,78 @@ def _many(value: Any) -> Any:
     return [item for part in value for item in _many(part)]
 
 
-class Methods:
+class RunMethods:
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def each(
+        self,
+        script: str | None = None,
+        *,
+        dry_run: bool = False,
+        calls: results.MethodCall | Sequence[results.MethodCall] | None = None,
+    ) -> results.EachReport:
+        """Run a script on every checkpoint of a run, and report each outcome.
+
+        FILE is a folder of checkpoints, a quoted glob, or several files. A checkpoint gets all
+        of the script's edits or none, and one that fails does not stop the rest. What is saved
+        cannot be undone, since the old files' space is freed at once. In a file's name,
+        `{name}` and `{step}` are the checkpoint's. A script may hold Python, so the client runs
+        it; a program without a client gives `calls`.
+        """
+        return cast(
+            "results.EachReport",
+            self._call("each", {"script": script, "dryRun": dry_run, "calls": _many(calls)}),
+        )
+
+    def table(
+        self, *paths: str | Sequence[str], csv: bool = False, quick: bool = False
+    ) -> results.RunTable:
+        """Show a row for each checkpoint of a run: step, size, health and metrics.
+
+        FILE is a folder of checkpoints, a quoted glob, or several files. Health takes reading
+        every byte, once for each version of a file. A checkpoint that cannot be read is a row
+        that says so.
+        """
+        return cast(
+            "results.RunTable",
+            self._call("table", {"paths": _many(paths), "csv": csv, "quick": quick}),
+        )
+
+    def timeline(
+        self,
+        path: str | None = None,
+        *,
+        follow: bool = False,
+        tensors: bool = False,
+        output: DiskPath | None = None,
+        force: bool = False,
+        unless: str | None = None,
+    ) -> results.Timeline:
+        """Show each layer's norm and change through a run, and name the first NaN or jump.
+
+        FILE is a folder of checkpoints, a quoted glob, or several files. Figures are kept on
+        disk, so a new checkpoint costs only its own scan. It exits with 1 if it finds a NaN, an
+        Inf or a jump. With `--follow` one call leaves out what is still being written, and the
+        client calls again.
+        """
+        return cast(
+            "results.Timeline",
+            self._call(
+                "timeline",
+                {
+                    "path": path,
+                    "follow": follow,
+                    "tensors": tensors,
+                    "output": _text(output),
+                    "force": force,
+                    "unless": unless,
+                },
+            ),
+        )
+
+
+class Methods(RunMethods):
     def avg(
         self,
         *files: DiskPath | Sequence[DiskPath],

@@ -15,6 +15,13 @@ class Attached(TypedDict):
     editing: bool
 
 
+class Best(TypedDict):
+    """The checkpoint without damage that has the lowest loss or the highest score at `path`."""
+
+    file: str
+    path: str
+
+
 class Change(TypedDict):
     """`graftd/didChange`. `client` is the id of the connection that made it, if one did."""
 
@@ -201,6 +208,33 @@ class Drawn(TypedDict):
     controls: list[int]
     static: bool
     inside: bool
+
+
+class EachReport(TypedDict):
+    """`ok` means that no checkpoint failed, had a finding, or was left with unsaved edits."""
+
+    notices: list[str]
+    warnings: list[str]
+    ok: bool
+    dryRun: bool
+    rows: list[EachRow]
+
+
+class EachRow(TypedDict):
+    """`unsaved` means that the script ended on an edit, which was dropped.
+
+    `results` are those of its commands, and `output` is what a script printed.
+    `bytesAfter` is its size after a save in place."""
+
+    file: str
+    name: str
+    step: int | None
+    bytes: int
+    problem: str | None
+    outcome: Literal["done", "failed", "saved", "unsaved", "would save"]
+    results: list[Any]
+    output: str
+    bytesAfter: int | None
 
 
 class Edited(TypedDict):
@@ -665,6 +699,13 @@ class MergedModels(TypedDict):
     seed: int | None
 
 
+class MethodCall(TypedDict):
+    """A method's name, such as `rm`, and its parameters but for `session`."""
+
+    method: str
+    params: dict[str, Any]
+
+
 class Misfit(TypedDict):
     """`shape` is this checkpoint's and `expected` the reference's; each null where it has none."""
 
@@ -812,6 +853,31 @@ class Row(TypedDict):
     repeat: int
     last: bool
     entry: Entry
+
+
+class RunCheckpoint(TypedDict):
+    """`name` is `file` without the folders that the run shares. `problem` says what is wrong."""
+
+    file: str
+    name: str
+    step: int | None
+    bytes: int
+    problem: str | None
+
+
+class RunListing(TypedDict):
+    notices: list[str]
+    warnings: list[str]
+    checkpoints: list[RunCheckpoint]
+
+
+class RunTable(TypedDict):
+    notices: list[str]
+    warnings: list[str]
+    columns: list[str]
+    rows: list[TableRow]
+    best: Best | None
+    csv: str | None
 
 
 class Salvaged(TypedDict):
@@ -987,9 +1053,58 @@ class Summary(TypedDict):
     unsaved: int
 
 
+class Suspect(TypedDict):
+    file: str
+    step: int | None
+    path: str
+    kind: Literal["inf", "jump", "nan"]
+    message: str
+
+
+class TableRow(TypedDict):
+    """`values` are wire values by path, and null where the checkpoint has none."""
+
+    file: str
+    name: str
+    step: int | None
+    bytes: int
+    problem: str | None
+    health: Literal["damaged", "ok", "unchecked", "unreadable"]
+    values: dict[str, Any]
+
+
 class Tagged(TypedDict):
     path: str
     device: str
+
+
+class Timeline(TypedDict):
+    """`suspect` is the first NaN, Inf or jump, and `ok` means that there is none.
+
+    `firstNotFinite` is the first NaN or Inf, which may come after a jump. `version` changes when
+    the run's files do. If it is the call's `unless`, the result holds nothing else."""
+
+    notices: list[str]
+    warnings: list[str]
+    version: str
+    checkpoints: list[RunCheckpoint]
+    rows: list[TimelineRow]
+    ok: bool
+    suspect: Suspect | None
+    firstNotFinite: Suspect | None
+    picture: str | None
+
+
+class TimelineRow(TypedDict):
+    """One layer, with an item for each checkpoint, which is null where there is no figure.
+
+    `norms` are L2 norms, and `changes` the L2 distances from the whole checkpoint before. Both
+    leave out the NaN and Inf that `notFinite` counts."""
+
+    path: str
+    norms: list[float | None]
+    changes: list[float | None]
+    notFinite: list[int]
 
 
 class Uploading(TypedDict):
