@@ -13,6 +13,11 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
+def is_bucket(name: str) -> bool:
+    """Whether a canonical name is in an object store, where graftd can also write."""
+    return name.startswith(("s3://", "gs://"))
+
+
 def without_credentials(text: str) -> str:
     """Take the user, password and query out of every URL in a text."""
     return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text

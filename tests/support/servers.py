@@ -18,10 +18,15 @@ class Request(BaseHTTPRequestHandler):
         return unquote(urlsplit(self.path).path).lstrip("/")
 
     def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with self.server.lock:
+            self.server.received += len(self.body)
         self.server.requests.append((self.path, self.headers))
         with contextlib.suppress(ConnectionError):
             if not self.server.intercept(self):
                 self.send_file(self.server.folder / self.name)
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def reply(self, status, body=b"", headers=None, cut=None):
         """`cut` drops the connection after that many bytes of the body."""
@@ -29,6 +34,7 @@ class Request(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
+        body = b"" if self.command == "HEAD" else body
         with self.server.lock:
             self.server.sent += len(body[:cut])
         self.wfile.write(body[:cut])
@@ -57,13 +63,14 @@ class Request(BaseHTTPRequestHandler):
 class WebServer(ThreadingHTTPServer):
     """Serves a folder by range. `intercept` may answer a request first, and returns if it did."""
 
-    request_queue_size = 64
+    request_queue_size = 128
 
     def __init__(self, folder, tls=None):
         super().__init__(("127.0.0.1", 0), Request)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.requests, self.sent = Path(folder), [], 0
+        self.received = 0
         self.lock = threading.Lock()
         self.intercept = lambda _request: False
         self.host = f"127.0.0.1:{self.server_port}"
@@ -99,7 +106,6 @@ def loopback_only(server, home):
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": server.host,
         "FSSPEC_GS_TOKEN": "anon",
-        "FSSPEC_GCS_TOKEN": "anon",
         "STORAGE_EMULATOR_HOST": server.url,
         "HF_ENDPOINT": server.url,
         "HF_HOME": f"{home}/hub",

@@ -16,6 +16,7 @@ from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Value
 from graftd_daemon.models.anatomy import TRAINING_NAMES
+from graftd_daemon.storage import places
 from graftd_daemon.storage.output import Output
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import paths, urls
@@ -255,9 +256,9 @@ class FolderPlan(NamedTuple):
         return sum(file.nbytes + _HEADER_BYTES for file in self.files.values())
 
     def replaced_paths(self) -> list[str]:
-        """What is on disk now that it would overwrite or remove."""
+        """What is there now that it would overwrite or remove."""
         names = (name for name in (*self.files, *self.superseded) if name not in self.amended)
-        return list(filter(os.path.lexists, (os.path.join(self.folder, name) for name in names)))
+        return places.existing(os.path.join(self.folder, name) for name in names)
 
 
 Plan = PlannedFile | FolderPlan

@@ -7,6 +7,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job
+from graftd_daemon.storage import places
 from graftd_protocol import urls
 from graftd_protocol.units import listed
 
@@ -46,8 +47,8 @@ def _warn_of_shadow(written: list[str], removed: list[str]) -> None:
     """Warn of a new file that loaders will take in place of the shards beside it."""
     for path in written:
         name, index = os.path.basename(path), f"{path}.index.json"
-        is_new_entry = name in signatures.HF_ENTRY_FILES and not os.path.exists(path)
-        if is_new_entry and os.path.exists(index) and index not in removed:
+        is_entry = name in signatures.HF_ENTRY_FILES and index not in removed
+        if is_entry and places.existing([path, index]) == [index]:
             progress.warn(f"loaders will read {name} in place of the shards that {index} lists")
 
 
@@ -55,7 +56,7 @@ def of(job: Job, plan: FolderPlan) -> Inventory:
     """List a plan's files, before it is carried out."""
     written = [os.path.join(plan.folder, name) for name in plan.files]
     superseded = (os.path.join(plan.folder, name) for name in plan.superseded)
-    removed = list(filter(os.path.lexists, superseded))
+    removed = places.existing(superseded)
     touched = {*written, *removed}
     if plan.whole_folder:
         kept = side_files.others(plan.folder, touched)

@@ -13,7 +13,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import remote, signatures, unread
 from graftd_daemon.formats.api import Candidate, Checkpoint, Format
 from graftd_daemon.formats.registry import FORMATS, named
-from graftd_daemon.storage import commit
+from graftd_daemon.storage import commit, places
 from graftd_daemon.storage.remote import addresses
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
@@ -22,6 +22,7 @@ from graftd_protocol.errors import (
     Error,
     FormatError,
     NotFoundError,
+    SourceChangedError,
     UnreadFormatError,
     UsageError,
     from_os_error,
@@ -86,8 +87,25 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
+def _open_in_bucket(url: str) -> Checkpoint:
+    """Read again if a save was under way, so that the files are all of one version."""
+    while True:
+        try:
+            checkpoint = read_candidate(candidate_at(url))
+        except (FormatError, SourceChangedError):
+            if not places.settle_saves(url):
+                return read_candidate(candidate_at(url))  # it may have ended since
+            continue
+        if len(checkpoint.sources) > 1:
+            checkpoint.recheck()
+        if checkpoint.is_current:
+            return checkpoint
+
+
 def open_checkpoint(path: str) -> Checkpoint:
     """Read the headers at a canonical path. Runs and imports nothing that they name."""
+    if urls.is_bucket(path):
+        return _open_in_bucket(path)
     if urls.is_url(path):
         return read_candidate(candidate_at(path))
     try:

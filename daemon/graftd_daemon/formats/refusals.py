@@ -9,7 +9,9 @@ from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.formats import flat_table
 from graftd_daemon.formats.api import Checkpoint, Format, Harm, Job
 from graftd_daemon.formats.open import whole_of
+from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import stamp_at
+from graftd_protocol import urls
 from graftd_protocol.errors import ExistsError, SourceChangedError, UsageError
 from graftd_protocol.units import listed
 
@@ -77,6 +79,14 @@ def harms_of(job: Job, target: Format) -> list[Harm]:
 
 def _check_own_files(checkpoint: Checkpoint, replaced: list[str], force: bool) -> None:
     own = [source.path for source in checkpoint.sources]
+    if urls.is_bucket(checkpoint.path):
+        # A bucket keeps no replaced version to read from, so -f does not help.
+        from graftd_daemon.storage.remote import files
+
+        files.ask_versions(checkpoint.sources)
+        for source in checkpoint.sources:
+            source.check()
+        return
     strangers = [os.path.basename(path) for path in replaced if path not in own]
     if strangers and not force and not all(map(os.path.exists, own)):
         raise SourceChangedError(
@@ -105,7 +115,7 @@ def _check_replacing(job: Job, replaced: list[str]) -> None:
         names = listed([os.path.basename(path) for path in replaced])
         what = (
             f"{destination} already holds {names}"
-            if os.path.isdir(destination)
+            if places.is_folder(destination)
             else f"{destination} already exists"
         )
         raise ExistsError.for_file(what)

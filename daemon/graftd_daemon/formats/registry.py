@@ -4,15 +4,17 @@ import os
 from functools import partial
 
 from graftd_daemon.core import progress
-from graftd_daemon.formats import gguf_names, signatures
+from graftd_daemon.formats import gguf_names, remote, signatures
 from graftd_daemon.formats.api import Candidate, Format, Job
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
 from graftd_daemon.formats.protobuf import signatures as protobuf
 from graftd_daemon.formats.tensorflow import prefix
+from graftd_daemon.storage import places
 from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pyth")
+_ONLY_ON_DISK = ("saved-model", "tensorflow", *(known.name for known in HDF5))
 
 _folder = partial(Format, writes_folders=True, is_indexed=True)
 _shard = partial(Format, can_be_shard=True)
@@ -93,7 +95,7 @@ def _by_extension(job: Job, own: Format) -> Format:
 def _means_hf_folder(job: Job, target: Format, ends_in_slash: bool) -> bool:
     if job.format and target.writes_folders:
         return False
-    is_folder = ends_in_slash or (os.path.isdir(job.destination) and not target.writes_folders)
+    is_folder = ends_in_slash or (not target.writes_folders and places.is_folder(job.destination))
     if job.is_in_place:
         return job.format is not None and (is_folder or named(job.source.format) is HF)
     return is_folder or (job.shard_bytes is not None and not os.path.splitext(job.destination)[1])
@@ -101,22 +103,22 @@ def _means_hf_folder(job: Job, target: Format, ends_in_slash: bool) -> bool:
 
 def _check_target(job: Job, target: Format) -> None:
     destination = job.destination
-    if target.writes_folders and not job.is_in_place and os.path.isdir(destination):
+    if target.writes_folders and not job.is_in_place and places.is_folder(destination):
+        is_remote = urls.is_url(destination)
+        candidate = remote.candidate_at(destination) if is_remote else Candidate(destination)
         for other in FORMATS:
-            if (
-                other.writes_folders
-                and other is not target
-                and other.claims(Candidate(destination))
-            ):
+            if other.writes_folders and other is not target and other.claims(candidate):
                 raise UsageError(
                     f"{destination} holds {other.title}, and this would write {target.title} "
                     f"beside it; choose another folder, or add `--format {other.name} -f`"
                 )
+    if urls.is_url(destination) and target.name in _ONLY_ON_DISK:
+        raise UsageError(f"graftd writes {target.title} only to local disk; give a local DEST")
     if job.shard_bytes is not None and target is not HF:
         raise UsageError("--shard needs a folder: give a destination that ends in /")
     if job.shard_bytes == 0:
         raise UsageError("--shard needs a size above zero")
-    if target is HF and not job.is_in_place and os.path.isfile(destination):
+    if target is HF and not job.is_in_place and places.is_file(destination):
         raise UsageError(f"{destination} is a file, so it cannot become a folder")
 
 
@@ -125,10 +127,12 @@ def for_destination(job: Job, ends_in_slash: bool) -> tuple[Format, str | None]:
 
     For a Hugging Face folder, `--format` may name its shards' format, which is returned second.
     """
-    if urls.is_url(job.destination):
+    if urls.is_url(job.destination) and not urls.is_bucket(job.destination):
         raise UsageError(
-            f"{job.destination} is remote, and graftd writes only to local disk; give a local DEST"
+            f"cannot write {job.destination}: graftd writes only to local disk, s3:// and gs://; "
+            "give such a DEST"
         )
+    places.require_plain(job.destination)
     own, shards = named(job.source.format), None
     target = _by_extension(job, own) if job.format is None else named(job.format)
     if _means_hf_folder(job, target, ends_in_slash):

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from graftd_daemon.core import progress
 from graftd_daemon.formats import side_files, signatures
 from graftd_daemon.formats.api import Candidate, Outcome
+from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import SourceFile
-from graftd_protocol.errors import Error
+from graftd_protocol import urls
 from graftd_protocol.units import listed
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class RemoteCandidate(Candidate):
 
     @property
     def exists(self) -> bool:
-        return self.is_file
+        return self.is_file or (urls.is_bucket(self.path) and self.is_folder)
 
     @cached_property
     def file(self) -> SourceFile:
@@ -60,7 +61,7 @@ class RemoteCandidate(Candidate):
     @cached_property
     def names(self) -> list[str]:
         names = [] if self.is_file else self._remote.names(self.path, _ENTRY_FILES)
-        return sorted(name for name in names if not name.endswith("/"))
+        return sorted({name.rstrip("/") for name in names})
 
     def beside(self, path: str) -> "RemoteCandidate":
         return RemoteCandidate(path, self._remote)
@@ -91,15 +92,10 @@ class RemoteCandidate(Candidate):
 
 
 def candidate_at(name: str) -> RemoteCandidate:
-    try:
+    with places.remote_extra():
         from graftd_daemon.storage.remote.files import Remote
 
         candidate = RemoteCandidate(name, Remote(name))
-    except ImportError as error:
-        raise Error(
-            f"opening a URL needs the remote extra, and {error.name or 'part of it'} is missing: "
-            'run `pip install ".[remote]"` in your clone of graftd'
-        ) from None
     if not candidate.is_folder:
         _ = candidate.file  # says why, if it is not there
     return candidate

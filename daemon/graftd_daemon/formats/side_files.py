@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from graftd_daemon.formats.api import Candidate, PlannedFile
+from graftd_daemon.storage import places
 from graftd_daemon.storage.output import is_debris
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
@@ -43,6 +44,9 @@ def _files(folder: str, destination: str) -> Iterator[str]:
 
 def names_in(folder: str) -> Iterator[str]:
     """The relative names of a folder's files at any depth, without `.git` and the like."""
+    if urls.is_bucket(folder):
+        names, hidden = places.in_bucket(folder, is_deep=True), _NOT_THE_MODEL
+        return (n for n in names if not any(is_debris(p) or p in hidden for p in n.split("/")))
     return (os.path.relpath(path, folder) for path in _files(folder, ""))
 
 
@@ -74,6 +78,9 @@ def others(folder: str, known: Collection[str]) -> list[str]:
 
     Empty subfolders are left out, since nothing is lost with them.
     """
+    if urls.is_bucket(folder):
+        names = (name for name in places.in_bucket(folder) if not is_debris(name.rstrip("/")))
+        return sorted(path for name in names if (path := f"{folder}/{name}") not in known)
     found = []
     for entry in _entries(folder):
         if entry.path in known:

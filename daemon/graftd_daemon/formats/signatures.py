@@ -6,6 +6,7 @@ import re
 from graftd_daemon.formats import unread
 from graftd_daemon.formats.api import Candidate
 from graftd_daemon.formats.protobuf.signatures import other_kind
+from graftd_daemon.storage import places
 from graftd_protocol.errors import FormatError, UnreadFormatError
 
 # In the order in which transformers looks for them.
@@ -44,7 +45,7 @@ _MSGPACK = re.compile(
 def hf_entries(folder: str) -> list[str]:
     """List the files that transformers could load this folder from, the preferred one first."""
     try:
-        return hf_entries_among(os.listdir(folder))
+        return hf_entries_among(places.names(folder))
     except OSError:
         return []
 

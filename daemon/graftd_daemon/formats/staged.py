@@ -5,13 +5,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from graftd_daemon.formats.api import Candidate
-from graftd_daemon.storage.destination import Destination
+from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import SourceFile
 
 
 class Overlay(NamedTuple):
-    destination: Destination
-    folder: str
     staged: dict[str, str]  # for each path that is written, where its file waits
     superseded: set[str]
 
@@ -47,7 +45,7 @@ class StagedCandidate(Candidate):
 
     @cached_property
     def names(self) -> list[str]:
-        present = self._overlay.destination.names(os.path.relpath(self.path, self._overlay.folder))
+        present = places.names(self.path)
         kept = {n for n in present if os.path.join(self.path, n) not in self._overlay.superseded}
         return sorted(kept | self._staged_names)
 

@@ -12,6 +12,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import inventory, refusals, registry
 from graftd_daemon.formats.api import (
+    Candidate,
     Checkpoint,
     FolderPlan,
     Format,
@@ -23,11 +24,13 @@ from graftd_daemon.formats.api import (
     PlannedFile,
 )
 from graftd_daemon.formats.open import canonical, folder_of, read_candidate
+from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.formats.staged import Overlay, StagedCandidate
 from graftd_daemon.graph.view import Graph
-from graftd_daemon.storage import commit, space
+from graftd_daemon.storage import commit, places, space
 from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt, write_all
 from graftd_daemon.storage.sources import Stamp
+from graftd_protocol import urls
 from graftd_protocol.errors import (
     DiskError,
     FormatError,
@@ -67,7 +70,7 @@ def write_tree(
     guard: Callable[[list[str]], None] = lambda _: None,
     before_commit: BeforeCommit = lambda _: None,
 ) -> Written:
-    """Write a tree to an absolute path, atomically. `source` is what it was read from, if anything.
+    """Write a tree to an absolute path or a bucket, atomically. `source` is what it came from.
 
     `harms` are the caller's own reasons to ask for `force`. `guard` gets the paths that would be
     replaced, and may refuse: before anything is written, and again before the commit.
@@ -126,8 +129,11 @@ def _plan(job: Job, target: Format) -> tuple[FolderPlan, bool]:
     """Adapt the tree and plan its files. Also returns whether any value is left out."""
     from graftd_daemon.formats.adapt import adapt
 
-    with suppress(DiskError):  # the commit reports this, if it stands in the way
-        commit.finish_interrupted(folder_of(job.destination))
+    if urls.is_bucket(job.destination):
+        places.settle_saves(job.destination)
+    else:
+        with suppress(DiskError):  # the commit reports this, if it stands in the way
+            commit.finish_interrupted(folder_of(job.destination))
     job = adapt(job, registry.named(job.source.format), target)
     is_unsafe = job.weights_only and job.lost
     limit = "torch's safe loader cannot take" if is_unsafe else f"{target.title} cannot hold"
@@ -163,14 +169,18 @@ def _like_its_source(plan: Plan, job: Job) -> FolderPlan:
 
 def _destination(plan: FolderPlan, destination: str) -> Destination:
     folder, files = plan.folder, plan.files
+    companions = [name for name in list(files)[:-1] if name.endswith(_COMPANIONS)]
+    contents = Contents(list(files), plan.superseded, plan.amended, companions)
+    if urls.is_bucket(folder):
+        from graftd_daemon.storage.remote.destination import BucketFolder
+
+        return BucketFolder(folder, contents, {name: file.nbytes for name, file in files.items()})
     home = os.path.dirname(folder) if plan.whole_folder and not os.path.lexists(folder) else folder
     if not os.path.isdir(home):
         raise DiskError(f"cannot write {destination}: there is no folder {home}")
     for path in plan.replaced_paths():
         if os.path.exists(path) and not os.path.isfile(path):
             raise DiskError(f"cannot write {path}: it is there already, and is not a regular file")
-    companions = [name for name in list(files)[:-1] if name.endswith(_COMPANIONS)]
-    contents = Contents(list(files), plan.superseded, plan.amended, companions)
     return LocalFolder(folder, contents, plan.space_needed, plan.like)
 
 
@@ -197,6 +207,7 @@ def execute(
         with closing(_destination(plan, destination)) as place:
             staged = [(place.create(name, f.like), f.write) for name, f in files.items()]
             receipts = write_all(staged, context)
+            place.collect(receipts)
             stamps = {receipt.name: receipt.stamp for receipt in receipts}
             checkpoint = _read_back(plan, destination, place, receipts) if read_back else None
 
@@ -224,13 +235,16 @@ def _read_back(
 ) -> Checkpoint:
     folder, superseded = plan.folder, plan.superseded
     staged = {os.path.join(folder, receipt.name): receipt.path for receipt in receipts}
-    overlay = Overlay(place, folder, staged, {os.path.join(folder, name) for name in superseded})
+    overlay = Overlay(staged, {os.path.join(folder, name) for name in superseded})
     if not plan.whole_folder and len(staged) > 1 and f"{destination}.index" not in staged:
         destination = destination.removesuffix(".index")  # TensorFlow goes by its prefix
     elif plan.whole_folder and destination in overlay.superseded:
         destination = list(staged)[-1]  # it was opened by an entry file that is now another
+    candidate: Candidate = StagedCandidate(destination, overlay)
+    if place.view:
+        candidate = RemoteCandidate(destination, place.view)
     try:
-        return read_candidate(StagedCandidate(destination, overlay))
+        return read_candidate(candidate)
     except FormatError as error:
         raise InternalError(
             f"the save did not read back, so nothing was changed: {error}"

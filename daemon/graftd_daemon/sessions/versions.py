@@ -32,7 +32,7 @@ def earlier_sources(checkpoint: Checkpoint) -> tuple[SourceFile, ...]:
 def mark_partial_save(old: Checkpoint, new: Checkpoint) -> None:
     """Record on the files that graftd rewrote that it left the others alone on purpose."""
     changed, same = _rewritten(old, new)
-    if sys.platform == "linux" and (same or whole_of(new)):
+    if sys.platform == "linux" and not urls.is_url(new.path) and (same or whole_of(new)):
         for file in changed:
             with contextlib.suppress(OSError, Error):
                 descriptor = file.open()

@@ -7,7 +7,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
@@ -20,6 +20,9 @@ from graftd_daemon.storage.sources import Stamp, stamp_at
 from graftd_protocol.errors import DiskError, SourceChangedError
 from graftd_protocol.units import listed
 
+if TYPE_CHECKING:
+    from graftd_daemon.storage.remote.files import Remote
+
 _WRITERS = 4  # each has buffers of its own, and a disk gains little from more
 
 
@@ -29,6 +32,15 @@ class Receipt(NamedTuple):
     name: str
     path: str  # where it waits
     stamp: Stamp
+    parts: tuple[str, ...] = ()  # in a bucket, the tags of those that were uploaded
+
+
+class Staged(Protocol):
+    """A file to be written out of sight. It is plain data, so another process can write it."""
+
+    def write(
+        self, content: Callable[[Output], None], context: ReadContext, threads: int = ...
+    ) -> Receipt: ...
 
 
 class StagedFile(NamedTuple):
@@ -51,7 +63,7 @@ class StagedFile(NamedTuple):
 
 
 def write_all(
-    files: list[tuple[StagedFile, Callable[[Output], None]]], context: ReadContext
+    files: list[tuple[Staged, Callable[[Output], None]]], context: ReadContext
 ) -> list[Receipt]:
     """Write files, and return their receipts in order.
 
@@ -77,13 +89,14 @@ class Contents(NamedTuple):
 class Destination(ABC):
     """A place that takes the files of one save. Nothing shows there before the commit."""
 
-    @abstractmethod
-    def names(self, folder: str = "") -> list[str]:
-        """What is there now, at the top or in a folder below it."""
+    view: "Remote | None" = None  # of a bucket, as it will be with the files that were collected
 
     @abstractmethod
-    def create(self, name: str, like: str | None) -> StagedFile:
+    def create(self, name: str, like: str | None) -> Staged:
         """Make room for a file, which is to be no more open than the local file `like`."""
+
+    def collect(self, receipts: list[Receipt]) -> None:  # noqa: B027
+        """Make the written files ready to be read back. They stay out of sight."""
 
     @abstractmethod
     def commit(self, receipts: list[Receipt], guard: Callable[[], None]) -> None:
@@ -130,10 +143,6 @@ class LocalFolder(Destination):
             self._make_folder(os.path.dirname(path), like and os.path.dirname(like))
             os.mkdir(path)
             Access(self._umask & 0o077, like).apply(path)
-
-    def names(self, folder: str = "") -> list[str]:
-        path = os.path.normpath(os.path.join(self._folder, folder))
-        return os.listdir(path) if os.path.isdir(path) else []
 
     def create(self, name: str, like: str | None) -> StagedFile:
         self._make_staging()

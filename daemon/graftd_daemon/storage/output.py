@@ -57,6 +57,12 @@ def is_temporary(name: str) -> bool:
     return bool(_TEMPORARY.fullmatch(name))
 
 
+def is_own(name: str) -> bool:
+    """Whether a temporary name was made by this process."""
+    match = _TEMPORARY.fullmatch(name)
+    return bool(match and match[1] == _host() and int(match[2]) == os.getpid())
+
+
 def is_orphan(name: str) -> bool:
     """Whether a temporary name belongs to a process that is known to be dead."""
     match = _TEMPORARY.fullmatch(name)

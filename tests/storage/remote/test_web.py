@@ -193,6 +193,8 @@ def test_what_is_not_a_checkpoint_is_named(daemon, server):
     Path("site/empty").touch()
     for name, cause in [("page", "an HTML page"), ("empty", "is empty"), ("no", "no such file")]:
         assert cause in daemon.error(f"{server.url}/{name}", "ls")
+    daemon.run(samples.saved(weights(rows=1), "m.pt"), "export", "/", "site/m.h5")
+    assert "download it" in daemon.error(f"{server.url}/m.h5", "ls")
     assert "a URL starts with hf://" in daemon.error(f"ftp://{server.host}/m.pt", "ls")
 
 

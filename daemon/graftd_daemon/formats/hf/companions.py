@@ -13,7 +13,7 @@ from graftd_daemon.formats.hf.reader import CONFIG_FILE, folder_of, read_index, 
 from graftd_daemon.models.anatomy import CONFIG, TRAINING_NAMES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.hf.config import updates
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.storage import places
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
 
@@ -33,13 +33,13 @@ def weight_files(folder: str, entry: str) -> list[str]:
     """An entry file and the shards that it lists, as far as they are there."""
     try:
         shards = (
-            list(read_index(SourceFile(os.path.join(folder, entry)))[1])
+            list(read_index(places.open_file(os.path.join(folder, entry)))[1])
             if entry.endswith(".json")
             else []
         )
     except Error:
         shards = []
-    present = set(os.listdir(folder))
+    present = set(places.names(folder))
     return [name for name in (entry, *shards) if name in present]
 
 

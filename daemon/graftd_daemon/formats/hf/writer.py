@@ -21,6 +21,7 @@ from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_daemon.models.anatomy import CONFIG, HEADS, TRAINING_FILES
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.torch import module_metadata
+from graftd_daemon.storage import places
 from graftd_protocol import urls
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
 from graftd_protocol.units import listed
@@ -138,7 +139,7 @@ def _index(source: Folder | None, groups: dict[str, list[Named]], torch: bool) -
 
 def _strangers(folder: str, own_entry: str, names: list[str]) -> list[str]:
     """Of these names, the files of weights that are in the folder and are not the checkpoint's."""
-    there = set(names).intersection(os.listdir(folder))
+    there = set(names).intersection(places.names(folder))
     others = there.difference(companions.weight_files(folder, own_entry))
     return sorted(name for name in others if not name.endswith(_INDEX))
 
@@ -175,7 +176,7 @@ def plan(job: Job) -> FolderPlan:
     source = job.source.details if isinstance(job.source.details, Folder) else None
     own = source is not None and job.destination == job.source.path
     folder = source.path if source and own else job.destination
-    if own and not os.path.isdir(folder):
+    if own and not places.is_folder(folder):
         raise NotFoundError(f"{folder} is gone; `save DEST/` writes the weights to another folder")
     was_torch = bool(source and source.shards and source.shards[0].original)
     if job.shard_format not in (None, "torch", "safetensors"):
@@ -239,5 +240,5 @@ def plan(job: Job) -> FolderPlan:
     named = (name for first in usual for name in companions.weight_files(folder, first))
     side_weights.notice_stale(job, folder, {*files, *groups, entry, *superseded, *named})
     like = origin if origin and not urls.is_url(origin) else None
-    superseded += [name for name in dropped if os.path.lexists(os.path.join(folder, name))]
+    superseded += [name for name in dropped if places.existing([os.path.join(folder, name)])]
     return FolderPlan(folder, files, superseded, like=like)

@@ -16,6 +16,7 @@ from graftd_daemon.formats.protobuf import graph_save, wire
 from graftd_daemon.graph.model import INPUT, Declaration, Fields
 from graftd_daemon.graph.signals import Signal, differ
 from graftd_daemon.graph.view import Graph, Vertex
+from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import Extent
 from graftd_protocol.errors import LossyError
 from graftd_protocol.units import format_size, listed
@@ -98,8 +99,8 @@ def _data_name(job: Job) -> str:
         return f"{model}.data"
     own = [s.name for s in job.source.sources[1:] if s.path.startswith(job.destination)]
     names = (f"{model}.data{number or ''}" for number in count())
-    free = next(name for name in names if not os.path.lexists(os.path.join(folder, name)))
-    return next((name for name in own if os.path.exists(os.path.join(folder, name))), free)
+    free = next(name for name in names if not places.existing([os.path.join(folder, name)]))
+    return next((name for name in own if places.is_file(os.path.join(folder, name))), free)
 
 
 def _is_untouched(job: Job, spill: external.Spill) -> bool:

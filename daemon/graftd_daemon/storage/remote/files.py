@@ -1,26 +1,24 @@
 """A remote object as a source file."""
 
 import asyncio
-import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import posixpath
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
-
-from fsspec.asyn import get_loop
+from typing import Any, NamedTuple
 
 from graftd_daemon.core import progress
-from graftd_daemon.storage.descriptors import SourceRef
-from graftd_daemon.storage.remote import stores
-from graftd_daemon.storage.remote.stores import Answer, FailureError, Store
+from graftd_daemon.storage.descriptors import Descriptor, SourceRef
+from graftd_daemon.storage.remote import waits
+from graftd_daemon.storage.remote.failures import FailureError, RefusedError, as_failure, explained
+from graftd_daemon.storage.remote.stores import Answer, Hub, Store, Web
 from graftd_daemon.storage.sources import SourceFile, Stamp, truncated
+from graftd_protocol import urls
 from graftd_protocol.errors import DiskError, Error, NotFoundError, SourceChangedError
-
-Outcome = TypeVar("Outcome")
 
 _PAUSES = (0.1, 0.5, 1.5, 4)  # in seconds, between tries
 # A request is as small as this, and doubles for as long as reading goes straight on.
@@ -29,60 +27,51 @@ _AHEAD = 4
 _CACHE_BYTES, _CACHE_SPANS = 40 << 20, 256
 
 
-class RefusedError(DiskError):
-    pass
+def _store_for(name: str) -> Store:
+    if urls.is_bucket(name):
+        from graftd_daemon.storage.remote.buckets import bucket_of
 
-
-def _wait(future: Future[Outcome]) -> Outcome:
-    while not concurrent.futures.wait([future], 0.1).done:
-        progress.current().advance()
-    return future.result()
+        return bucket_of(name)
+    kind = Hub if name.startswith("hf:") else Web
+    return waits.blocking(name, kind.advice, lambda: kind(name))
 
 
 def _explained(failure: FailureError, name: str, advice: str) -> Error:
-    if failure.status in (404, 410):
-        hint = f"; if it is private, {advice}" if name.startswith("hf:") else ""
-        return NotFoundError(f"{name}: no such file or folder{hint}")
-    if failure.status in (401, 403):
-        return RefusedError(
-            f"{name}: access was refused, as {failure}; {advice}. The daemon has the environment "
-            "that it was started in, so `graftd daemon stop` after changing a variable"
-        )
-    tries = f", after {len(_PAUSES) + 1} tries; check the network and try again"
-    return DiskError(f"{name}: {failure}{tries if failure.passing else ''}")
+    return explained(failure, name, advice, len(_PAUSES) + 1)
 
 
 async def _persistently(store: Store, name: str, start: int, end: int) -> Answer:
-    pauses = iter(_PAUSES)
+    pauses, began = iter(_PAUSES), time.monotonic()
     while True:
+        while seconds := store.limit.seconds_left:
+            await asyncio.sleep(seconds)
         try:
             return await store.get(name, start, end)
-        except Error:
+        except (Error, ImportError):
             raise
         except Exception as error:
-            failure = stores.as_failure(error)
-        if not failure.passing or (pause := next(pauses, None)) is None:
+            failure = as_failure(error)
+        if store.limit.accepts(failure, began):
+            continue
+        if failure.pause or not failure.passing or (pause := next(pauses, None)) is None:
             raise failure from None
         await asyncio.sleep(pause)
 
 
 def _request(store: Store, name: str, start: int, end: int) -> Future[Answer]:
-    return asyncio.run_coroutine_threadsafe(_persistently(store, name, start, end), get_loop())
+    return waits.start(_persistently(store, name, start, end))
 
 
-def _blocking(name: str, work: Callable[[], Outcome]) -> Outcome:
-    """Run a library's network call in a thread, so that the wait can be cancelled."""
-    threads = concurrent.futures.ThreadPoolExecutor(1)
-    try:
-        return _wait(threads.submit(work))
-    except (Error, ImportError):
-        raise
-    except Exception as error:
-        failure = stores.as_failure(error)
-        failure.passing = False  # the library has made its own tries
-        raise _explained(failure, name, stores.kind_of(name).advice) from None
-    finally:
-        threads.shutdown(wait=False)
+def stamp_of(size: int, version: str, mark: str) -> Stamp:
+    """An object's stamp. Journals compare its size and time, so the time is a digest of its mark.
+
+    A save knows the mark before it commits, and so can note it in the journal.
+    """
+
+    def digest(text: str) -> int:
+        return int.from_bytes(hashlib.sha256(ascii(text).encode()).digest()[:7])
+
+    return Stamp(size, digest(mark or version), digest(version), 0)
 
 
 class _Span(NamedTuple):
@@ -124,23 +113,25 @@ _cache = _Cache()
 
 
 class RemoteFile(SourceFile):
-    """An object on a server. It counts as current until an answer shows another version."""
+    """An object on a server. It counts as current until an answer shows another version.
 
-    def __init__(self, store: Store, path: str) -> None:
-        self.path, self.store = path, store
+    `staged_at` is where it waits until a commit publishes it at `path`.
+    """
+
+    def __init__(self, store: Store, path: str, staged_at: str | None = None) -> None:
+        self.path, self.store, self._location = path, store, staged_at or path
         self.changed = self.superseded = False
         self._owner = object()
         self._reader: progress.Task | None = None
         try:
-            first = _wait(_request(store, path, 0, _SMALLEST))
+            first = waits.result(self.request(0, _SMALLEST), store.limit)
         except FailureError as failure:
             if failure.status != 416:  # an empty object has no range
                 raise _explained(failure, path, store.advice) from None
             first = Answer(0, b"", 0, "")
-        self.size, self._version = first.size, first.version
+        self.size, self.version = first.size, first.version
         self._whole = first.content if len(first.content) == self.size else None
-        digest = int.from_bytes(hashlib.sha256(ascii(first.version).encode()).digest()[:7])
-        self.stamp = Stamp(self.size, digest, 0, 0)
+        self.stamp = stamp_of(self.size, first.version, first.mark)
         if self._whole is None:
             arrived = Future[Answer]()
             arrived.set_result(first)
@@ -148,9 +139,18 @@ class RemoteFile(SourceFile):
                 _cache.add(_Span(self._owner, 0, _SMALLEST, arrived))
             self._begin_reading()
 
+    def request(self, start: int, end: int) -> Future[Answer]:
+        return _request(self.store, self._location, start, end)
+
+    def published(self, version: str, mark: str) -> None:
+        """Read from the file's own path from now on, where a commit has put this version."""
+        _cache.drop(self._owner)
+        self._location, self.version = self.path, version
+        self.stamp = stamp_of(self.size, version, mark)
+
     def _begin_reading(self) -> None:
         """Forget what earlier commands fetched, if the server gives no version to check it by."""
-        if not self._version:
+        if not self.version:
             job = progress.current()
             if self._reader not in (None, job):
                 _cache.drop(self._owner)
@@ -162,6 +162,9 @@ class RemoteFile(SourceFile):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SentFile, (self.ref,)
+
+    def open(self) -> Descriptor:
+        raise DiskError(f"{self.path} can be read only from a disk; download it, and open that")
 
     @property
     def why_closed(self) -> None:
@@ -180,21 +183,19 @@ class RemoteFile(SourceFile):
 
     def receive(self, future: Future[Answer]) -> Answer:
         try:
-            answer = _wait(future)
+            answer = waits.result(future, self.store.limit)
         except FailureError as failure:
             _cache.drop(self._owner)
             self.changed |= failure.status in (404, 410, 416) and self.size > 0
             self.check()
             raise _explained(failure, self.path, self.store.advice) from None
-        self.changed |= (answer.size, answer.version) != (self.size, self._version)
+        self.changed |= (answer.size, answer.version) != (self.size, self.version)
         self.check()
         return answer
 
     def _fetch(self, start: int, count: int) -> _Span:
         end = min(start + count, self.size)
-        return _cache.add(
-            _Span(self._owner, start, end, _request(self.store, self.path, start, end))
-        )
+        return _cache.add(_Span(self._owner, start, end, self.request(start, end)))
 
     def _span_at(self, offset: int, wanted: int) -> _Span:
         with _cache.lock:
@@ -221,16 +222,31 @@ class RemoteFile(SourceFile):
         self._begin_reading()
         while len(out):
             span = self._span_at(offset, len(out))
-            answer = self.receive(span.answer)
-            if answer.start > span.start or answer.start + len(answer.content) < span.end:
-                _cache.drop(self._owner)
-                raise DiskError(
-                    f"{self.path}: the server sent another range than the one asked for; "
-                    "download the file, and open that"
-                )
-            count, skip = min(len(out), span.end - offset), offset - answer.start
-            out[:count] = memoryview(answer.content)[skip : skip + count]
+            count = min(len(out), span.end - offset)
+            out[:count] = self._content(span)[offset - span.start :][:count]
             out, offset = out[count:], offset + count
+
+    def read_exactly(self, start: int, end: int) -> memoryview:
+        """Fetch a range, and nothing around it."""
+        return self._content(_Span(self._owner, start, end, self.request(start, end)))
+
+    def _content(self, span: _Span) -> memoryview:
+        answer = self.receive(span.answer)
+        if answer.start > span.start or answer.start + len(answer.content) < span.end:
+            _cache.drop(self._owner)
+            raise DiskError(
+                f"{self.path}: the server sent another range than the one asked for; "
+                "download the file, and open that"
+            )
+        return memoryview(answer.content)[span.start - answer.start : span.end - answer.start]
+
+
+@functools.lru_cache(256)
+def _opened(ref: SourceRef) -> RemoteFile:
+    """Open a file once for all the pieces of work that a process is sent."""
+    file = RemoteFile(_store_for(ref.path), ref.path)
+    file.changed = file.stamp != ref.stamp
+    return file
 
 
 class _SentFile(SourceFile):
@@ -242,11 +258,9 @@ class _SentFile(SourceFile):
     def __reduce__(self) -> tuple[Any, ...]:
         return _SentFile, (self.ref,)
 
-    @cached_property
+    @property
     def _file(self) -> RemoteFile:
-        file = RemoteFile(Remote(self.path).store, self.path)
-        file.changed = file.stamp != self.stamp
-        return file
+        return _opened(self.ref)
 
     @property
     def is_current(self) -> bool:
@@ -259,19 +273,29 @@ class _SentFile(SourceFile):
         self._file.read_into(offset, out)
 
 
-def recheck(sources: Iterable[SourceFile]) -> None:
-    """Ask whether these files, all of one checkpoint, have changed. Not knowing is no error."""
+def as_remote(file: SourceFile) -> RemoteFile | None:
+    file = _opened(file.ref) if isinstance(file, _SentFile) else file
+    return file if isinstance(file, RemoteFile) else None
+
+
+def ask_versions(sources: Iterable[SourceFile]) -> None:
+    """Ask whether these files, all of one checkpoint, have changed. `is_current` then tells."""
     files = [file for file in sources if isinstance(file, RemoteFile)]
     store = files[0].store
+    moved = waits.blocking(store.name, store.advice, store.has_moved)
+    if moved is not None:
+        files[0].superseded = moved
+        return
+    requests = [(file, file.request(0, 1)) for file in files if file.size]
+    with contextlib.suppress(SourceChangedError):
+        for file, request in requests:
+            file.receive(request)
+
+
+def recheck(sources: Iterable[SourceFile]) -> None:
+    """Like `ask_versions`, where not knowing is no error."""
     try:
-        moved = _blocking(store.name, store.has_moved)
-        if moved is not None:
-            files[0].superseded = moved
-            return
-        requests = [(file, _request(store, file.path, 0, 1)) for file in files if file.size]
-        with contextlib.suppress(SourceChangedError):
-            for file, request in requests:
-                file.receive(request)
+        ask_versions(sources)
     except (DiskError, NotFoundError) as error:
         progress.warn(f"this is the version that was opened earlier, since {error}")
 
@@ -280,9 +304,10 @@ class Remote:
     """The files around one URL."""
 
     def __init__(self, name: str) -> None:
-        self.store = _blocking(name, lambda: stores.kind_of(name)(name))
+        self.store = _store_for(name)
         self._files: dict[str, RemoteFile | None] = {}
         self._refusal: Error | None = None
+        self.staged: dict[str, RemoteFile | None] = {}  # what a save will put there, or remove
 
     def missing(self, path: str) -> Error:
         return self._refusal or _explained(FailureError("", 404), path, self.store.advice)
@@ -292,6 +317,8 @@ class Remote:
 
         A refused guess counts as missing: stores answer so to those who may not list.
         """
+        if path in self.staged:
+            return self.staged[path]
         if path not in self._files:
             try:
                 self._files[path] = RemoteFile(self.store, path)
@@ -305,9 +332,14 @@ class Remote:
     def names(self, folder: str, likely: Iterable[str]) -> list[str]:
         """List a folder. A web server has no listing, so it is asked for the `likely` names."""
         try:
-            listed = _blocking(folder, lambda: self.store.files(folder))
+            listed = waits.blocking(folder, self.store.advice, lambda: self.store.files(folder))
         except NotFoundError:
-            return []
+            listed = []
         if listed is None:
             return [name for name in likely if self.find(posixpath.join(folder, name), True)]
-        return listed
+        names = dict.fromkeys(listed, True)
+        for path, file in self.staged.items():
+            if path.startswith(f"{folder}/"):
+                first, slash, _ = path.removeprefix(f"{folder}/").partition("/")
+                names[first + slash] = bool(file or slash)
+        return [name for name, is_there in names.items() if is_there]

@@ -6,7 +6,6 @@ whose records are all still used, which makes a rename a matter of writing `.met
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
@@ -28,6 +27,7 @@ from graftd_daemon.formats.torch.dcp import index
 from graftd_daemon.formats.torch.dcp.chunks import Chunk, chunks_of
 from graftd_daemon.formats.torch.dcp.index import Item, Keys, Piece, Place
 from graftd_daemon.formats.torch.dcp.reader import Layout, mark
+from graftd_daemon.storage import places
 from graftd_daemon.storage.output import Output
 from graftd_protocol import urls
 from graftd_protocol.errors import Error, UsageError
@@ -222,7 +222,7 @@ def plan(job: Job) -> FolderPlan:
     old = details if isinstance(details, Layout) else Layout("", {}, {}, {})
     is_own = old is details and job.destination == job.source.path
     folder = old.folder if is_own else job.destination
-    if os.path.isfile(folder):
+    if places.is_file(folder):
         raise UsageError(f"{folder} is a file, and a distributed checkpoint is a folder")
     flat_table.notice_dropped_annotations(job.root)
     records: list[_Record] = []
@@ -243,7 +243,7 @@ def plan(job: Job) -> FolderPlan:
     items = _with_extras(old, items) if is_whole else items
     extras = old.extras if is_whole else index.Extras()
     files[index.NAME] = PlannedFile(0, lambda out: out.write_chunks(index.dump(items, extras)))
-    present = os.listdir(folder) if os.path.isdir(folder) else []
+    present = places.names(folder)
     stale = old.files if is_own else [name for name in present if name.endswith(".distcp")]
     side_weights.notice_stale(job, folder, {*files, *stale})
     like = old.folder if is_whole and not urls.is_url(old.folder) else None

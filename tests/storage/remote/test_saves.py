@@ -1,0 +1,329 @@
+"""Saves to MinIO and to a stand-in for Google's store, judged by the libraries that load them."""
+
+import itertools
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load, load_file, save, save_file
+
+import graftd
+from graftd_daemon.compute.executor import Pool
+from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.formats.api import Options
+from graftd_daemon.formats.open import open_checkpoint
+from graftd_daemon.formats.write import write_tree
+from graftd_protocol.errors import NotFoundError
+from support.comparing import assert_same_weights
+from support.tiny_llama import assert_computes_like, llama, load_whole
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+INDEX = "model.safetensors.index.json"
+DENIED = 403, b"<Error><Code>AccessDenied</Code></Error>"
+
+
+def weights(seed=0, rows=8, count=3):
+    torch.manual_seed(seed)
+    return {f"layers.{n}.weight": torch.randn(rows, 1024) for n in range(count)}
+
+
+def in_bucket(store, state, name="m.safetensors"):
+    store.put(f"{store.top}/{name}", save(state))
+    return graftd.open(f"{store.at}/{name}")
+
+
+def edited_llama(store):
+    """Put a Llama of two shards in the store, and edit both shards and the config."""
+    model = llama()
+    model.save_pretrained("llama", max_shard_size="14KB")
+    assert len(list(Path("llama").glob("*.safetensors"))) == 2
+    store.upload("llama", store.top)
+    checkpoint = graftd.open(store.at)
+    checkpoint.cast("/", "bfloat16")
+    return checkpoint
+
+
+def assert_is_edited(store):
+    state = load_whole(store.download(store.top, "got")).state_dict()
+    assert_same_weights(state, llama().bfloat16().state_dict())
+
+
+def publishes(request):
+    """Whether a request changes what a reader of the folder sees."""
+    if ".graftd-" in request.name or request.name == "token":
+        return False
+    is_of_upload = "uploadId" in request.path or "?uploads" in request.path
+    if is_of_upload:
+        return request.command == "POST" and "uploadId" in request.path
+    return request.command in ("PUT", "DELETE")
+
+
+def test_transformers_loads_a_folder_that_is_saved_and_then_resharded(store):
+    (model := llama()).save_pretrained("llama")
+    Path("llama/empty.txt").touch()
+    checkpoint = graftd.open("llama")
+    planned = checkpoint.save(f"{store.at}/", shard="14KB", dry_run=True)["written"]
+    assert store.keys(store.top) == []
+    checkpoint.save(f"{store.at}/", shard="14KB")
+    assert sorted(planned) == [f"{store.url}/{key}" for key in store.keys(store.top)]
+    assert_computes_like(store.download(store.top, "got"), model)
+    assert_same_weights(checkpoint.state_dict(), model.state_dict())
+
+    store.put(f"{store.top}/logs/mine.txt", b"stays")
+    checkpoint.rm("/model/layers/1", renumber=True)
+    done = checkpoint.save(shard="1GB")
+    assert (len(done["removed"]), done["unsaved"]) == (3, 0)
+    assert len(load_whole(store.download(store.top, "got")).model.layers) == 1
+    assert sorted(store.contents(store.top)) == [
+        *("config.json", "empty.txt", "generation_config.json", "logs/mine.txt"),
+        "model.safetensors",
+    ]
+
+
+def test_other_formats(store):
+    state = weights()
+    checkpoint = in_bucket(store, state)
+    for name in ("m.pt", "m.npz"):
+        checkpoint.export("/", f"{store.at}/{name}")
+    checkpoint.export("/", f"{store.at}/dcp", format="dcp")
+    store.download(store.top, "got")
+    assert_same_weights(torch.load("got/m.pt"), state)
+    assert_same_weights({k: torch.tensor(v) for k, v in np.load("got/m.npz").items()}, state)
+    dcp.load(loaded := weights(1), checkpoint_id="got/dcp")
+    assert_same_weights(loaded, state)
+
+
+def test_refusals_change_nothing(store):
+    checkpoint = in_bucket(store, weights())
+    checkpoint.export("/", f"{store.at}/dcp", format="dcp")
+    store.put(f"{store.top}/other.safetensors", b"somebody's")
+    before = store.contents(store.top)
+    for name, options, cause in [
+        ("other.safetensors", {}, "already exists"),
+        ("other.safetensors/", {}, "is a file"),
+        ("m.safetensors", {"force": True}, "this session's own file"),
+        ("dcp/", {}, "holds a distributed checkpoint"),
+        ("m.h5", {}, "only to local disk"),
+        ("tf", {"format": "tensorflow"}, "only to local disk"),
+    ]:
+        with pytest.raises(graftd.Error, match=cause):
+            checkpoint.export("/", f"{store.at}/{name}", **options)
+    with pytest.raises(graftd.Error, match="no such bucket"):
+        checkpoint.export("/", f"{store.url}-not/m.pt")
+    with pytest.raises(graftd.UsageError, match="empty, dots or unprintable"):
+        checkpoint.export("/", f"{store.at}/a//m.pt")
+    assert store.contents(store.top) == before
+    checkpoint.export("/", f"{store.at}/other.safetensors", force=True)
+    assert_same_weights(load(store.get(f"{store.top}/other.safetensors")), weights())
+
+
+@pytest.mark.parametrize("rows", [8, 1024], ids=["put", "multipart"])
+@pytest.mark.parametrize("name", ["m.safetensors", "new.safetensors"])
+def test_a_writer_at_the_last_moment_is_detected(store, name, rows):
+    checkpoint, theirs = in_bucket(store, weights(rows=rows)), save(weights(1))
+    checkpoint.rm("/layers/0")
+    store.meddle = lambda request: publishes(request) and store.put(f"{store.top}/{name}", theirs)
+    with pytest.raises(graftd.SourceChangedError, match="another program wrote"):
+        checkpoint.save(f"{store.at}/{name}")
+    assert store.get(f"{store.top}/{name}") == theirs
+    store.meddle = lambda _: False
+    checkpoint.reload()
+    checkpoint.save()
+    assert sorted(load(store.get(f"{store.top}/m.safetensors"))) == list(weights())[1:]
+
+
+def test_a_failure_at_any_step_of_a_commit_leaves_the_old_checkpoint(store):
+    checkpoint = edited_llama(store)
+    before, lock = store.contents(store.top), threading.Lock()
+    for failing in itertools.count():
+        steps, seen = itertools.count(), []
+
+        def meddle(request, failing=failing, steps=steps, seen=seen):
+            if publishes(request):
+                with lock:
+                    keys = store.keys(store.top)
+                    shown = {key: store.get(key) for key in keys if ".graftd-" not in key}
+                    seen.append({Path(key).name: content for key, content in shown.items()})
+                    fails = next(steps) == failing
+                    return request.reply(404) if fails else store.answer(request)
+
+        store.meddle = meddle
+        try:
+            checkpoint.save()
+        except graftd.NotFoundError:
+            assert store.contents(store.top) == before
+            assert store.open_uploads() == []
+            checkpoint.reload()
+        else:
+            break
+        finally:
+            assert all(view == before or b"graftd is saving" in view[INDEX] for view in seen)
+    assert failing == 5  # the placeholder, the config, two shards and the index
+    assert_is_edited(store)
+
+
+def test_a_shard_that_another_program_writes_during_the_commit_stays(store):
+    checkpoint = edited_llama(store)
+    before, shard = store.contents(store.top), "model-00002-of-00002.safetensors"
+
+    def meddle(request):
+        if publishes(request) and request.name.endswith(shard):
+            store.put(f"{store.top}/{shard}", b"theirs")
+
+    store.meddle = meddle
+    with pytest.raises(graftd.SourceChangedError, match=shard):
+        checkpoint.save()
+    assert store.contents(store.top) == before | {shard: b"theirs"}
+
+
+def test_a_commit_whose_answers_are_lost_still_succeeds(store):
+    checkpoint, answered = edited_llama(store), set()
+
+    def meddle(request):
+        if publishes(request) and (step := (request.path, request.body)) not in answered:
+            answered.add(step)
+            store.forward(request)
+            return request.reply(500)
+
+    store.meddle = meddle
+    checkpoint.save()
+    assert_is_edited(store)
+
+
+def test_of_two_daemons_one_saves(store, new_daemon):
+    first = edited_llama(store)
+    new_daemon(**store.settings)
+    second = graftd.open(store.at)
+    second.cast("/", "float16")
+    together, arrivals = threading.Barrier(2, timeout=60), itertools.count()
+
+    def meddle(request):
+        if publishes(request) and next(arrivals) < 2:
+            together.wait()
+
+    store.meddle = meddle
+    with ThreadPoolExecutor() as threads:
+        errors = [save.exception() for save in [threads.submit(c.save) for c in (first, second)]]
+    assert sorted(type(error).__name__ for error in errors) == ["NoneType", "SourceChangedError"]
+    model = llama().half() if errors[0] else llama().bfloat16()
+    assert_same_weights(
+        load_whole(store.download(store.top, "got")).state_dict(), model.state_dict()
+    )
+
+
+def test_a_daemon_that_is_killed_during_a_commit(store, new_daemon):
+    daemon = new_daemon(**store.settings)
+    checkpoint, pid = edited_llama(store), daemon.pid
+    before = store.contents(store.top)
+
+    def kill_at(step):
+        def meddle(request):
+            if publishes(request) and request.name.endswith(INDEX) and next(steps):
+                step(request)
+                daemon.kill(pid)
+                return True
+
+        steps, store.meddle = itertools.count(), meddle
+        daemon.run(store.at, "save", status=2)
+        store.meddle = lambda _: False
+
+    checkpoint.exit()
+    kill_at(lambda _: None)
+    with pytest.raises(ValueError, match="Expecting value"):
+        load_whole(store.download(store.top, "got"))
+    status = daemon.run(store.at, "status")
+    assert "is now undone" in status.stderr
+    assert "1 unsaved edit" in status.stdout
+    assert store.contents(store.top) == before
+
+    pid = daemon.pid
+    kill_at(store.forward)
+    assert daemon.json(store.at, "save")["written"] == []
+    assert "cast" not in daemon.out(store.at, "status")
+    assert_is_edited(store)
+
+
+def test_a_failed_or_cancelled_upload_leaves_nothing(store, terminal):
+    save_file(weights(rows=2048), "large.safetensors")
+    store.put(f"{store.top}/m.pt", b"old")
+    words = "large.safetensors", "export", "-f", "/", f"{store.at}/m.pt"
+    store.meddle = lambda request: "partNumber=2" in request.path and request.reply(*DENIED)
+    assert "AccessDenied" in store.daemon.error(*words)
+    assert (store.contents(store.top), store.open_uploads()) == ({"m.pt": b"old"}, [])
+
+    reached, over = threading.Event(), threading.Event()
+
+    def stall(request):
+        if "partNumber=2" in request.path:
+            reached.set()
+            over.wait(60)
+
+    store.meddle = stall
+    screen = terminal(store.daemon, *words)
+    assert reached.wait(60)
+    screen.type("\x03")
+    screen.wait_for("cancelled")
+    over.set()
+    assert store.contents(store.top) == {"m.pt": b"old"}
+
+
+@pytest.mark.reference
+def test_a_rename_moves_one_part(s3):
+    state = weights(rows=1024, count=12)
+    checkpoint = in_bucket(s3, state)
+    checkpoint.mv("/layers", "/blocks")
+    checkpoint.mv("/blocks/7/weight", "/blocks/7/kernel")
+    s3.front.sent = s3.front.received = 0
+    checkpoint.save()
+    assert max(s3.front.sent, s3.front.received) < 6e6
+    state = {key.replace("layers", "blocks"): value for key, value in state.items()}
+    state["blocks.7.kernel"] = state.pop("blocks.7.weight")
+    assert_same_weights(load(s3.get(f"{s3.top}/m.safetensors")), state)
+
+    checkpoint.rm("/blocks/3")
+    checkpoint.transpose("/blocks/6/weight")
+    checkpoint["/blocks/9/weight"] = torch.ones(3)
+    checkpoint.save()
+    del state["blocks.3.weight"]
+    state["blocks.6.weight"], state["blocks.9.weight"] = state["blocks.6.weight"].T, torch.ones(3)
+    assert_same_weights(load(s3.get(f"{s3.top}/m.safetensors")), state)
+
+
+@pytest.mark.reference
+def test_a_source_that_changes_is_not_copied_on_the_server(s3):
+    checkpoint = in_bucket(s3, weights(rows=1024))
+    theirs = save(weights(1, rows=1024))
+    s3.meddle = lambda request: (
+        "x-amz-copy-source" in request.headers and s3.put(f"{s3.top}/m.safetensors", theirs)
+    )
+    with pytest.raises(graftd.SourceChangedError, match=r"m\.safetensors"):
+        checkpoint.export("/", f"{s3.at}/copy.safetensors")
+    assert list(s3.contents(s3.top)) == ["m.safetensors"]
+
+
+class Twice(Pool):
+    """Runs each piece of work twice at once, and keeps it."""
+
+    def run(self, works, context, per_process):
+        self.works = works
+        return super().run([w for work in works for w in (work, work)], context, per_process)[1::2]
+
+
+def test_other_processes_write_a_file_twice_at_once_and_too_late(store):
+    state = weights(rows=1024)
+    store.put(f"{store.top}/m.safetensors", save(state))
+    source = open_checkpoint(f"{store.at}/m.safetensors")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        options = Options(context=ReadContext(executor=(twice := Twice(processes))))
+        write_tree(source.root, f"{store.at}/copy.safetensors", options, source)
+        with pytest.raises(NotFoundError):
+            twice.run(twice.works, ReadContext(), 1)
+    assert not any(secret in pickle.dumps(twice.works) for secret in (b"dummy", b"token"))
+    assert_same_weights(load_file(f"{store.download(store.top, 'got')}/copy.safetensors"), state)
