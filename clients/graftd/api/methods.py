@@ -92,6 +92,35 @@ class RunMethods:
 
 
 class Methods(RunMethods):
+    def add_tokens(
+        self,
+        *tokens: str | Sequence[str],
+        special: bool = False,
+        init: Literal["mean", "pieces"] = "mean",
+        no_follow: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.AddedTokens:
+        """Add tokens to the tokenizer, the embedding, the head and the config, as one edit.
+
+        Old tokens keep their ids and their rows. A table that is padded grows only when it is
+        full.
+        """
+        return cast(
+            "results.AddedTokens",
+            self._call(
+                "add-tokens",
+                {
+                    "tokens": _many(tokens),
+                    "special": special,
+                    "init": init,
+                    "noFollow": no_follow,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def avg(
         self,
         *files: DiskPath | Sequence[DiskPath],

@@ -6,6 +6,29 @@ import builtins
 from typing import Any, Literal, NotRequired, TypedDict
 
 
+class AddedToken(TypedDict):
+    """`pieces` are the ids that the tokenizer made of it before."""
+
+    content: str
+    id: int
+    pieces: list[int]
+
+
+class AddedTokens(TypedDict):
+    """`rows` is the token table's size now. `known` has the ids of tokens that were not new."""
+
+    notices: list[str]
+    warnings: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    added: list[AddedToken]
+    known: dict[str, int]
+    rows: int
+
+
 class Attached(TypedDict):
     id: int
     author: str

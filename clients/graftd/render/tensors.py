@@ -34,6 +34,12 @@ def show_merge(console: Console, params: Json, result: Json) -> None:
     console.write("; ".join([f"merged {merged} by {result['method']}", *settings]))
 
 
+def show_add_tokens(console: Console, params: Json, result: Json) -> None:
+    console.table([[str(token["id"]), repr(token["content"])] for token in result["added"]])
+    added = counted(len(result["added"]), "token")
+    console.write(f"added {added}; the table has {result['rows']:,} rows")
+
+
 def _recipe(layer: Json) -> str:
     layout = "transposed (inputs by outputs)" if layer["transposed"] else "outputs by inputs"
     return f"rank {layer['rank']}, scale {layer['scale']:.6g}, {layout}"
@@ -47,6 +53,7 @@ def show_merge_lora(console: Console, params: Json, result: Json) -> None:
 
 
 RENDERERS: dict[str, Renderer] = {
+    "add-tokens": show_add_tokens,
     "avg": show_avg,
     "merge": show_merge,
     "merge-lora": show_merge_lora,

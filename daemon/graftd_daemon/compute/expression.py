@@ -12,6 +12,7 @@ Operation = Literal[
     "over",
     "plus",
     "minus",
+    "towards",
     "masked",
     "trimmed",
     "agreed sum",
@@ -47,6 +48,10 @@ class Expression(Stored, frozen=True, tag="Expression"):
     def minus(self, other: "Expression") -> "Expression":
         """The difference, which is zero for equal infinities too."""
         return self._then(("minus", None), other)
+
+    def towards(self, other: "Expression", share: float) -> "Expression":
+        """The mean in which the other has this share. For 16-bit floats, it is made in float32."""
+        return self._then(("towards", share), other)
 
     def masked(self, mask: "Expression") -> "Expression":
         return self._then(("masked", None), mask)

@@ -73,7 +73,7 @@ def test_ties_keeps_the_first_of_equal_differences_across_chunks(opened):
 @pytest.mark.parametrize("method", METHODS)
 def test_masks_and_odd_tensors_come_through(opened, method):
     same = {
-        "mask": torch.tensor([0, -math.inf]),
+        "mask": torch.tensor([0, -math.inf]).bfloat16(),
         "none": torch.ones(0, 3),
         "one": torch.tensor(2.0),
     }
@@ -221,3 +221,11 @@ def test_a_glob_counts_this_model_once_and_leaves_out_the_base(daemon, line, res
         saved({"w": torch.tensor([value])}, f"{step}.pt")
     daemon.run("1.pt", "-c", f"{line}; save")
     assert torch.load("1.pt")["w"] == result
+
+
+def test_ties_takes_weights_that_float16_cannot_hold(opened):
+    for name, value in (("base.pt", 0.0), ("a.pt", 1.0), ("b.pt", 5.0)):
+        saved({"w": torch.tensor([value]).half()}, name)
+    ckpt = opened("a.pt")
+    ckpt.merge("b.pt", method="ties", base="base.pt", weights=[100_000, 300_000])
+    assert ckpt["w"].item() == pytest.approx(4, abs=0.01)

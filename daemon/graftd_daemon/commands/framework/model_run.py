@@ -60,7 +60,7 @@ def text_from(text: str | None, file: str | None) -> str | None:
     return text
 
 
-def _settings(source: Checkpoint, root: Node, entry: str) -> dict[str, Any] | None:
+def settings_of(source: Checkpoint, root: Node, entry: str) -> dict[str, Any] | None:
     """A settings file as a save would write it."""
     try:
         value = settings.value_of(root, entry)
@@ -111,9 +111,9 @@ def subject(
     title: str, source: Checkpoint, root: Node, tokenizer: str | None, is_own: bool = True
 ) -> Subject:
     """Describe a tree as a model, or say why it cannot run. No weight is read."""
-    folder, config = source.model_folder(), _settings(source, root, CONFIG)
+    folder, config = source.model_folder(), settings_of(source, root, CONFIG)
     is_adapter = any(".lora_" in keys.dotted(root, path) for path, _ in tree.tensors(root))
-    if is_adapter or (not config and _settings(source, root, settings.ADAPTER_CONFIG)):
+    if is_adapter or (not config and settings_of(source, root, settings.ADAPTER_CONFIG)):
         raise UsageError(
             f"{source.path} holds an adapter; open its base model, `merge-lora` it, and run that"
         )
@@ -127,12 +127,12 @@ def subject(
     root, config = _decoded(title, root, config)
     if not process.is_installed():
         raise UsageError(f"running a model needs transformers: {process.INSTALL}")
-    own_tokenizer = None if tokenizer else _settings(source, root, settings.TOKENIZER_CONFIG)
+    own_tokenizer = None if tokenizer else settings_of(source, root, settings.TOKENIZER_CONFIG)
     model = Model(
         title=title,
         folder=folder,
         config=json.dumps(config),
-        generation_config=json.dumps(_settings(source, root, settings.GENERATION_CONFIG) or {}),
+        generation_config=json.dumps(settings_of(source, root, settings.GENERATION_CONFIG) or {}),
         tokenizer_folder=tokenizer or folder,
         tokenizer_config=json.dumps(own_tokenizer) if own_tokenizer else None,
     )

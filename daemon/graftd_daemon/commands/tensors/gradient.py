@@ -1,12 +1,12 @@
 """`Gradient`: a setting of a merge that may vary from the first layer to the last."""
 
-from math import isfinite
-
 from graftd_daemon.core.edits.reorder import is_number
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy, layer_stacks
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
+
+_LARGEST = 1e15  # so that products and sums of settings stay far inside float32
 
 Setting = float | str  # a number, or several with colons between them
 
@@ -24,10 +24,10 @@ class Gradient:
             self.values = [float(word) for word in words]
         except ValueError:
             self.values = []
-        if not self.values or not all(map(isfinite, self.values)):
+        if not self.values or not all(abs(value) <= _LARGEST for value in self.values):
             raise UsageError(
-                f"{flag} takes a finite number, or several such as 0:0.5:1 to vary by layer, "
-                f"not {':'.join(words)[:100]!r}"
+                f"{flag} takes a finite number up to {_LARGEST:g}, or several such as 0:0.5:1 to "
+                f"vary by layer, not {':'.join(words)[:100]!r}"
             )
 
     def at(self, depth: float) -> float:

@@ -51,4 +51,7 @@ def plan(inputs: Inputs, context: ReadContext) -> Plan:
     if inputs.sum_dtype != "float32":
         return Plan(_wide_mean(inputs.weights, inputs.models[0].dtype))
     shares = [weight / sum(inputs.weights) for weight in inputs.weights]
+    is_half = {tensor.dtype for tensor in inputs.models} in ({"bfloat16"}, {"float16"})
+    if is_half and len(shares) == 2 and 0 < shares[1] < 1:  # the usual case, in half of the time
+        return Plan(operand(0).towards(operand(1), shares[1]))
     return Plan(weighted_sum([operand(n) for n in range(len(shares))], shares, "float32"))

@@ -16,4 +16,8 @@ def plan(inputs: Inputs, context: ReadContext) -> Plan:
         for number, term in enumerate(terms):
             data = task.difference_data(inputs, number, dtype)
             terms[number] = term.trimmed(*threshold_of(data, dtype, kept, context))
-    return Plan(task.on_base(inputs, [agreed(terms, inputs.weights, as_mean=True)], [1]))
+    # Only the weights' ratios count, and float16 cannot vote with counts of samples, or with 1e-6.
+    weights, largest = list(inputs.weights), max(map(abs, inputs.weights))
+    if largest and not 0.01 <= largest <= 100:
+        weights = [weight / largest for weight in weights]
+    return Plan(task.on_base(inputs, [agreed(terms, weights, as_mean=True)], [1]))

@@ -12,13 +12,12 @@ from graftd_daemon.formats import side_files
 from graftd_daemon.formats.api import Checkpoint, FileChange
 from graftd_daemon.formats.hf.reader import candidate_in, folder_of, remote_folder
 from graftd_daemon.models.anatomy import TRAINING_NAMES
-from graftd_daemon.models.hf import settings
+from graftd_daemon.models.hf import settings, tokens
 from graftd_daemon.storage.sources import SourceFile
-from graftd_protocol.units import counted, format_size, listed
+from graftd_protocol.units import format_size, listed
 
 _CHUNK_BYTES = 1 << 20
 _MOST_TEXT_BYTES = 128 << 20
-_TOKEN_FILES = ("tokenizer.json", "vocab.json", "added_tokens.json", "vocab.txt")
 
 
 def _names(source: Checkpoint) -> set[str]:
@@ -51,34 +50,11 @@ def _same_bytes(old: SourceFile, new: SourceFile) -> bool:
     return True
 
 
-def _tokens(name: str, content: Any) -> dict[str, int]:
-    """The id of each token in one of `_TOKEN_FILES`."""
-    if name == "vocab.txt":
-        return {token: number for number, token in enumerate(content)}
-    if name != "tokenizer.json":
-        return dict(content)
-    vocabulary = content["model"]["vocab"]
-    if isinstance(vocabulary, list):  # a unigram model lists pieces with their scores
-        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
-    added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
-    return {**vocabulary, **added}
-
-
 def _token_changes(name: str, old: Any, new: Any) -> list[str]:
     try:
-        before, after = _tokens(name, old), _tokens(name, new)
+        return tokens.changes(tokens.ids_in(name, old), tokens.ids_in(name, new))
     except (LookupError, TypeError, ValueError):
         return []
-    groups = {
-        "added": [token for token in after if token not in before],
-        "removed": [token for token in before if token not in after],
-        "renumbered": [token for token in after if before.get(token, after[token]) != after[token]],
-    }
-    return [
-        f"{counted(len(tokens), 'token')} {what} ({listed([repr(t)[:40] for t in tokens], 3)})"
-        for what, tokens in groups.items()
-        if tokens
-    ]
 
 
 def _fields(old: Any, new: Any, levels: int = 2) -> Iterator[str]:
@@ -96,7 +72,7 @@ def _fields(old: Any, new: Any, levels: int = 2) -> Iterator[str]:
 def _json_summary(name: str, old: Any, new: Any) -> str | None:
     if old == new:
         return None
-    parts = _token_changes(name, old, new) if name in _TOKEN_FILES else []
+    parts = _token_changes(name, old, new) if name in tokens.FILES else []
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return "its contents differ"
     fields = list(_fields(old, new))
@@ -111,7 +87,7 @@ def _json_summary(name: str, old: Any, new: Any) -> str | None:
 def _text_summary(name: str, old: list[str], new: list[str]) -> str:
     if old == new:
         return "only its line endings or its byte order mark differ"
-    if name in _TOKEN_FILES and (parts := _token_changes(name, old, new)):
+    if name in tokens.FILES and (parts := _token_changes(name, old, new)):
         return "; ".join(parts)
     before, after = Counter(old), Counter(new)
     same = next(n for n, (a, b) in enumerate(zip_longest(old, new)) if a != b)

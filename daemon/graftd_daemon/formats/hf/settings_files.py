@@ -8,6 +8,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.equality import is_identical
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint, Job, PlannedFile
+from graftd_daemon.formats.hf import token_files
 from graftd_daemon.formats.hf.reader import candidate_in, read_json
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import settings
@@ -66,6 +67,9 @@ def plan(job: Job) -> dict[str, PlannedFile]:
         opened = settings.value_of(job.source.root, entry) or on_disk
         if not json.dumps(value) == json.dumps(on_disk) == json.dumps(opened):
             files[name] = json_file(value)
+            if entry == settings.TOKENIZER_CONFIG and not job.origin:
+                lists = token_files.updates(job.source, on_disk or {}, value)
+                files |= {name: json_file(content) for name, content in lists.items()}
         elif entry in job.source.root.children and entry not in job.root.children:
             progress.warn(f"{name} is kept as it was: removing /{entry} does not delete the file")
     notice_ignored_template(job.source, job.source.root, job.root)

@@ -6,6 +6,8 @@ from graftd_protocol.units import counted, listed
 
 FILES = ("tokenizer.json", "vocab.json", "added_tokens.json", "vocab.txt")
 DECODER = "added_tokens_decoder"  # of the tokenizer's config: each added token by its id
+# Of the same config: the ids that `add-tokens` gave, which an undo takes out of the other files.
+OURS = "tokens_added_by_graftd"
 
 Ids = dict[str, int]
 
@@ -21,6 +23,15 @@ def ids_in(name: str, content: Any) -> Ids:
         vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
     added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
     return {**vocabulary, **added}
+
+
+def ours(config: dict[str, Any]) -> dict[int, str]:
+    """The tokens that `add-tokens` has put in a tokenizer's config, by id."""
+    ids, decoder = config.get(OURS), config.get(DECODER)
+    if not isinstance(ids, list) or not isinstance(decoder, dict):
+        return {}
+    found = ((number, decoder.get(str(number))) for number in ids if type(number) is int)
+    return {number: str(token.get("content")) for number, token in found if isinstance(token, dict)}
 
 
 def changes(before: Ids, after: Ids) -> list[str]:

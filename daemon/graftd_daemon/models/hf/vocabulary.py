@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy
 from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
@@ -31,6 +33,18 @@ def looks_like_head(path: Path) -> bool:
     module = path[-2:-1] or path[-1:]
     is_named = module[0] in anatomy.HEADS or bool(_HEAD.search(module[0].lower()))
     return is_named and not is_in_a_layer
+
+
+def table_of(root: Node, config: dict[str, Any]) -> tuple[Path, int]:
+    """The model's embedding of tokens, and its number of rows, which the config must give."""
+    text = section if isinstance(section := config.get("text_config"), dict) else config
+    size = text.get("vocab_size", config.get("vocab_size"))
+    tables = [(at, t.shape[0]) for at, t in tree.tensors(root) if _looks_like_token_table(at, t)]
+    tables.sort(key=lambda table: not anatomy.is_token_table(table[0]))
+    if found := next((table for table in tables if table[1] == size), None):
+        return found
+    seen = listed([f"{paths.spell(at)} has {rows:,}" for at, rows in tables], 3) or "it has none"
+    raise UsageError(f"no table of tokens has the config's vocab_size of {size!r} rows: {seen}")
 
 
 def companions(root: Node, change: Resize) -> Iterator[Resize]:

@@ -15,6 +15,14 @@ def _minus(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return difference.masked_fill_(a == b, 0) if difference.sum().isnan() else difference
 
 
+def _towards(a: torch.Tensor, b: torch.Tensor, share: float) -> torch.Tensor:
+    mean = torch.lerp(a, b, share)
+    if mean.sum().isfinite():
+        return mean
+    # lerp subtracts, which makes a NaN of equal infinities and can overflow.
+    return mean.where(mean.isfinite(), (a.double() * (1 - share) + b.double() * share).to(a.dtype))
+
+
 def _trimmed(a: torch.Tensor, early: float, position: int, late: float) -> torch.Tensor:
     result = torch.empty_like(a)
     torch.hardshrink(a[:position], early, out=result[:position])
@@ -45,6 +53,7 @@ _OPERATIONS: dict[Operation, tuple[int, Callable[..., torch.Tensor]]] = {
     "over": (1, lambda a, divisor, out: torch.div(a, divisor, out=out)),
     "plus": (2, lambda a, b, factor, out: torch.add(a, b, alpha=factor, out=out)),
     "minus": (2, lambda a, b, _, out: _minus(a, b)),
+    "towards": (2, lambda a, b, share, out: _towards(a, b, share)),
     "masked": (2, lambda a, mask, _, out: torch.mul(a, mask, out=out)),
     "trimmed": (1, lambda a, limits, out: _trimmed(a, *limits)),
     "agreed sum": (0, lambda *given: _agreed(list(given[:-2]), given[-2], as_mean=False)),

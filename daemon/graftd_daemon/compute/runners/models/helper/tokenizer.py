@@ -29,8 +29,9 @@ def _stamps(folder: str) -> Stamps:
     return tuple(sorted((name, stat.st_mtime_ns, stat.st_size) for name, stat in files))
 
 
-@lru_cache(maxsize=4)
-def _read(folder: str, stamps: Stamps, settings: str | None, config: str | None) -> Any:
+def read_tokenizer(folder: str, settings: str | None, config: str | None) -> Any:
+    """A folder's tokenizer, with this JSON in place of its two configs. None if it has none."""
+    stamps = _stamps(folder)
     edited = {name: text for name, text in ((_SETTINGS, settings), ("config.json", config)) if text}
     with tempfile.TemporaryDirectory(prefix="graftd-tokenizer-") as view:
         for name, text in edited.items():
@@ -43,6 +44,11 @@ def _read(folder: str, stamps: Stamps, settings: str | None, config: str | None)
     needed = set(tokenizer.vocab_files_names.values()) - {_SETTINGS}
     is_empty = needed and not (needed | {"tokenizer.json"}) & {name for name, _, _ in stamps}
     return None if is_empty else tokenizer
+
+
+@lru_cache(maxsize=4)
+def _read(folder: str, stamps: Stamps, settings: str | None, config: str | None) -> Any:
+    return read_tokenizer(folder, settings, config)
 
 
 def tokenizer_of(spec: Model) -> Any:
