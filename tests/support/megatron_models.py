@@ -44,7 +44,9 @@ def main(folder):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe import moe_utils
 
+    moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     # Its own queue starts a process, which would import torch again.
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()

@@ -43,6 +43,11 @@ def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]
     ]
 
 
+def _layout_changes(result: Json) -> list[Json]:
+    """Each conversion under the name of its first source."""
+    return [item | {"old": item["old"][0]} for item in result.get("conversions", ())]
+
+
 def show_fit(console: Console, params: Json, result: Json) -> None:
     rows: list[list[Cell]] = []
     for kind, style in (("missing", "red"), ("unexpected", "yellow"), ("misshapen", "magenta")):
@@ -54,13 +59,20 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
     for label, item in _folded(result["renames"], "old", "new"):
         verb = "renamed" if item["applied"] else "rename" if item["sure"] else "perhaps"
         rows.append([(verb, "green" if item["sure"] else "cyan"), label, (item["reason"], "dim")])
+    for label, item in _folded(_layout_changes(result), "old", "new"):
+        verb = "converted" if item["applied"] else "convert" if item["sure"] else "perhaps"
+        rows.append([(verb, "green" if item["sure"] else "cyan"), label, (item["reason"], "dim")])
     console.table(rows)
     kinds = [kind for kind in ("missing", "unexpected", "misshapen") if result[kind]]
     tally = "".join(f", {len(result[kind]):,} {kind}" for kind in kinds)
     verdict = console.paint(*(("fits", "green") if result["ok"] else ("does not fit", "red")))
     console.write(f"{verdict}: {result['matched']:,} matching{tally}")
-    if not params.get("apply") and (sure := sum(item["sure"] for item in result["renames"])):
-        console.write(f"--apply makes the {counted(sure, 'rename')} that it is sure of")
+    changes = [*result["renames"], *_layout_changes(result)]
+    noun = "change" if _layout_changes(result) else "rename"
+    if not params.get("apply") and (sure := sum(item["sure"] for item in changes)):
+        console.write(f"--apply makes the {counted(sure, noun)} that it is sure of")
+    if not params.get("accept") and not all(item["sure"] for item in changes):
+        console.write("--apply --accept also makes those marked perhaps; --pairs FILE names others")
 
 
 RENDERERS: dict[str, Renderer] = {

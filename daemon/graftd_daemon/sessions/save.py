@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tree.node import Node
@@ -22,6 +21,7 @@ from graftd_protocol.errors import (
     Error,
     SourceChangedError,
     UnsavedError,
+    UsageError,
 )
 from graftd_protocol.units import counted, listed
 
@@ -49,9 +49,17 @@ def spare_edits(
 
 
 def write_from(
-    registry: Registry, session: Session, root: Node, destination: str, options: Options
+    registry: Registry,
+    session: Session,
+    root: Node,
+    destination: str,
+    options: Options,
+    like: Checkpoint | None = None,
 ) -> Written:
-    """Write a tree that came from a session, which stays as it is."""
+    """Write a tree that came from a session, which stays as it is.
+
+    `like` gives the side files and the division into shards, in place of the session's checkpoint.
+    """
     if session.conflict:
         raise ConflictError(session.conflict)
     source, file, harms = session.checkpoint, canonical(destination), []
@@ -68,11 +76,23 @@ def write_from(
         if file == session.path:
             session.note_save({os.path.basename(name): stamp for name, stamp in stamps.items()})
 
-    guard = partial(spare_edits, registry, file, writer=session)
+    def guard(replaced: list[str]) -> None:
+        spare_edits(registry, file, replaced, writer=session)
+        for each in (source, like) if like else ():
+            own = {each.path, each.model_folder(), *(held.path for held in each.sources)}
+            if not own.isdisjoint([file, *replaced]):
+                raise UsageError(f"this would write over {each.path}, which it reads")
+
     written = write_tree(
-        root, destination, options, source, harms=harms, guard=guard, before_commit=before_commit
+        root,
+        destination,
+        options,
+        like or source,
+        harms=harms,
+        guard=guard,
+        before_commit=before_commit,
     )
-    if written.checkpoint:
+    if written.checkpoint and not like:
         with _after_commit("it could not be held against its architecture"):
             saved_model.warn_if_unloadable(source, written.checkpoint)
     return written

@@ -1,23 +1,34 @@
-"""Whether a checkpoint's keys fit a model's, and the renames that would make them."""
+"""Whether a checkpoint fits a model, and the renames and conversions that would make it."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from graftd_daemon.commands.framework import other_checkpoint
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, Here, Record, edit
+from graftd_daemon.commands.framework.reference_model import (
+    Accept,
+    Pairs,
+    read_pairs,
+    state_dict_at,
+)
+from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits import rename
-from graftd_daemon.core.edits.change import Move
-from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.edits.change import Move, tensor_at
+from graftd_daemon.core.edits.convert import Convert, Recipe
 from graftd_daemon.core.tree import keys, select
-from graftd_daemon.core.tree.node import Located, Node, is_kind
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.formats import registry as formats
-from graftd_daemon.models import anatomy, state_dicts
-from graftd_daemon.models.key_match import Key, pair_up
+from graftd_daemon.models import anatomy, quantized, state_dicts
+from graftd_daemon.models.key_match import Key
+from graftd_daemon.models.layouts import plan
+from graftd_daemon.models.layouts.table import LayoutError, Table, key_of, spell, table_of
+from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
-
-Table = dict[Key, tuple[Path, AnyTensor]]
+from graftd_protocol.units import listed
 
 
 class Misfit(Record, kw_only=True):
@@ -36,8 +47,18 @@ class Proposal(Record, kw_only=True):
     reason: str
 
 
+class Conversion(Record, kw_only=True):
+    """A tensor that is cut from another, joined from several, or has its axes in another order."""
+
+    old: list[str]
+    new: str
+    sure: bool
+    applied: bool
+    reason: str
+
+
 class Fit(Edited, kw_only=True):
-    """`ok` means that a strict load would succeed, after any renames that were applied."""
+    """`ok` means that a strict load would succeed, after any changes that were applied."""
 
     ok: bool
     matched: int
@@ -45,36 +66,18 @@ class Fit(Edited, kw_only=True):
     unexpected: list[Misfit]
     misshapen: list[Misfit]
     renames: list[Proposal]
-
-
-def state_dict_at(path: Path, node: Node, whose: str) -> Located:
-    """Find the one model in a training checkpoint. Any other node is returned as it is."""
-    homes = anatomy.without_shadows(list(anatomy.models_in(node)))
-    homes = [home for home in homes if home] if len(homes) == 2 and () in homes else homes
-    if len(homes) != 1 or not homes[0] or len(anatomy.weights_of((), node)) > 3:
-        return path, node
-    progress.notice(f"{whose} weights are taken from {paths.spell(path + homes[0])}")
-    return path + homes[0], tree.get(node, homes[0])
-
-
-def _table(path: Path, node: Node) -> Table:
-    found: Table = {}
-    for at, tensor in tree.tensors(node):
-        transient = keys.transient_buffers(tree.get(node, at[:-1]))
-        if not at or at[-1] not in transient:
-            found[tuple(".".join(at).split("."))] = path + at, tensor
-    return found
+    conversions: list[Conversion]
 
 
 def _excused(table: Table, other: Table, other_root: Node) -> set[Key]:
     """Find the keys that may be absent: tied heads, which a Hugging Face folder leaves out."""
     if anatomy.CONFIG not in other_root.children:
         return set()
-    shared = {tensor.tie for key, (_, tensor) in table.items() if key in other}
-    return {key for key, (_, tensor) in table.items() if key not in other and tensor.tie in shared}
+    shared = {weight.tensor.tie for key, weight in table.items() if key in other}
+    return {key for key, own in table.items() if key not in other and own.tensor.tie in shared}
 
 
-def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
+def _rename(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
     """Rename the tensors whose new key is in their own container, and return their old paths."""
     wanted: dict[Path, dict[Path, str]] = {}
     for path, key in new_keys.items():
@@ -93,6 +96,58 @@ def _apply(call: Call, top: Path, new_keys: dict[Path, Key]) -> set[Path]:
     return {old for old, _ in pairs}
 
 
+def _stored_keys(groups: Mapping[Path, quantized.Group], path: Path, key: Key) -> dict[Path, Key]:
+    """The new key of a tensor, or of each that a quantized weight is stored as."""
+    if (group := groups.get(path)) is None:
+        return {path: key}
+    return {at: (*key[:-1], *key_of(".".join(at[len(path) - 1 :]))) for at in group.stored}
+
+
+def _apply(call: Call, top: Path, table: Table, chosen: Table, raw: bool) -> Table:
+    """Give the chosen weights their keys and layouts, and return all that this changed."""
+    if not any(weight.is_rearranged for weight in chosen.values()):
+        new_keys, firsts = dict[Path, Key](), dict[Key, Path]()
+        groups = {} if raw else quantized.groups(call.root)
+        for key, weight in chosen.items():
+            [path] = weight.sources
+            own = _stored_keys(groups, path, key)
+            new_keys |= own
+            firsts[key] = next(iter(own))
+        done = _rename(call, top, new_keys)
+        return {key: weight for key, weight in chosen.items() if firsts[key] in done}
+    guard.require_plain(call.root, [top])
+    sources = dict.fromkeys(path for weight in chosen.values() for path in weight.sources)
+    # The other parts of a tensor that is cut up stay too, though the reference may not want them.
+    chosen = {key: weight for key, weight in table.items() if weight.sources[0] in sources}
+    recipes = (Recipe(top + key, own.shape, own.ingredients) for key, own in chosen.items())
+    shapes = ((path, tensor_at(call.root, path).shape) for path in sources)
+    call.edit.apply(Convert(tuple(recipes), tuple(shapes)))
+    if left := [at for at, _ in tree.tensors(call.edit.root) if anatomy.optimizer_at(at)]:
+        progress.warn(f"optimizer state keeps the old layout, as in {paths.spell(left[0])}")
+    return chosen
+
+
+def _decoded(root: Node, path: Path, node: Node, raw: bool) -> Table:
+    """The table of a model, with each quantized weight as one tensor of its decoded shape."""
+    if raw or not quantized.groups_under(root, path):
+        return table_of(path, node)
+    guard.warn_of_undecoded(root, [path])
+    return table_of(path, tree.find(quantized.logical(root), path) or node)
+
+
+def _notice_schemes(own: Node, reference: Node) -> None:
+    here, there = (
+        sorted({g.scheme for g in quantized.groups(r).values()}) for r in (own, reference)
+    )
+    if here or there:
+        progress.notice("quantized weights go by their decoded shapes; --raw takes what is stored")
+    if here != there:
+        progress.warn(
+            f"this checkpoint is {listed(here) or 'not quantized'} and the reference is "
+            f"{listed(there) or 'not quantized'}, so their stored keys differ even if they fit"
+        )
+
+
 def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
     """Warn that keys which match when joined by dots will not load while they are nested."""
     nested = state_dicts.nested_dicts(node)
@@ -109,6 +164,7 @@ def _warn_of_nesting(call: Call, top: Path, node: Node) -> None:
     "Edit",
     "fit reference.safetensors",
     "fit fresh.pt::model state_dict --apply",
+    "fit base/ --pairs names.csv --apply",
     edits_with="apply",
     follows=True,
 )
@@ -118,49 +174,71 @@ def fit(
         str, Arg("REFERENCE", "checkpoint", "FILE or FILE::PATH with the keys that the model has")
     ],
     path: Here = "/",
-    apply: Annotated[bool, Flag("--apply", "make the renames that it is sure of")] = False,
+    apply: Annotated[bool, Flag("--apply", "make the changes that it is sure of")] = False,
+    pairs: Pairs = None,
+    accept: Accept = False,
+    raw: Raw = False,
 ) -> Fit:
-    """List the keys that are missing, unexpected or misshapen for a model, and propose renames.
+    """List the keys that are missing, unexpected or misshapen for a model, and propose changes.
 
-    A rename is sure if it has no rival and keeps the layer numbers. It exits with 1 unless the
-    checkpoint fits.
+    A rename is sure if it has no rival and keeps the layer numbers. It also converts Megatron's,
+    Flax's and Keras's layouts, and fuses or splits experts. It exits with 1 unless the checkpoint
+    fits.
     """
+    if accept and not apply:
+        raise UsageError("--accept goes with --apply")
     other = other_checkpoint.resolve(call, reference)
     top, node = state_dict_at(*select.select_one(call.root, path), "this checkpoint's")
-    own = _table(top, node)
     model = state_dict_at(*select.only(other.matches, reference), "the reference's")
-    wanted = _table(*model)
-    if not state_dicts.nested_dicts(model[1]):
-        _warn_of_nesting(call, top, node)
-    for table, excused in (
-        (own, _excused(own, wanted, other.checkpoint.root)),
-        (wanted, _excused(wanted, own, call.root)),
+    own, theirs = _decoded(call.root, top, node, raw), _decoded(other.checkpoint.root, *model, raw)
+    if not raw:
+        _notice_schemes(call.root, other.checkpoint.root)
+    for each, excused in (
+        (own, _excused(own, theirs, other.checkpoint.root)),
+        (theirs, _excused(theirs, own, call.root)),
     ):
         for key in excused:
-            del table[key]
-    pairings = pair_up(
-        {key: tensor.shape for key, (_, tensor) in own.items() if key not in wanted},
-        {key: tensor.shape for key, (_, tensor) in wanted.items() if key not in own},
-    )
-    sure = {own[pairing.old][0]: pairing.new for pairing in pairings if pairing.sure}
-    done = _apply(call, top, sure) if apply else set()
-    renames = [
-        Proposal(
-            old=paths.printable(".".join(old)),
-            new=paths.printable(".".join(new)),
-            sure=is_sure,
-            applied=own[old][0] in done,
-            reason=reason,
-        )
-        for old, new, is_sure, reason in pairings
-    ]
-    have = {sure[at] if at in done else key: list(t.shape) for key, (at, t) in own.items()}
-    need = {key: list(tensor.shape) for key, (_, tensor) in wanted.items()}
+            del each[key]
+    wanted = {key: weight.shape for key, weight in theirs.items()}
+    config = other.checkpoint.stored_config() or {}
+    request = plan.Request(call.root, top, wanted, config, read_pairs(pairs))
+    try:
+        table = plan.matched(plan.converted(own, request), request)
+    except LayoutError as error:
+        if pairs:
+            raise
+        progress.warn(f"nothing is proposed: {error}")
+        table = own
+    old_keys = {weight.sources[0]: key for key, weight in own.items()}
+    proposed = {
+        key: weight
+        for key, weight in table.items()
+        if key in wanted and (weight.is_rearranged or old_keys[weight.sources[0]] != key)
+    }
+    chosen = {key: weight for key, weight in proposed.items() if accept or weight.sure}
+    done = _apply(call, top, table, chosen, raw) if apply else {}
+    plan.warn_of_guesses(done)
+    if not state_dicts.nested_dicts(model[1]):
+        _warn_of_nesting(call, top, tree.find(call.edit.root, top) or node)
+    gone = {source for weight in done.values() for source in weight.sources}
+    now = {key: weight for key, weight in own.items() if weight.sources[0] not in gone} | done
+    have = {key: list(weight.shape) for key, weight in now.items()}
+    need = {key: list(shape) for key, shape in wanted.items()}
     misfits = [
-        Misfit(key=paths.printable(".".join(key)), shape=have.get(key), expected=need.get(key))
+        Misfit(key=spell(key), shape=have.get(key), expected=need.get(key))
         for key in need | have
         if have.get(key) != need.get(key)
     ]
+    renames, conversions = [], []
+    for key, weight in proposed.items():
+        old, new = [spell(old_keys[source]) for source in weight.sources], spell(key)
+        sure, reason, applied = weight.sure, weight.reason, key in done
+        if weight.is_rearranged:
+            conversions.append(
+                Conversion(old=old, new=new, sure=sure, applied=applied, reason=reason)
+            )
+        else:
+            renames.append(Proposal(old=old[0], new=new, sure=sure, applied=applied, reason=reason))
     return Fit(
         ok=not misfits,
         matched=len(need | have) - len(misfits),
@@ -168,4 +246,5 @@ def fit(
         unexpected=[misfit for misfit in misfits if misfit.expected is None],
         misshapen=[misfit for misfit in misfits if None not in (misfit.shape, misfit.expected)],
         renames=renames,
+        conversions=conversions,
     )

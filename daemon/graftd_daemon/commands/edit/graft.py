@@ -8,8 +8,9 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.core import tree
 from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.edits.change import Pairs
+from graftd_daemon.core.edits.convert import for_torch
 from graftd_daemon.core.edits.graft import Graft
-from graftd_daemon.core.tensor.tensor import PLAIN, AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import build, leaf
 from graftd_daemon.core.tree.node import ITEM, Node
@@ -75,11 +76,6 @@ def _naturalised(node: Node, separator: str, is_foreign: bool) -> Node:
     return replace(node, value=value, children=children or tree.NO_CHILDREN)
 
 
-def _as_torch(tensor: AnyTensor, _path: Path | None) -> AnyTensor:
-    is_array = isinstance(tensor, Tensor) and tensor.traits.family == "numpy"
-    return replace(tensor, traits=PLAIN) if is_array else tensor
-
-
 def _holds_torch(holder: Node) -> bool:
     families = (tensor.traits.family for _, tensor in tree.tensors(holder))
     return next(families, "") == "torch"
@@ -106,7 +102,7 @@ def graft(
             keeps_annotations = not is_foreign and not isinstance(node.value, Container)
             node = node if keeps_annotations and separator == "/" else _dissolved(node, separator)
             # `load_state_dict` takes no NumPy array.
-            node = map_tensors(node, _as_torch) if is_torch else node
+            node = map_tensors(node, lambda tensor, _: for_torch(tensor)) if is_torch else node
         slot = ITEM if node.slot.hidden else node.slot
         values.append((target, replace(renewer.copy(node), slot=slot)))
     virtual = {target for target, node in values if node.value is None}

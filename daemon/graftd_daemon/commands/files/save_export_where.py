@@ -1,11 +1,14 @@
 """Commands that write files."""
 
+import dataclasses
 from typing import Annotated, Any
 
 from msgspec.structs import replace
 
+from graftd_daemon.commands.files.export_like import likeness
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Result, control, query
+from graftd_daemon.commands.framework.reference_model import Accept, Pairs
 from graftd_daemon.core import dtypes, tree
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tree import select
@@ -16,6 +19,7 @@ from graftd_daemon.formats.api import Options
 from graftd_daemon.models.quantized import guard
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions import save as sessions_save
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import parse_size
 
@@ -54,6 +58,12 @@ class Written(Result, kw_only=True):
     removed: list[str]
     left_behind: list[str]
     space_needed: int
+
+
+class Exported(Written, kw_only=True):
+    """`unused` lists the weights that `--like` with `--lossy` has left out."""
+
+    unused: list[str]
 
 
 class Saved(Written, kw_only=True):
@@ -127,6 +137,7 @@ def subtree(root: Node, path: Path, node: Node) -> Node:
     "Files",
     "export state_dict weights.safetensors",
     "export / small/ --dtype bfloat16 --shard 2GB",
+    "export model tuned/ --like base/",
     ordered=True,
 )
 def export(
@@ -153,10 +164,17 @@ def export(
         bool, Flag("--flat", "join the keys of nested dicts with dots, as load_state_dict needs")
     ] = False,
     dry_run: Preview = False,
-) -> Written:
+    like: Annotated[
+        str | None,
+        Flag("--like", "convert to this model's names, layout and dtypes", "BASE", "checkpoint"),
+    ] = None,
+    pairs: Pairs = None,
+    accept: Accept = False,
+) -> Exported:
     """Write a subtree to another file. The session stays as it is.
 
-    A pickled module is written as its state dict.
+    A pickled module is written as its state dict. With `--like`, a folder also gets BASE's config
+    and tokenizer, and nothing is written if a tensor would be missing or left over.
     """
     call.context.verify_checksums = not ignore_checksums
     origin, node = select.only(select.select_parts(call.root, path), path)
@@ -174,10 +192,19 @@ def export(
         dtype=None if dtype is None else dtypes.parse(dtype),
         context=call.context,
     )
-    guard.warn_of_parts(call.root, [origin])
-    root = subtree(call.root, origin, node)
-    written = sessions_save.write_from(call.registry, call.session, root, destination, options)
-    return Written(file=written.file, **_fields(written, dry_run))
+    base, unused = None, list[str]()
+    if like is not None:
+        root, base, unused = likeness(call, (origin, node), like, pairs, accept, lossy, not dtype)
+        options = dataclasses.replace(options, origin=(), weights_only=True, lossy=False)
+    elif pairs or accept:
+        raise UsageError("--pairs and --accept go with --like BASE")
+    else:
+        guard.warn_of_parts(call.root, [origin])
+        root = subtree(call.root, origin, node)
+    written = sessions_save.write_from(
+        call.registry, call.session, root, destination, options, base
+    )
+    return Exported(file=written.file, unused=unused, **_fields(written, dry_run))
 
 
 class Location(Result, kw_only=True):

@@ -42,6 +42,17 @@ def stored_shapes(model: Any, state: dict[str, torch.Tensor]) -> Shapes:
     return {key: tuple(each.shape) for key, each in revert_weight_conversion(model, state).items()}
 
 
+def stored_names(model: Any) -> dict[str, str]:
+    """The stored key of each tensor that `save_pretrained` renames and leaves as it is."""
+    state = model.state_dict()
+    loaded = {id(tensor): key for key, tensor in state.items()}
+    try:
+        stored = revert_weight_conversion(model, dict(state))
+    except Exception as error:
+        raise UnknownArchitectureError(f"transformers cannot save it: {summary(error)}") from None
+    return {loaded[id(t)]: key for key, t in stored.items() if loaded.get(id(t), key) != key}
+
+
 def _stored_key(model: Any, state: dict[str, torch.Tensor], key: str) -> str:
     try:
         [stored] = stored_shapes(model, {key: state[key]})
