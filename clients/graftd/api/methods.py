@@ -487,13 +487,17 @@ class Methods(RunMethods):
         ignore_checksums: bool = False,
         flat: bool = False,
         dry_run: bool = False,
-    ) -> results.Written:
+        like: DiskPath | None = None,
+        pairs: DiskPath | None = None,
+        accept: bool = False,
+    ) -> results.Exported:
         """Write a subtree to another file. The session stays as it is.
 
-        A pickled module is written as its state dict.
+        A pickled module is written as its state dict. With `--like`, a folder also gets BASE's
+        config and tokenizer, and nothing is written if a tensor would be missing or left over.
         """
         return cast(
-            "results.Written",
+            "results.Exported",
             self._call(
                 "export",
                 {
@@ -508,6 +512,9 @@ class Methods(RunMethods):
                     "ignoreChecksums": ignore_checksums,
                     "flat": flat,
                     "dryRun": dry_run,
+                    "like": _text(like),
+                    "pairs": _text(pairs),
+                    "accept": accept,
                 },
             ),
         )
@@ -548,15 +555,19 @@ class Methods(RunMethods):
         path: str | None = None,
         *,
         apply: bool = False,
+        pairs: DiskPath | None = None,
+        accept: bool = False,
+        raw: bool = False,
         no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Fit:
         """List the keys that are missing, unexpected or misshapen for a model, and propose
-        renames.
+        changes.
 
-        A rename is sure if it has no rival and keeps the layer numbers. It exits with 1 unless
-        the checkpoint fits.
+        A rename is sure if it has no rival and keeps the layer numbers. It also converts
+        Megatron's, Flax's and Keras's layouts, and fuses or splits experts. It exits with 1
+        unless the checkpoint fits.
         """
         return cast(
             "results.Fit",
@@ -566,6 +577,9 @@ class Methods(RunMethods):
                     "reference": _text(reference),
                     "path": path,
                     "apply": apply,
+                    "pairs": _text(pairs),
+                    "accept": accept,
+                    "raw": raw,
                     "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,

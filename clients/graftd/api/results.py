@@ -94,6 +94,16 @@ class ComparedOutput(TypedDict):
     nonFinite: int
 
 
+class Conversion(TypedDict):
+    """A tensor that is cut from another, joined from several, or has its axes in another order."""
+
+    old: list[str]
+    new: str
+    sure: bool
+    applied: bool
+    reason: str
+
+
 class DaemonState(TypedDict):
     """`worker` is the pid of the torch worker, if it is running.
 
@@ -323,6 +333,23 @@ class EventFile(TypedDict):
     histograms: int
 
 
+class Exported(TypedDict):
+    """`unused` lists the weights that `--like` with `--lossy` has left out."""
+
+    notices: list[str]
+    warnings: list[str]
+    file: str
+    format: str
+    bytes: int
+    dryRun: bool
+    written: list[str]
+    kept: list[str]
+    removed: list[str]
+    leftBehind: list[str]
+    spaceNeeded: int
+    unused: list[str]
+
+
 class Fed(TypedDict):
     name: str
     dtype: str
@@ -383,7 +410,7 @@ class Finding(TypedDict):
 
 
 class Fit(TypedDict):
-    """`ok` means that a strict load would succeed, after any renames that were applied."""
+    """`ok` means that a strict load would succeed, after any changes that were applied."""
 
     notices: list[str]
     warnings: list[str]
@@ -398,6 +425,7 @@ class Fit(TypedDict):
     unexpected: list[Misfit]
     misshapen: list[Misfit]
     renames: list[Proposal]
+    conversions: list[Conversion]
 
 
 class Flow(TypedDict):
@@ -1158,22 +1186,3 @@ class WaitingEdits(TypedDict):
     unsaved: int
     host: str | None
     editing: bool
-
-
-class Written(TypedDict):
-    """`bytes` counts what was written, which leaves out shards that no edit touched.
-
-    The lists hold absolute paths; one that ends in / is a whole folder. `leftBehind` is what the
-    source's folder holds and the destination does not get. A dry run writes 0 bytes."""
-
-    notices: list[str]
-    warnings: list[str]
-    file: str
-    format: str
-    bytes: int
-    dryRun: bool
-    written: list[str]
-    kept: list[str]
-    removed: list[str]
-    leftBehind: list[str]
-    spaceNeeded: int
