@@ -221,7 +221,7 @@ def _package(file):
 
 def _tar(file):
     with tarfile.open(file, "w") as archive:
-        archive.add(saved({"w": torch.ones(2)}, "inner.pt"))
+        archive.add(saved({"w": torch.ones(2)}, "inner.h5"))
 
 
 def _zip(file):

@@ -18,6 +18,10 @@ NAMES_PER_PATTERN_RUN = 10_000
 MAX_REQUEST_VALUES = 2_000_000
 MAX_BUILD_SECONDS = 30  # for transformers to build the model of a config, without its values
 MAX_BUILD_BYTES = 4 << 30
+MAX_EXPANSION = 100  # times the size of an archive or a compressed file, on top of the allowance
+EXPANSION_ALLOWANCE = 256 << 20
+MAX_ARCHIVE_FILES = 100_000
+MAX_ZARR_CHUNK_BYTES = 16 << 30
 
 # A level of the tree costs a few Python frames. The daemon's threads are sized to match.
 RECURSION_LIMIT = 12 * MAX_DEPTH

@@ -5,13 +5,14 @@ A format's module is imported at first need, and declares its `CODEC`. Planning 
 
 import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Value
@@ -87,6 +88,23 @@ class Checkpoint(NamedTuple):
     details: object = None  # what its format wants to remember for a save
     problems: tuple[str, ...] = ()  # oddities that did not stop it from opening
     imports: frozenset[str] = frozenset()  # the names that an unsafe load would import
+    members: Mapping[Path, "Checkpoint"] = {}  # of a container, by their place in its tree
+    checksummed: Mapping[str, Data] = {}  # whole files of an archive, which no tensor vouches for
+
+    @property
+    def innermost(self) -> "dict[Path, Checkpoint]":
+        """The members, with those of an archive in place of the archive that a gzip file holds."""
+        return {
+            home + path: inner
+            for home, member in self.members.items()
+            for path, inner in (member.innermost or {(): member}).items()
+        }
+
+    def file_name(self, path: str) -> str:
+        """What tells one of its files from the others. Members' files may have the same name."""
+        if self.members and self.sources[1:]:
+            return path.removeprefix(os.path.dirname(self.sources[0].path) + "/")
+        return os.path.basename(path)
 
     def recheck(self) -> None:
         """Bring `is_current` up to date. For remote files it knows only what reads have shown."""
@@ -314,6 +332,7 @@ class Format(NamedTuple):
     encodings: tuple[str, ...] = ()  # the quantization schemes that it stores without decoding
     # For `--whole`: maps the path of one file of a set to the path that opens all of them.
     whole: Callable[[str], str | None] | None = None
+    is_container: bool = False  # of other checkpoints, which are its `members`
 
     @property
     def codec(self) -> Codec:

@@ -6,6 +6,7 @@ from functools import partial
 from graftd_daemon.core import progress
 from graftd_daemon.formats import gguf_names, remote, signatures
 from graftd_daemon.formats.api import Candidate, Format, Job
+from graftd_daemon.formats.containers.rows import GZIP, PIPELINE, TAR, ZIP
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
 from graftd_daemon.formats.protobuf import signatures as protobuf
 from graftd_daemon.formats.tensorflow import prefix
@@ -25,6 +26,7 @@ TORCH = _shard("torch", "a torch zip file", "torch.zip", signatures.zip_archive,
 
 # The first that claims a file reads it.
 FORMATS = [
+    PIPELINE,
     HF,
     _folder(
         "dcp", "a distributed checkpoint", "torch.dcp", signatures.dcp, (), signatures.dcp_folder
@@ -38,6 +40,10 @@ FORMATS = [
         encodings=("gguf",),
         whole=gguf_names.whole,
     ),
+    Format("orbax", "an Orbax checkpoint", "orbax", signatures.orbax),
+    GZIP,
+    TAR,
+    ZIP,
     Format("npy", "a NumPy array", "numpy.npy", signatures.npy, (".npy",)),
     _folder(
         "saved-model",
@@ -82,14 +88,18 @@ def named(name: str) -> Format:
     raise UsageError(f"unknown format {name!r}; the formats are {names}")
 
 
-def _by_extension(job: Job, own: Format) -> Format:
+def by_extension(job: Job, own: Format) -> Format:
+    """The format that the destination's name implies for a tree of the format `own`."""
     extension = os.path.splitext(job.destination)[1].lower()
     is_as_source = own.extensions and extension == os.path.splitext(job.source.path)[1].lower()
     if extension in own.extensions or is_as_source or job.is_in_place:
         return own
+    if own in (ZIP, TAR) and extension in ZIP.extensions + TAR.extensions:
+        raise UsageError(f"graftd keeps an archive's kind, so name it {own.extensions[0]}")
     if extension in _TORCH:  # TensorFlow also uses .ckpt
         return TORCH
-    return next((known for known in FORMATS if extension in known.extensions), own)
+    fitting = (known for known in FORMATS if known not in (ZIP, TAR))  # only copies of their like
+    return next((known for known in fitting if extension in known.extensions), own)
 
 
 def _means_hf_folder(job: Job, target: Format, ends_in_slash: bool) -> bool:
@@ -114,11 +124,11 @@ def _check_target(job: Job, target: Format) -> None:
                 )
     if urls.is_url(destination) and target.name in _ONLY_ON_DISK:
         raise UsageError(f"graftd writes {target.title} only to local disk; give a local DEST")
-    if job.shard_bytes is not None and target is not HF:
+    if job.shard_bytes is not None and target not in (HF, PIPELINE):
         raise UsageError("--shard needs a folder: give a destination that ends in /")
     if job.shard_bytes == 0:
         raise UsageError("--shard needs a size above zero")
-    if target is HF and not job.is_in_place and places.is_file(destination):
+    if target in (HF, PIPELINE) and not job.is_in_place and places.is_file(destination):
         raise UsageError(f"{destination} is a file, so it cannot become a folder")
 
 
@@ -134,8 +144,11 @@ def for_destination(job: Job, ends_in_slash: bool) -> tuple[Format, str | None]:
         )
     places.require_plain(job.destination)
     own, shards = named(job.source.format), None
-    target = _by_extension(job, own) if job.format is None else named(job.format)
-    if _means_hf_folder(job, target, ends_in_slash):
+    target = by_extension(job, own) if job.format is None else named(job.format)
+    is_folder = _means_hf_folder(job, target, ends_in_slash)
+    if own is PIPELINE and (is_folder or (job.is_in_place and target.can_be_shard)):
+        target, shards = PIPELINE, job.format
+    elif is_folder:
         if own.writes_folders and own is not HF and not (job.format or job.origin):
             progress.notice(
                 "a DEST that ends in / is a Hugging Face folder, which gets only the weights; "

@@ -34,7 +34,7 @@ _NO_TENSORS = re.compile(
     r"|\.tfevents\.|(tokenizer|piece|spm)[^/]*\Z"
 )
 _TENSOR_SUFFIXES = (
-    *(extension for known in FORMATS for extension in known.extensions),
+    *(extension for known in FORMATS if not known.is_container for extension in known.extensions),
     *(".tflite", ".onnx_data", ".mlmodel", ".engine", ".pte", ".ot"),
 )
 _MOST_FILES = 5000  # looked at in a folder that a save only writes into
@@ -84,7 +84,9 @@ def _read(candidate: Candidate) -> Checkpoint | None:
     try:
         with progress.Task().running():  # its oddities are no news about this save
             known = next((known for known in FORMATS if known.claims(candidate)), None)
-            if known is None or (known.name == "pickle" and candidate.file.size > _LARGE_BYTES):
+            if known is None or known.is_container:
+                return None
+            if known.name == "pickle" and candidate.file.size > _LARGE_BYTES:
                 return None
             return read_candidate(candidate)
     except CancelledError:

@@ -23,6 +23,12 @@ HF_ENTRY_FILES = [
     for index in ("", ".index.json")
 ]
 
+# Weights that a loader takes when asked for a variant, such as fp16.
+VARIANT_ENTRY = re.compile(
+    r"(model|pytorch_model|diffusion_pytorch_model)\."
+    r"(\w+\.(safetensors|bin)|(safetensors|bin)\.(index\.\w+|\w+\.index)\.json)"
+)
+
 DCP_INDEX = ".metadata"
 
 # A file with one of these names and no signature has lost its start. Others may be anything.
@@ -56,6 +62,7 @@ def hf_entries_among(present: list[str]) -> list[str]:
         [name for name in HF_ENTRY_FILES if name in names]
         or [name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json"))]
         or [name for name in names if name.endswith(".safetensors") and "-of-" not in name]
+        or [name for name in names if VARIANT_ENTRY.fullmatch(name)]
     )
 
 
@@ -93,6 +100,10 @@ def dcp(candidate: Candidate) -> bool:
     if candidate.is_folder:
         return DCP_INDEX in candidate.names
     return candidate.path.endswith("/" + DCP_INDEX) and b"torch.distributed" in candidate.head
+
+
+def orbax(candidate: Candidate) -> bool:
+    return not {"_METADATA", "_CHECKPOINT_METADATA"}.isdisjoint(candidate.names)
 
 
 def gguf(candidate: Candidate) -> bool:

@@ -5,9 +5,13 @@ import re
 from graftd_daemon.core import progress
 from graftd_daemon.formats.api import Candidate
 
-_COMPRESSED = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf")
+_COMPRESSED = re.compile(rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf")
 _ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
-_ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
+
+
+def is_first_torch_format(head: bytes) -> bool:
+    is_tar = head[257:262] == b"ustar"
+    return is_tar and head.startswith((b"sys_info", b"pickle\0", b"storages\0", b"tensors\0"))
 
 
 def unclaimed(candidate: Candidate) -> str | None:
@@ -15,10 +19,8 @@ def unclaimed(candidate: Candidate) -> str | None:
     if candidate.is_folder:
         return _folder(candidate.names)
     head = candidate.head
-    if head[257:262] == b"ustar":
-        if head.startswith((b"sys_info", b"pickle\0", b"storages\0", b"tensors\0")):
-            return "torch's first format, a tar archive; load it with torch and save it again"
-        return "a tar archive; unpack it first"
+    if is_first_torch_format(head):
+        return "torch's first format, a tar archive; load it with torch and save it again"
     if _COMPRESSED.match(head):
         return "a compressed file; unpack it first"
     if _ZLIB.match(head):
@@ -29,10 +31,8 @@ def unclaimed(candidate: Candidate) -> str | None:
 
 
 def _folder(names: list[str]) -> str | None:
-    if not _ORBAX.isdisjoint(names):
-        return "an Orbax checkpoint"
-    if "model_index.json" in names:
-        return "a diffusers pipeline as a whole; open one of its folders"
+    if "manifest.ocdbt" in names:
+        return "an Orbax checkpoint that has no _METADATA"
     return None
 
 

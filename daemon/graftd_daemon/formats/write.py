@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tensor.data import verify
+from graftd_daemon.core.tree.node import Node, find
 from graftd_daemon.formats import inventory, refusals, registry
 from graftd_daemon.formats.api import (
     Candidate,
@@ -77,7 +78,11 @@ def write_tree(
     """
     source = source or Checkpoint(root, registry.TORCH.name, "", ())
     job = Job(root, source, canonical(destination), **vars(options))
+    job = _in_member(job)
     target, shard_format = registry.for_destination(job, destination.endswith("/"))
+    if (packed := job.source.members.get(())) and target is not registry.named(source.format):
+        job = replace(job, source=packed)
+        target, shard_format = registry.for_destination(job, destination.endswith("/"))
     for file in source.sources:
         file.check()
     harms = [*refusals.harms_of(job, target), *harms]
@@ -98,10 +103,29 @@ def write_tree(
     if job.dry_run:
         rehearse(plan, job.destination)
         return Written(job.destination, target.name, 0, None, files, is_lossy)
+    _verify_members(job)
     nbytes, saved = execute(plan, job.destination, check_again, read_back=True, context=job.context)
     if not job.origin:
         inventory.mention_left_behind(files)
     return Written(job.destination, target.name, nbytes, saved, files, is_lossy)
+
+
+def _in_member(job: Job) -> Job:
+    """If the tree lies in one member of a container, write it as if that member were open."""
+    for home, member in job.source.innermost.items() if job.origin else ():
+        if job.origin[: len(home)] == home:
+            own = set(member.sources)  # the container's other files are spared too
+            others = (file for file in job.source.sources if file not in own)
+            source = member._replace(sources=(*member.sources, *others))
+            return replace(job, source=source, origin=job.origin[len(home) :])
+    return job
+
+
+def _verify_members(job: Job) -> None:
+    """Check an archive's checksums of the members being written, lest damage get fresh ones."""
+    for home, member in (job.source.innermost or {(): job.source}).items():
+        for name, data in member.checksummed.items() if find(job.root, home) else ():
+            verify(data, name, job.context)
 
 
 def write_bytes(file: str, content: bytes, guard: Callable[[], None] = lambda: None) -> None:
@@ -134,9 +158,11 @@ def _plan(job: Job, target: Format) -> tuple[FolderPlan, bool]:
     else:
         with suppress(DiskError):  # the commit reports this, if it stands in the way
             commit.finish_interrupted(folder_of(job.destination))
-    job = adapt(job, registry.named(job.source.format), target)
+    if not target.is_container:  # which adapts each of its members
+        job = adapt(job, registry.named(job.source.format), target)
     is_unsafe = job.weights_only and job.lost
-    limit = "torch's safe loader cannot take" if is_unsafe else f"{target.title} cannot hold"
+    holder = "a member" if target.is_container else target.title
+    limit = "torch's safe loader cannot take" if is_unsafe else f"{holder} cannot hold"
     plan = target.codec.plan(job)
     if job.lost:
         lines = [f"  {line}" for line in job.lost[:20]]

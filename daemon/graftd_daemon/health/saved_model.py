@@ -15,6 +15,9 @@ def _outline(checkpoint: Checkpoint) -> tuple[object, object]:
 
 def warn_if_unloadable(source: Checkpoint, saved: Checkpoint) -> None:
     """Hold a saved model against its architecture, unless its outline is that of its source."""
+    for path, member in saved.innermost.items():
+        if path in source.innermost:
+            warn_if_unloadable(source.innermost[path], member)
     if "model_type" not in architecture.config_of(saved.root, saved):
         return
     if _outline(saved) == _outline(source):

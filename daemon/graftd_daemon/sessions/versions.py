@@ -69,6 +69,8 @@ class Mix(NamedTuple):
 
 def mix_in(checkpoint: Checkpoint) -> Mix | None:
     """Find shards that were written well after the index, beside others from before it."""
+    if checkpoint.members:
+        return next(filter(None, map(mix_in, checkpoint.members.values())), None)
     if not formats.named(checkpoint.format).is_indexed or urls.is_url(checkpoint.path):
         return None
     index = checkpoint.sources[0]
@@ -87,9 +89,12 @@ def mix_in(checkpoint: Checkpoint) -> Mix | None:
 
 def mix_since(checkpoint: Checkpoint, unchanged: tuple[str, ...]) -> Mix | None:
     """Find a rewrite that began while no daemon ran. `unchanged` names the files that it spared."""
-    ahead = [file for file in checkpoint.value_files if file.name not in unchanged]
-    behind = [file.path for file in checkpoint.value_files if file.name in unchanged]
-    return Mix(ahead, behind, witnessed=True) if ahead and behind else mix_in(checkpoint)
+    for part in checkpoint.members.values() or [checkpoint]:
+        files = part.value_files
+        ahead = [file for file in files if checkpoint.file_name(file.path) not in unchanged]
+        if ahead and (behind := [file.path for file in files if file not in ahead]):
+            return Mix(ahead, behind, witnessed=True)
+    return mix_in(checkpoint)
 
 
 def _rewritten(old: Checkpoint, new: Checkpoint) -> tuple[list[SourceFile], list[SourceFile]]:
@@ -104,6 +109,13 @@ def _rewritten(old: Checkpoint, new: Checkpoint) -> tuple[list[SourceFile], list
 
 def mix_after(old: Checkpoint, new: Checkpoint, known: Mix | None) -> Mix | None:
     """Follow a rewrite from one reading to the next. `known` is the mix that `old` had."""
+    if new.members:  # each has versions of its own: a new UNet goes with the old VAE
+        for path in new.members.keys() & old.members.keys():
+            files = {file.path for file in old.members[path].sources}
+            own = known if known and files.issuperset(known.behind) else None
+            if mix := mix_after(old.members[path], new.members[path], own):
+                return mix
+        return None
     changed, same = _rewritten(old, new)
     if not same:
         return mix_in(new)

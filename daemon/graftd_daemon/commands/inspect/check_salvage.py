@@ -117,6 +117,7 @@ def check(
         architecture,
         folder_files,
         imports,
+        members,
         quantized,
         structure,
         values,
@@ -144,7 +145,10 @@ def check(
         verdict = architecture.examine(root, checkpoint)
         if verdict.unchecked:
             progress.notice(paths.printable(verdict.unchecked))
-        findings += structure.examine(root, checkpoint, config, verdict)
+        if checkpoint.members:
+            findings += members.examine(root, checkpoint, path is None, call.context)
+        else:
+            findings += structure.examine(root, checkpoint, config, verdict)
         if path is None:
             findings += folder_files.examine(root, checkpoint, config, call.context)
         model_class = verdict.name

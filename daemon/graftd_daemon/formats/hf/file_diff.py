@@ -3,17 +3,18 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
 from graftd_daemon.core import progress
+from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.formats import side_files
 from graftd_daemon.formats.api import Checkpoint, FileChange
 from graftd_daemon.formats.hf.reader import candidate_in, folder_of, remote_folder
 from graftd_daemon.models.anatomy import TRAINING_NAMES
 from graftd_daemon.models.hf import settings, tokens
-from graftd_daemon.storage.sources import SourceFile
+from graftd_daemon.storage.sources import Extent, SourceFile
 from graftd_protocol.units import format_size, listed
 
 _CHUNK_BYTES = 1 << 20
@@ -40,12 +41,15 @@ def _file(source: Checkpoint, name: str) -> SourceFile | None:
     return candidate.file if candidate and candidate.is_optional_file else None
 
 
-def _same_bytes(old: SourceFile, new: SourceFile) -> bool:
-    if old.size != new.size:
+def _same_bytes(old: Data, new: Data) -> bool:
+    places = [(data.file.ref, data.start) for data in (old, new) if isinstance(data, Extent)]
+    if places[1:] and places[0] == places[1]:
+        return True
+    if old.nbytes != new.nbytes:
         return False
-    for start in range(0, old.size if old.path != new.path else 0, _CHUNK_BYTES):
+    for start in range(0, old.nbytes, _CHUNK_BYTES):
         progress.current().advance()
-        if old.extent().read(start, _CHUNK_BYTES) != new.extent().read(start, _CHUNK_BYTES):
+        if old.read(start, _CHUNK_BYTES) != new.read(start, _CHUNK_BYTES):
             return False
     return True
 
@@ -95,10 +99,10 @@ def _text_summary(name: str, old: list[str], new: list[str]) -> str:
     return f"lines differ from line {same + 1:,}: {counts}"
 
 
-def _summary(name: str, old: SourceFile, new: SourceFile) -> str | None:
+def _summary(name: str, old: Data, new: Data) -> str | None:
     """How two files of unequal bytes differ. None if they are the same JSON."""
-    if max(old.size, new.size) <= _MOST_TEXT_BYTES:
-        contents = [file.extent().read() for file in (old, new)]
+    if max(old.nbytes, new.nbytes) <= _MOST_TEXT_BYTES:
+        contents = [file.read() for file in (old, new)]
         if name.endswith(".json"):
             try:
                 return _json_summary(name, *map(json.loads, contents))
@@ -109,20 +113,29 @@ def _summary(name: str, old: SourceFile, new: SourceFile) -> str | None:
                 return _text_summary(name, *(c.decode("utf-8-sig").splitlines() for c in contents))
             except UnicodeError:
                 pass
-    if old.size == new.size:
+    if old.nbytes == new.nbytes:
         return "its contents differ"
-    return f"{format_size(old.size)} -> {format_size(new.size)}"
+    return f"{format_size(old.nbytes)} -> {format_size(new.nbytes)}"
 
 
-def compare_files(before: Checkpoint, after: Checkpoint) -> list[FileChange]:
-    """The differences, by content, among the files that are neither weights nor settings."""
+def compare_named(before: Mapping[str, Data], after: Mapping[str, Data]) -> list[FileChange]:
+    """The differences, by content, between two sets of files."""
     found = []
-    old_tree, new_tree = _in_tree(before), _in_tree(after)
-    for name in sorted((_names(before) - old_tree) | (_names(after) - new_tree)):
-        old, new = _file(before, name), _file(after, name)
+    for name in sorted({*before, *after}):
+        old, new = before.get(name), after.get(name)
         if old and new:
             if not _same_bytes(old, new) and (text := _summary(os.path.basename(name), old, new)):
                 found.append(FileChange(name, "changed", text))
         elif only := old or new:
-            found.append(FileChange(name, "removed" if old else "added", format_size(only.size)))
+            found.append(FileChange(name, "removed" if old else "added", format_size(only.nbytes)))
     return found
+
+
+def compare_files(before: Checkpoint, after: Checkpoint) -> list[FileChange]:
+    """The differences among the files that are neither weights nor settings."""
+    names = (_names(before) - _in_tree(before)) | (_names(after) - _in_tree(after))
+    old, new = (
+        {name: file.extent() for name in names if (file := _file(side, name))}
+        for side in (before, after)
+    )
+    return compare_named(old, new)

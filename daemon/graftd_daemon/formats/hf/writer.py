@@ -29,6 +29,11 @@ from graftd_protocol.units import listed
 _HEAD = re.compile(rf"(^|\.)({'|'.join(HEADS)})\.weight\Z")
 _STEMS = {"model": "pytorch_model", "pytorch_model": "model"}
 _INDEX = ".index.json"
+# Loaders look for model.fp16.safetensors, and then for model.safetensors.index.fp16.json.
+_VARIANT = re.compile(
+    r"(?P<stem>(diffusion_)?(pytorch_)?model)(?P<first>\.\w+)?"
+    r"(?P<extension>\.safetensors|\.bin)(\.index(?P<last>\.\w+)\.json)?"
+)
 
 
 def _without_tied_heads(table: list[Named]) -> list[Named]:
@@ -70,17 +75,18 @@ def _as_before(table: list[Named], shards: list[Shard]) -> list[list[Named]]:
 
 def _file_names(source: Folder | None, torch: bool, count: int) -> tuple[list[str], str]:
     """The names of the shards, and of the file that a loader starts from."""
-    stem, old = os.path.splitext(
-        source.entry.removesuffix(_INDEX) if source else "model.safetensors"
-    )
+    entry, variant = source.entry if source else "model.safetensors", ""
+    if found := _VARIANT.fullmatch(entry):
+        entry, variant = found["stem"] + found["extension"], found["first"] or found["last"] or ""
+    stem, old = os.path.splitext(entry.removesuffix(_INDEX))
     extension = ".bin" if torch else ".safetensors"
     stem = stem if old == extension else _STEMS.get(stem, stem)
     if count == 1:
-        return [stem + extension], stem + extension
+        return [stem + variant + extension], stem + variant + extension
     if stem == "adapter_model":
         raise UsageError("PEFT loads an adapter only from one file, so it cannot be sharded")
-    names = [f"{stem}-{number + 1:05}-of-{count:05}{extension}" for number in range(count)]
-    return names, stem + extension + _INDEX
+    names = [f"{stem}{variant}-{n + 1:05}-of-{count:05}{extension}" for n in range(count)]
+    return names, f"{stem}{extension}.index{variant}.json"
 
 
 def _torch_shard(job: Job, name: str, group: list[Named], old: Shard | None) -> PlannedFile:
@@ -219,7 +225,7 @@ def plan(job: Job) -> FolderPlan:
             if torch
             else safetensors.plan_table(group, metadata)
         )
-    if entry.endswith(_INDEX):
+    if entry.endswith(".json"):
         index = _index(source, groups, torch)
         # If shards change together, the index is written too: its absence is what stops a mix.
         if not (

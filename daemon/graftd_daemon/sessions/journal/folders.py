@@ -51,7 +51,7 @@ class Base(NamedTuple):
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Base":
         def over(sources: tuple[SourceFile, ...]) -> Base:
-            stamps = {source.name: source.stamp for source in sources}
+            stamps = {checkpoint.file_name(source.path): source.stamp for source in sources}
             inodes = _digest(sorted(stamp.inode for stamp in stamps.values()))
             return Base(checkpoint.path, versions(stamps), inodes)
 
