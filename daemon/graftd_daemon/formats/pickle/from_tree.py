@@ -1,5 +1,6 @@
 """From a tree to a pickle."""
 
+import dataclasses
 import pickle as op
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ from graftd_daemon.core.values import (
 )
 from graftd_daemon.formats import flat_table
 from graftd_daemon.formats.api import Job
+from graftd_daemon.formats.pickle import omegaconf
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.recipes import MODULE_TABLES
 from graftd_daemon.formats.pickle.tensor_calls import (
@@ -122,7 +124,11 @@ class Dumper:
         class_sources: ClassSources | None = None,
     ) -> None:
         flat_table.notice_dropped_annotations(job.root)
-        self._survey = _Survey(job)
+        losses, self._survey = len(job.lost), _Survey(job)
+        if any(map(omegaconf.is_shown, self._survey.containers.values())):
+            del job.lost[losses:]
+            job = dataclasses.replace(job, root=omegaconf.stored(job.root))
+            self._survey = _Survey(job)
         for _ in range(2):
             self.emitter, survey = Emitter(protocol), self._survey
             self._tensors = TensorDumper(

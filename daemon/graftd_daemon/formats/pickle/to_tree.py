@@ -22,6 +22,7 @@ from graftd_daemon.core.values import (
     Symbol,
     Value,
 )
+from graftd_daemon.formats.pickle import omegaconf
 from graftd_daemon.formats.pickle.known_calls import Recogniser, StorageId, name_of, text
 from graftd_daemon.formats.pickle.recipes import MODULE_TABLES
 from graftd_daemon.formats.pickle.vm import NO_STATE, Call, Members, Pairs, Pickle
@@ -49,6 +50,7 @@ class _Lifter:
         self.finished: dict[int, _Lifted] = {}
         self.enclosing: dict[int, int] = {}
         self.size = self.tensors = self.depth = self.deepest = 0
+        self.has_configs = False
         self.task = progress.current()
         self.recogniser = Recogniser(self.lift, storages)
 
@@ -130,6 +132,7 @@ class _Lifter:
         name, args, items = name_of(call), call.args, call.items
         if name.endswith("._reconstructor") and args:
             name = name_of(args[0])
+        self.has_configs = self.has_configs or name.startswith("omegaconf.")
         recipe = Construction(call.opcode, call.function if name_of(call) else None)
         if (
             name == "collections.Counter"
@@ -301,6 +304,7 @@ def _same_items(first: list[Any], second: list[Any]) -> bool:
 def lift(pickle: Pickle, storages: Storages) -> Node:
     lifter = _Lifter(pickle, storages)
     try:
-        return lifter.lift(pickle.root)
+        root = lifter.lift(pickle.root)
+        return omegaconf.shown(root) if lifter.has_configs else root
     finally:
         vars(lifter).clear()  # it refers to itself, which would keep the raw graph alive

@@ -14,7 +14,7 @@ from graftd_daemon.core.edits.graft import Graft
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import build, nested
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.core.values import Container
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
@@ -24,7 +24,7 @@ NAME = "_metadata"
 
 def table_of(container: Node) -> Node | None:
     table = container.children.get(NAME)
-    if table is None or not table.slot.hidden or not isinstance(table.value, Container):
+    if table is None or not table.slot.hidden or not is_kind(table, "dict"):
         return None
     return table
 
