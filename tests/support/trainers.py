@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from support.networks import moments
+
 SIZES = {"vocab_size": 40, "hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
 DATA = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 8
 
@@ -11,12 +13,6 @@ def model_of(kind="Llama", layers=3, **settings):
     torch.manual_seed(0)
     config = getattr(transformers, f"{kind}Config")(num_hidden_layers=layers, **SIZES | settings)
     return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def moments(model, optimizer):
-    """The first moment of each parameter that has one, by name."""
-    states = {name: optimizer.state.get(p) for name, p in model.named_parameters()}
-    return {name: state["exp_avg"].clone() for name, state in states.items() if state}
 
 
 class Watcher(transformers.TrainerCallback):

@@ -691,6 +691,36 @@ class Methods(RunMethods):
         """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
         return cast("results.Summary", self._call("info", {"path": path, "raw": raw}))
 
+    def link(
+        self,
+        optimizer: str,
+        *patterns: str | Sequence[str],
+        as_written: bool = False,
+        store: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Linked:
+        """Say which parameters an optimizer holds, where the file cannot show it, so that it
+        follows.
+
+        A pattern may match more than its group holds, if order and shape settle the rest. The
+        link lasts until the next save, or with --store for good.
+        """
+        return cast(
+            "results.Linked",
+            self._call(
+                "link",
+                {
+                    "optimizer": optimizer,
+                    "patterns": _many(patterns),
+                    "asWritten": as_written,
+                    "store": store,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
+
     def load(self, path: str | None = None, *, to: str = "cpu") -> results.Residence:
         """Keep tensors resident, so that scripts get them without reading the disk.
 
@@ -1447,7 +1477,7 @@ class Methods(RunMethods):
         on.
 
         They go as whole segments, wherever they stand before a key's last. A pickled wrapper is
-        replaced by its module.
+        replaced by its module. An AveragedModel keeps its own `module`, unless PATH names it.
         """
         return cast(
             "results.Renamed",

@@ -623,6 +623,24 @@ class LearningRates(TypedDict):
     schedulers: list[str]
 
 
+class Linked(TypedDict):
+    """The parameters of each group that has any, in the order of its slots."""
+
+    notices: list[str]
+    warnings: list[str]
+    revision: int
+    unsaved: int
+    dryRun: bool
+    effects: list[str]
+    moves: list[list[list[str]]]
+    groups: list[LinkedGroup]
+
+
+class LinkedGroup(TypedDict):
+    group: int
+    parameters: list[str]
+
+
 class Listing(TypedDict):
     """`directory` is the one whose children are listed, or null if the matches themselves are."""
 

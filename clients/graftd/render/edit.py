@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graftd_protocol.units import counted
+from graftd_protocol.units import counted, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +25,11 @@ def show_lr(console: Console, params: Json, result: Json) -> None:
         initial = "" if group["initial"] is None else f"initially {group['initial']:g}"
         rows.append([group["path"], rate, (initial, "dim")])
     console.table(rows)
+
+
+def show_link(console: Console, params: Json, result: Json) -> None:
+    for group in result["groups"]:
+        console.write(f"group {group['group']}: {listed(group['parameters'], 4)}")
 
 
 def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]]:
@@ -78,5 +83,6 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
 RENDERERS: dict[str, Renderer] = {
     "device": show_device,
     "fit": show_fit,
+    "link": show_link,
     "lr": show_lr,
 }

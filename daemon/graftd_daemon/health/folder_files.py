@@ -14,7 +14,7 @@ from graftd_daemon.formats.api import Candidate, Checkpoint
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.hf.reader import Folder, read_json
 from graftd_daemon.formats.open import read_candidate
-from graftd_daemon.health import structure, values
+from graftd_daemon.health import structure, training_state, values
 from graftd_daemon.health.findings import Finding, Severity
 from graftd_daemon.models import anatomy
 from graftd_daemon.storage.sources import SourceFile
@@ -137,5 +137,6 @@ def examine(
         path = os.path.join(folder, name)
         if path not in own and os.path.isfile(path) and not os.path.basename(name).startswith("."):
             yield from _in_file(folder, name, context)
+    yield from training_state.examine(root)
     if config and (rows := _table_rows(root, config)):
         yield from _tokenizer(folder, rows)

@@ -41,7 +41,9 @@ TRAINING_NAMES = frozenset(name for names in TRAINING_FILES.values() for name in
 FOLDER_OPTIMIZERS = tuple(entry for entry in TRAINING_FILES if "optimizer" in entry)
 LINK = "__link__"  # a hidden entry that names the parameters of an optimizer, or of a list
 
-_SHADOW = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|best|teacher|target|shadow)(?![a-z])")
+_SHADOW = re.compile(
+    r"(?<![a-z])(ema|swa|avg|averaged?|best|teacher|target|shadow|current_model_state)(?![a-z])"
+)
 _NOT_A_MODEL = re.compile(r"mask|sched|scaler|rng|random|callbacks|loops")
 _BOOKKEEPING = re.compile(
     r"callbacks|loops|masks_dict|(\w+_)?(sched(uler)?s?|scaler|rng|random)(_states?|_state_dict)?"

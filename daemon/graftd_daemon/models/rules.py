@@ -6,10 +6,11 @@ each command report in a line each, and `--no-follow` leaves them out.
 
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.edits.edit import Rules
-from graftd_daemon.models import gguf, optax
+from graftd_daemon.models import copy_rule, gguf, optax
 from graftd_daemon.models.hf import config_rule
 from graftd_daemon.models.quantized import guard, torchao_notes
 from graftd_daemon.models.torch import (
+    average_lists,
     masks,
     module_metadata,
     module_sizes,
@@ -19,14 +20,17 @@ from graftd_daemon.models.torch import (
 
 RULES = Rules(
     per_change=[conventions.follow, module_metadata.follow],
+    extensions=[copy_rule.follow],
     per_command=[
         guard.follow,
         torchao_notes.follow,
         optimizer_state.follow,
+        average_lists.follow,
         optax.follow,
         masks.follow,
         module_sizes.follow,
         config_rule.follow,
+        optimizer_state.follow_in_folder,
         gguf.follow,
         wrappers.follow,
         conventions.follow_command,

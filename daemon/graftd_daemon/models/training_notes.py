@@ -3,7 +3,7 @@
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import hyperparameters
+from graftd_daemon.models import copy_rule, hyperparameters
 from graftd_daemon.models.torch import learning_rates
 from graftd_protocol.units import listed
 
@@ -11,6 +11,7 @@ from graftd_protocol.units import listed
 def review(trail: Trail, root: Node) -> None:
     if not trail.applied:
         return
+    copy_rule.review(trail, root)
     hyperparameters.notice_sizes(trail, root)
     if schedulers := learning_rates.overriders(root, trail.touched):
         progress.warn(

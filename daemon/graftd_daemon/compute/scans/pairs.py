@@ -13,6 +13,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.fingerprint import sha256
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
+from graftd_daemon.models import anatomy
 from graftd_daemon.models.torch import module_metadata
 from graftd_protocol.paths import Path
 
@@ -45,10 +46,13 @@ def side_of(top: Node, with_hidden: bool) -> Side:
             is_empty = path and not node.children and not node.slot.hidden
             (into if is_empty else side.inner)[path] = node
         job.advance()
+        # The hidden parts of an OmegaConf config repeat its entries.
+        is_config = getattr(node.value, "type_name", "").startswith("omegaconf.")
+        has_parts = with_hidden and not is_config
         for relative, child in tree.entries(node):
             if not child.slot.hidden:
                 visit(path + relative, child, into)
-            elif with_hidden and relative[-1] != module_metadata.NAME:
+            elif has_parts and relative[-1] not in (module_metadata.NAME, anatomy.LINK):
                 visit(
                     path + relative, child, into if child.slot.role == "annotation" else side.inner
                 )

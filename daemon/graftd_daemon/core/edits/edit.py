@@ -44,6 +44,8 @@ class Rules(NamedTuple):
     per_change: Sequence[Callable[[Node, Node, Change], Iterable[Change]]]
     # Each runs once, on all that the command did, and keeps the model usable.
     per_command: Sequence[Callable[[Trail, Node, Callable[[Change], Node]], None]]
+    # These run before those, and their changes count as the command's own.
+    extensions: Sequence[Callable[[Trail, Node, Callable[[Change], Node]], None]] = ()
 
 
 class Edit:
@@ -65,11 +67,17 @@ class Edit:
 
     def follow(self) -> None:
         """Once the command is done, bring along what refers to the tensors that it changed."""
+        for rule in self._rules.extensions if self.trail.applied else ():
+            rule(self.trail, self.root, self._extend)
         for rule in self._rules.per_command if self.trail.applied else ():
             rule(self.trail, self.root, self._add)
 
     def remark(self, remark: Remark) -> None:
         self.changes.append(remark)
+
+    def _extend(self, change: Change) -> Node:
+        self.apply(change)
+        return self.root
 
     def _add(self, change: Change) -> Node:
         self.root = change.apply(self.root)

@@ -58,6 +58,7 @@ class Reseat(Change, frozen=True, tag="Reseat"):
 
     optimizer: Path
     seats: tuple[Seat, ...]
+    keeps_groups: bool = False  # even those that are empty now
 
     def _states(self, table: Node) -> Node:
         assert isinstance(table.value, Container)
@@ -77,7 +78,7 @@ class Reseat(Change, frozen=True, tag="Reseat"):
         groups = []
         for number, (_, group) in enumerate(tree.entries(table)):
             seats = [seat for seat in self.seats if seat.group == number]
-            if seats or not tree.get(group, ("params",)).children:
+            if seats or self.keeps_groups or not tree.get(group, ("params",)).children:
                 group = _with_list(group, "params", [seat.key for seat in seats])
                 groups.append(_with_list(group, "param_names", [seat.name for seat in seats]))
         return sequence(table.value, groups)

@@ -18,7 +18,7 @@ from graftd_daemon.models.hf.helper.description import stored_shapes
 from graftd_daemon.models.hf.helper.meta_model import summary
 
 
-class _Routes:
+class Routes:
     """The built tensors that the loader makes from each stored key."""
 
     def __init__(self, model: Any, state: dict[str, torch.Tensor], steps: list[Any]) -> None:
@@ -49,7 +49,7 @@ class _Routes:
 
 def misfit(model: Any, shapes: Shapes) -> Misfit:
     state, steps = model.state_dict(), get_model_conversion_mapping(model)
-    routes = _Routes(model, state, copy.deepcopy(steps))
+    routes = Routes(model, state, copy.deepcopy(steps))
     report = _load(model, shapes, steps)
     stored = routes.of(shapes) if report.unexpected_keys else {}
     found = Misfit(

@@ -1,0 +1,163 @@
+"""Find the further copies of a model's weights in a checkpoint, such as a running average.
+
+A copy is known by its name, and by having the model's keys and shapes, wrappers aside.
+"""
+
+import re
+from typing import NamedTuple
+
+from graftd_daemon.core import tree
+from graftd_daemon.core.edits.reorder import is_number
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree.node import Located, Node, is_kind
+from graftd_daemon.models import anatomy
+from graftd_protocol.paths import Path
+
+# A directory's tensors by their names within it, each with its whole path.
+Layout = dict[Path, tuple[Path, AnyTensor]]
+
+# Lightning's WeightAveraging puts the average in `state_dict`, and resumes from this.
+TRAINED = "current_model_state"
+COUNTER = "n_averaged"  # of torch's AveragedModel
+_AVERAGE = {"ema", "swa", "emacallback"}
+_AVERAGE_DICT = {"avg", "average", "averaged", "shadow", "best"}  # a layer could have such a name
+_OTHER_MODEL = {"teacher", "target"}  # which may be meant to differ
+_DEEPEST = 4
+_MOST_ENTRIES = 256
+_MOST_DIRECTORIES = 2000
+
+
+class Pair(NamedTuple):
+    model: Path
+    copy: Path
+    follows: bool
+
+    @property
+    def directions(self) -> list[tuple[Path, Path]]:
+        """From where to where an edit should spread."""
+        forward = [(self.model, self.copy)]
+        return [*forward, (self.copy, self.model)] if self.copy[-1] == TRAINED else forward
+
+
+class Copies(NamedTuple):
+    pairs: list[Pair]
+    unmatched: list[Located]  # named as averages, and not keyed as any one model is
+
+
+def _words(*names: str) -> set[str]:
+    return {w.lower() for w in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", " ".join(names))}
+
+
+def is_average(name: str, node: Node) -> bool:
+    words = _words(name)
+    is_named = words & _AVERAGE or (node.value is not None and words & _AVERAGE_DICT)
+    return bool(is_named) or name == TRAINED or COUNTER in node.children
+
+
+def directories(root: Node) -> list[Located]:
+    """The directories near the top, without optimizers and the insides of numbered layers."""
+    found: list[Located] = [((), root)]
+    for path, node in found:
+        is_open = len(path) < _DEEPEST and len(node.children) <= _MOST_ENTRIES
+        if is_open and len(found) < _MOST_DIRECTORIES:
+            found += [
+                ((*path, name), child)
+                for name, child in node.children.items()
+                if child.children and child.is_directory and not child.slot.hidden
+                if child.value is not None or not is_number(name)
+                if name != "opt_state" and not anatomy.is_optimizer(child)
+            ]
+    return found
+
+
+def bare(names: Path) -> Path:
+    return tuple(name for name in names if name not in anatomy.WRAPPERS)
+
+
+def is_within(path: Path, directory: Path) -> bool:
+    return path[: len(directory)] == directory
+
+
+def layout(root: Node, home: Path, other: Path | None = None) -> Layout:
+    """The tensors of a model or a copy, without the `other` of the two, which may lie inside it."""
+    node = tree.find(root, home)
+    inner = other if other is not None and is_within(other, home) else None
+    return {
+        bare(path[len(home) :]): (path, tensor)
+        for path, tensor in (tree.tensors(node, home) if node else ())
+        if inner is None or not is_within(path, inner)
+    }
+
+
+def is_copy(copy: Layout, model: Layout) -> bool:
+    """Whether it has most of the model, perhaps without buffers, and besides that only counters."""
+    shared = [name for name in copy if name in model]
+    return (
+        2 * len(shared) >= len(model) > 0
+        and all(copy[name][1].shape == model[name][1].shape for name in shared)
+        and all(name in model or tensor.count <= 1 for name, (_, tensor) in copy.items())
+        and any(copy[name][1].count > 1 for name in shared)
+    )
+
+
+def locate(root: Node, home: Path, names: Path) -> Path:
+    """The path that these names have, or would have, below a directory with its own wrappers."""
+    path = home
+    for name in names:
+        while (node := tree.find(root, path)) and name not in node.children:
+            wrapper = next((each for each in anatomy.WRAPPERS if each in node.children), None)
+            if wrapper is None:
+                break
+            path = (*path, wrapper)
+        path = (*path, name)
+    return path
+
+
+def _model_of(root: Node, at: Path, candidates: list[Path]) -> Path | None:
+    copy = layout(root, at)
+    sample = next((name for name, (_, tensor) in copy.items() if tensor.count > 1), None)
+    if sample is None or is_kind(tree.get(root, at), "list"):
+        return None
+    found = [
+        home
+        for home in candidates
+        if tree.find(root, locate(root, home, sample)) and is_copy(copy, layout(root, home, at))
+    ]
+    plain = {"state", "dict", "model"}
+    alike = [home for home in found if (_words(*home) & _words(*at)) - plain] or found
+    return alike[0] if len(alike) == 1 else None
+
+
+def copies_in(root: Node) -> Copies:
+    found, result = directories(root), Copies([], [])
+    averages = [(at, node) for at, node in found[1:] if is_average(at[-1], node)]
+    named = [at for at, _ in averages] + [
+        at for at, _ in found[1:] if _words(at[-1]) & _OTHER_MODEL
+    ]
+    if not named:
+        return result
+    places = [at for at, _ in found if not at or at[-1] not in anatomy.WRAPPERS]
+    candidates = [at for at in places if not any(is_within(at, top) for top in named)]
+    for at in places:
+        is_named = any(is_within(at, top) for top in named)
+        if not is_named or any(is_within(at, pair.copy) for pair in result.pairs):
+            continue
+        # A part of an average that matches as a part of the model is only a chance.
+        is_whole = at in named or at[-1].endswith(("model", "params", "state", "state_dict"))
+        if is_whole and (model := _model_of(root, at, candidates)) is not None:
+            result.pairs.append(Pair(model, at, any(is_within(at, top) for top, _ in averages)))
+    for at, node in averages:
+        is_paired = any(is_within(at, p.copy) or is_within(p.copy, at) for p in result.pairs)
+        if not is_paired and not any(is_within(at, top) for top, _ in result.unmatched):
+            result.unmatched.append((at, node))
+    return result
+
+
+def own_modules(root: Node) -> list[Path]:
+    """The `module` directories that are an average's own attribute, and no wrapper's prefix."""
+    return [
+        (*at, "module")
+        for at, node in directories(root)
+        if "module" in node.children and node.children["module"].value is None
+        if COUNTER in node.children or (node.value is None and _words(at[-1]) & _AVERAGE)
+    ]

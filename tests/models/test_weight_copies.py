@@ -1,0 +1,199 @@
+"""Averages and other copies of the weights follow edits, judged by the classes that load them."""
+
+import argparse
+
+import pytest
+import torch
+from torch.optim.swa_utils import AveragedModel
+
+import graftd
+from support.networks import Net, assert_same, moments, with_layers
+
+EDITS = [
+    ("rm --renumber {}/layers/1", [0, 2]),
+    ("cp {0}/layers/0 {0}/layers/3", [0, 1, 2, 0]),
+    ("rm {0}/layers/0; mv {0}/layers/2 {0}/layers/0", [2, 1]),
+]
+
+
+def averaged(wrapped=False, **others):
+    model, average = Net(), AveragedModel(Net())
+    model = torch.nn.DataParallel(model) if wrapped else model
+    torch.save({"model": model.state_dict(), "ema": average.state_dict(), **others}, "a.pt")
+    return average.module.state_dict()
+
+
+def loaded(**sizes):
+    average = AveragedModel(Net(**sizes))
+    average.load_state_dict(torch.load("a.pt", weights_only=False)["ema"])
+    return average.module.state_dict()
+
+
+@pytest.mark.parametrize(("script", "sources"), EDITS)
+def test_an_averaged_model_follows(daemon, script, sources):
+    old = averaged()
+    assert "/ema follows" in daemon.run("a.pt", "-c", script.format("model") + "; save").stderr
+    assert_same(loaded(layers=len(sources)), with_layers(old, sources))
+
+
+def test_shapes_and_new_tensors_follow(opened):
+    old, checkpoint = averaged(wrapped=True), opened("a.pt")
+    torch.save(donor := Net().state_dict(), "b.pt")
+    checkpoint.resize("model/module/embed", 12)
+    checkpoint.transpose("model/module/layers/0/weight")
+    checkpoint.cp(["b.pt::/layers/1"], "model/module/layers/3")
+    checkpoint.save()
+    new = loaded(layers=4, words=12)
+    assert torch.equal(new["head.weight"][:10], old["head.weight"])
+    assert torch.equal(new["layers.0.weight"], old["layers.0.weight"].T)
+    assert torch.equal(new["layers.3.bias"], donor["layers.1.bias"])
+
+
+@pytest.mark.parametrize(
+    "script", ["unwrap", "rename '^module\\.' '' model", "unwrap; rm --renumber '**/layers/2'"]
+)
+def test_unwrapping_the_model_spares_the_average_s_module(daemon, script):
+    old, layers = averaged(wrapped=True), 2 if "rm" in script else 3
+    daemon.run("a.pt", "-c", f"{script}; save")
+    assert_same(loaded(layers=layers), with_layers(old, range(layers)))
+    Net(layers).load_state_dict(torch.load("a.pt")["model"])
+
+
+def test_an_average_that_is_named_is_unwrapped(opened):
+    averaged()
+    assert (checkpoint := opened("a.pt")).unwrap("ema")["warnings"]
+    assert checkpoint["ema/head/weight"].shape == (10, 4)
+
+
+def test_a_value_edit_names_the_copy(opened):
+    averaged()
+    checkpoint = opened("a.pt")
+    assert "/ema is a copy" in checkpoint.set("model/layers/0/bias", 7)["warnings"][0]
+    assert not checkpoint.set("**/layers/1/bias", 7)["warnings"]
+
+
+def test_the_edit_is_not_made_twice(opened):
+    old, checkpoint = averaged(), opened("a.pt")
+    checkpoint.rm(["model/layers/0"], renumber=True)
+    with pytest.raises(graftd.UsageError, match="already has"):
+        checkpoint.rm(["ema/module/layers/0"], renumber=True)
+    checkpoint.save()
+    assert_same(loaded(layers=2), with_layers(old, [1, 2]))
+
+
+def test_removing_or_moving_the_model_leaves_the_average(opened):
+    old, checkpoint = averaged(), opened("a.pt")
+    checkpoint.mv(["model"], "net")
+    checkpoint.rm(["net"])
+    checkpoint.save()
+    assert_same(loaded(), old)
+
+
+def test_an_average_in_the_same_state_dict(daemon):
+    def build(layers):
+        return torch.nn.ModuleDict({"net": Net(layers), "ema": AveragedModel(Net(layers))})
+
+    torch.save({"state_dict": (old := build(3).state_dict())}, "a.pt")
+    daemon.run("a.pt", "-c", "unwrap; rm --renumber state_dict/net/layers/1; save")
+    (new := build(2)).load_state_dict(torch.load("a.pt")["state_dict"])
+    assert_same(new.state_dict(), with_layers(old, [0, 2]))
+
+
+def test_a_teacher_and_an_unknown_average_are_named_and_left(opened):
+    flat = {name.replace(".", ""): value for name, value in Net().state_dict().items()}
+    torch.save({"model": Net().state_dict(), "teacher": Net().state_dict(), "ema": flat}, "a.pt")
+    said = " ".join((checkpoint := opened("a.pt")).rm(["model/layers/2"])["warnings"])
+    assert "/teacher" in said
+    assert "/ema" in said
+    assert checkpoint["teacher/layers/2/bias"].shape == (4,)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_list_of_averages(daemon, first):
+    def held(model):
+        return {name: p for name, p in model.named_parameters() if not first or ".0." not in name}
+
+    old = {name: p.detach() for name, p in held(Net()).items()}
+    torch.save({"model": Net().state_dict(), "ema": {"shadow_params": [*old.values()]}}, "a.pt")
+    link = "link ema/shadow_params 'model/{embed,layers/{1,2},head}'; " if first else ""
+    daemon.run("a.pt", "-c", f"{link}rm --renumber model/layers/1; resize model/embed 9 -f; save")
+    new = dict(zip(held(Net(2)), torch.load("a.pt")["ema"]["shadow_params"], strict=True))
+    assert_same(new, {name: value[:9] for name, value in with_layers(old, [0, 2]).items()})
+
+
+def test_stale_hyperparameters_are_named(opened):
+    averaged(args=argparse.Namespace(n_layers=3, vocab=10, epochs=10, heads=3))
+    checkpoint = opened("a.pt")
+    assert checkpoint.rm(["model/layers/2"])["warnings"][0].endswith(": /args/n_layers = 3")
+    assert checkpoint.resize("model/embed", 12)["warnings"][-1].endswith(": /args/vocab = 10")
+
+
+@pytest.mark.reference
+def test_timm_s_checkpoint(daemon):
+    utils, models = (pytest.importorskip(f"timm.{name}") for name in ("utils", "models"))
+    model, average = Net(), utils.ModelEmaV3(Net())
+    saver = utils.CheckpointSaver(model, torch.optim.Adam(model.parameters()), model_ema=average)
+    saver.save_checkpoint(0)
+    daemon.run("last.pth.tar", "-c", "rm --renumber state_dict/layers/1; save a.pt")
+    models.load_checkpoint(new := Net(2), "a.pt", use_ema=True)
+    assert_same(new.state_dict(), with_layers(average.module.state_dict(), [0, 2]))
+
+
+@pytest.mark.reference
+def test_lightning_resumes(daemon):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, layers, words):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net, self.rates = Net(layers, words), []
+
+        def on_train_start(self):
+            self.first = self.snapshot()
+
+        def snapshot(self):
+            average = self.trainer.callbacks[0]._average_model.module
+            weights = ({k: v.clone() for k, v in m.state_dict().items()} for m in (self, average))
+            return [*weights, moments(self, *self.trainer.optimizers)]
+
+        def training_step(self, batch, _):
+            self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+            return self.net(batch).square().sum()
+
+        def on_save_checkpoint(self, checkpoint):
+            self.last = self.snapshot()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 1e-2)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 10)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def fit(module, epochs, resume=None):
+        trainer = lightning.Trainer(
+            max_epochs=epochs,
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            callbacks=[
+                lightning.pytorch.callbacks.WeightAveraging(),
+                lightning.pytorch.callbacks.ModelCheckpoint(".", f"epoch{epochs}"),
+            ],
+        )
+        trainer.fit(module, torch.utils.data.DataLoader(torch.arange(8), 4), ckpt_path=resume)
+        return module
+
+    old = fit(Module(3, 10), 1).last
+    script = "rm --renumber state_dict/net/layers/1; resize state_dict/net/embed 12; lr 8e-5"
+    said = daemon.run("epoch1.ckpt", "-c", f"{script}; save b.ckpt").stderr
+    assert "/hyper_parameters/layers = 3" in said
+    assert "/hyper_parameters/words = 10" in said
+    new = fit(Module(2, 12), 2, "b.ckpt")
+    for found, wanted in zip(new.first, old, strict=True):
+        assert_same(
+            {name: value[:10] for name, value in found.items()}, with_layers(wanted, [0, 2])
+        )
+    assert new.rates == pytest.approx([8e-5, 7e-5])
+    said = daemon.run("b.ckpt", "set", "-n", "state_dict/net/layers/0/bias", 7).stderr
+    assert "/current_model_state is a copy" in said
