@@ -8,11 +8,13 @@ GRAFTD ?= $(abspath $(BIN))/graftd
 CODE_SERVER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-editor-tests/code-server
 # The heavy libraries and the servers that judge graftd.
 REFERENCES := .venv/references
+MERGEKIT := .venv/mergekit
 PROGRAMS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/graftd-tests/programs
 packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 overlay = $(BIN)/python -m venv --without-pip $(1) && \
 	echo "import site; site.addsitedir('$(call packages,.venv)')" > "$(call packages,$(1))/base.pth"
-WITH_REFERENCES = PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH="$(abspath tests):$(call packages,$(REFERENCES))"
+WITH_REFERENCES = GRAFTD_MERGEKIT="$(abspath $(MERGEKIT))/bin/python" \
+	PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH="$(abspath tests):$(call packages,$(REFERENCES))"
 
 .PHONY: setup demo quick test references test-references lint generate bench vsix lint-editor test-editor clean
 
@@ -41,12 +43,18 @@ $(REFERENCES)/.ready: .venv/.ready tests/references.txt
 	$(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-deps auto-gptq==0.7.1
 	touch $@
 
+# mergekit pins older versions of several libraries.
+$(MERGEKIT)/.ready: .venv/.ready
+	$(call overlay,$(MERGEKIT))
+	$(MERGEKIT)/bin/python -m pip install --quiet --no-compile "$(TORCH)" mergekit==0.1.5
+	touch $@
+
 $(PROGRAMS)/.ready:
 	micromamba create --yes --quiet --prefix "$(PROGRAMS)" --override-channels --channel conda-forge \
 		minio-server "llama.cpp=*=cpu*"
 	touch $@
 
-references: $(REFERENCES)/.ready $(PROGRAMS)/.ready
+references: $(REFERENCES)/.ready $(MERGEKIT)/.ready $(PROGRAMS)/.ready
 
 test-references: references
 	$(WITH_REFERENCES) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m reference $(ARGS)

@@ -13,6 +13,7 @@ from graftd_protocol import __version__
 from graftd_protocol.errors import (
     CancelledError,
     ChecksumError,
+    ClusterError,
     ConflictError,
     DaemonError,
     DeviceError,
@@ -62,6 +63,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointWarning",
     "ChecksumError",
+    "ClusterError",
     "ConflictError",
     "DaemonError",
     "DeviceError",

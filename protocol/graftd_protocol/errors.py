@@ -127,6 +127,12 @@ class VersionError(DaemonError):
     code = 1013
 
 
+class ClusterError(Error):
+    """A cluster cannot be started or reached, or one of its workers cannot do the work."""
+
+    code = 1014
+
+
 def from_code(code: int, message: str) -> Error:
     kinds: list[type[Error]] = [Error]
     for kind in kinds:

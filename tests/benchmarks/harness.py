@@ -108,6 +108,10 @@ class Bench:
             value <= most,
         )
 
+    def figure(self, job, text):
+        """A measurement that has no target."""
+        print(f"| {job} | {text} | | | | |", flush=True)
+
     def skip(self, job, reason):
         print(f"| {job} | not run: {reason} | | | | |", flush=True)
 

@@ -24,6 +24,8 @@ usage: graftd FILE                                   the shell; with piped input
        graftd [--json] RUN table|timeline|each ...   a folder of checkpoints, a glob, or files
        graftd demo                                   write a small checkpoint and open it
        graftd daemon start|stop [-f]|status|run|stdio
+       graftd daemon cluster start|attach|stop       run large scans and saves on Dask workers
+       graftd daemon worker --scheduler-file F       work for such a cluster
        graftd compat tf|distiller|h5 ...             stand-ins for three inspectors
        graftd completion bash|zsh                    print a completion script
        graftd help [COMMAND]

@@ -37,7 +37,7 @@ compdef _graftd graftd""",
 }
 
 _SUBCOMMANDS = {
-    "daemon": ("start", "stop", "status", "run", "stdio"),
+    "daemon": ("start", "stop", "status", "run", "stdio", "cluster", "worker"),
     "compat": compat.TOOLS,
     "completion": tuple(_SCRIPTS),
 }
@@ -77,6 +77,8 @@ def complete(line: str) -> list[str]:
         own = _SWITCHES if word.startswith("-") else (*_SUBCOMMANDS, "demo", "help")
         return [name for name in own if name.startswith(word)] + _on_disk(word)
     first = before[0][1]
+    if [text for _, text in before] == ["daemon", "cluster"]:
+        return [name for name in ("start", "attach", "stop") if name.startswith(word)]
     if first == "help" or first in _SUBCOMMANDS:
         names = _SUBCOMMANDS.get(first, table.commands)
         return _on_disk(word) if before[1:] else [name for name in names if name.startswith(word)]

@@ -12,6 +12,7 @@ import threading
 import time
 from typing import Any
 
+from graftd.cli import cluster
 from graftd.render.console import Console
 from graftd.transport import launch
 from graftd.transport.connection import Connection
@@ -181,6 +182,8 @@ def _show(console: Console, state: dict[str, Any]) -> None:
         remark = console.paint(_whereabouts(edits), "dim")
         console.write(f"  {console.disk_path(edits['file'])}  {remark}")
     _show_held(console, state.get("held", []))
+    if state.get("cluster"):
+        cluster.show(console, state["cluster"])
     for budget in state["budgets"]:
         used, limit = format_size(budget["used"]), format_size(budget["limit"])
         console.write(f"resident on {budget['device']}: {used} of a budget of {limit}")
@@ -189,9 +192,11 @@ def _show(console: Console, state: dict[str, Any]) -> None:
 def run(words: list[str], as_json: bool) -> int:
     as_json = as_json or "--json" in words
     action, *flags = [word for word in words if word != "--json"] or [""]
+    if action in ("cluster", "worker"):
+        return cluster.run([action, *flags], as_json)
     allowed = ("-f", "--force") if action == "stop" else ()
     if action not in ("start", "stop", "status", "run", "stdio") or set(flags) - set(allowed):
-        raise UsageError("usage: graftd daemon start|stop [-f]|status|run|stdio")
+        raise UsageError("usage: graftd daemon start|stop [-f]|status|run|stdio|cluster|worker")
     if action == "stop":
         was_running = _stop(force=bool(flags))
         state = None

@@ -14,6 +14,7 @@ _ALREADY_RUNNING = 3
 _MOST_LOG_BYTES = 4 << 20
 
 DAEMON_COMMAND = [sys.executable, "-P", "-m", "graftd_daemon"]
+WORKER_COMMAND = [sys.executable, "-P", "-m", "graftd_daemon.compute.cluster", "worker"]
 
 
 def try_connect(path: str | None = None) -> socket.socket | None:

@@ -34,7 +34,7 @@ from graftd_daemon.formats.cursor import Cursor
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.pickle.recipes import NUMPY_CODES
 from graftd_daemon.models import state_dicts
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_protocol.errors import Error, FormatError
 from graftd_protocol.paths import Path
 
@@ -356,7 +356,7 @@ def plan(job: Job) -> PlannedFile:
             else:
                 _write_tensor(output, piece[0], piece[1])
 
-    return PlannedFile(sum(p[0].nbytes for p in pieces if isinstance(p, tuple)), write)
+    return PlannedFile(sum(p[0].nbytes for p in pieces if isinstance(p, tuple)), Portable(write))
 
 
 def _convert(job: Job, target: Format) -> Node:

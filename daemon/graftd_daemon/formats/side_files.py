@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from graftd_daemon.formats.api import Candidate, PlannedFile
 from graftd_daemon.storage import places
-from graftd_daemon.storage.output import is_debris
+from graftd_daemon.storage.output import Portable, is_debris
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 
@@ -19,7 +19,7 @@ def copied(path: str, file: SourceFile | None = None) -> PlannedFile:
     """Plan a copy of a file. With a hard link, a later overwrite of one would change both."""
     return PlannedFile(
         file.size if file else os.path.getsize(path),
-        lambda output: output.copy((file or SourceFile(path)).extent(), path),
+        Portable(lambda output: output.copy((file or SourceFile(path)).extent(), path)),
         like=None if urls.is_url(path) else path,
     )
 

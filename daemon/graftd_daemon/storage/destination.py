@@ -15,13 +15,15 @@ from graftd_daemon.storage import commit, descriptors, lock, output, space, syst
 from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.commit import Commit, Record
 from graftd_daemon.storage.lock import Claim
-from graftd_daemon.storage.output import Output, Pieces
+from graftd_daemon.storage.output import Output, Pieces, Portable
 from graftd_daemon.storage.sources import Stamp, stamp_at
 from graftd_protocol.errors import DiskError, SourceChangedError
 from graftd_protocol.units import listed
 
 if TYPE_CHECKING:
     from graftd_daemon.storage.remote.files import Remote
+
+Writer = Callable[[Output], object]
 
 _WRITERS = 4  # each has buffers of its own, and a disk gains little from more
 
@@ -33,47 +35,48 @@ class Receipt(NamedTuple):
     path: str  # where it waits
     stamp: Stamp
     parts: tuple[str, ...] = ()  # in a bucket, the tags of those that were uploaded
+    result: object = None  # of its writer
 
 
 class Staged(Protocol):
     """A file to be written out of sight. It is plain data, so another process can write it."""
 
-    def write(
-        self, content: Callable[[Output], None], context: ReadContext, threads: int = ...
-    ) -> Receipt: ...
+    def write(self, content: Writer, context: ReadContext, threads: int = ...) -> Receipt: ...
 
 
 class StagedFile(NamedTuple):
-    """A file to be written. It is plain data, so any process that sees the disk can write it."""
+    """A file to be written by any process that sees the disk. Each attempt has its own name."""
 
     name: str
-    path: str
+    folder: str
     access: Access
 
-    def write(
-        self, content: Callable[[Output], None], context: ReadContext, threads: int = _WRITERS
-    ) -> Receipt:
-        folder = os.path.dirname(self.path)
-        with contextlib.closing(Output(folder, context=context, threads=threads)) as file:
-            content(file)
+    def write(self, content: Writer, context: ReadContext, threads: int = _WRITERS) -> Receipt:
+        with contextlib.closing(Output(self.folder, context=context, threads=threads)) as file:
+            result = content(file)
             file.finish()
-            file.name(self.path)
-        self.access.apply(self.path)
-        return Receipt(self.name, self.path, Stamp.of(os.stat(self.path)))
+            file.name(path := output.temporary_path(self.folder))
+        self.access.apply(path)
+        return Receipt(self.name, path, Stamp.of(os.stat(path)), result=result)
 
 
-def write_all(
-    files: list[tuple[Staged, Callable[[Output], None]]], context: ReadContext
-) -> list[Receipt]:
+def write_all(files: list[tuple[Staged, Writer]], context: ReadContext) -> list[Receipt]:
     """Write files, and return their receipts in order.
 
-    Those that are plain data go to the executor. The rest are written here in turn, since an
-    index may be made from what was written before it.
+    Portable ones go to the executor. The rest are written here in turn, since an index may be made
+    from what was written before it.
     """
-    plain = {file: content for file, content in files if isinstance(content, Pieces)}
-    threads = max(_WRITERS // max(sum(bool(each.tensors) for each in plain.values()), 1), 1)
-    works = [partial(file.write, content, threads=threads) for file, content in plain.items()]
-    done = dict(zip(plain, context.run(works, _WRITERS), strict=True))
+    sent = {file: each for file, each in files if isinstance(each, Pieces | Portable)}
+    shards = sum(isinstance(each, Pieces) and bool(each.tensors) for each in sent.values())
+    threads = max(_WRITERS // max(shards, 1), 1)
+    works = [
+        partial(file.write, each.write if isinstance(each, Portable) else each, threads=threads)
+        for file, each in sent.items()
+    ]
+    done = dict(zip(sent, context.run(works, _WRITERS), strict=True))
+    for file, each in sent.items():
+        if isinstance(each, Portable):
+            each.then(done[file].result)
     return [done.get(file) or file.write(content, context) for file, content in files]
 
 
@@ -95,7 +98,8 @@ class Destination(ABC):
     def create(self, name: str, like: str | None) -> Staged:
         """Make room for a file, which is to be no more open than the local file `like`."""
 
-    def collect(self, receipts: list[Receipt]) -> None:  # noqa: B027
+    @abstractmethod
+    def collect(self, receipts: list[Receipt]) -> None:
         """Make the written files ready to be read back. They stay out of sight."""
 
     @abstractmethod
@@ -154,7 +158,16 @@ class LocalFolder(Destination):
             shards = (n for n in self._contents.superseded if not n.endswith(".json"))
             old = [(stamp.size, n) for n in shards if (stamp := self._before[n])]
             replaces = os.path.join(self._folder, max(old)[1]) if old else None
-        return StagedFile(name, path, Access(self._umask, like, replaces))
+        return StagedFile(name, self._staging, Access(self._umask, like, replaces))
+
+    def collect(self, receipts: list[Receipt]) -> None:
+        """Put the attempts that counted in their places. Any others go with the staging folder."""
+        for number, receipt in enumerate(receipts):
+            os.rename(receipt.path, path := os.path.join(self._tree, receipt.name))
+            stamp = Stamp.of(os.stat(path))  # as this machine numbers the disk
+            if stamp.size != receipt.stamp.size:
+                raise OSError(errno.EIO, f"{receipt.name} has another size than its writer saw")
+            receipts[number] = receipt._replace(path=path, stamp=stamp)
 
     def commit(self, receipts: list[Receipt], guard: Callable[[], None]) -> None:
         if not self._before:

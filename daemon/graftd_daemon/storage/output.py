@@ -6,8 +6,9 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from graftd_daemon.core.parallel import in_parallel
 from graftd_daemon.core.tensor.context import ReadContext
@@ -233,6 +234,20 @@ class Output(_Section):
         os.close(self.descriptor)
         if self._name is not None:
             remove(self._name)
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A file's writer that another process may run, even twice, since it changes nothing else.
+
+    What it returns, such as where it put each tensor, comes back to `then` in the daemon.
+    """
+
+    write: Callable[[Output], Any]
+    then: Callable[[Any], object] = lambda _: None
+
+    def __call__(self, output: Output) -> None:
+        self.then(self.write(output))
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,11 @@ class SourceFile:
         return None if self._entry.descriptor else self._entry.why_closed
 
     @property
+    def can_be_shared(self) -> bool:
+        """Whether another process could open these bytes by name."""
+        return not self._entry.is_unnamed and self._entry.can_reopen
+
+    @property
     def is_intact(self) -> bool:
         """Whether the bytes that were opened can still be read."""
         try:

@@ -117,6 +117,7 @@ def test_gpt2_s_weights_turn_back(daemon):
     save_file(load_file("m/model.safetensors") | parts, "m/model.safetensors", {"format": "pt"})
     daemon.run("m", "-c", "dequantize; save plain/")
     assert_computes_like("plain", model)
+    daemon.run("m", "diff", "plain", "transformer")  # which fails if anything differs
 
 
 def test_a_weight_goes_by_its_own_name_whatever_its_codes_are_called(opened):

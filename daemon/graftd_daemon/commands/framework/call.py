@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.command_line import command_line
 from graftd_daemon.commands.framework.declare import Command, Edited, Result
+from graftd_daemon.compute.cluster.attachment import CLUSTER
 from graftd_daemon.compute.executor import Threads
 from graftd_daemon.core import progress
 from graftd_daemon.core.edits.edit import Edit
@@ -89,7 +90,9 @@ class Call:
         """How this call reads tensors: from the session's resident copies, where it has them."""
         session = vars(self).get("session")
         copy_of = session.residency.copy_of if session else lambda data: None
-        return ReadContext(resident_copy=copy_of, executor=Threads())
+        is_resident = session and session.residency.blocks()  # which no worker elsewhere can read
+        executor = Threads() if is_resident else CLUSTER.executor()
+        return ReadContext(resident_copy=copy_of, executor=executor)
 
     @cached_property
     def edit(self) -> Edit:

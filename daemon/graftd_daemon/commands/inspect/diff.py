@@ -112,18 +112,18 @@ def _base(call: Call, other: str | None, path: str, at: Path, raw: bool) -> _Bas
     own = call.session.checkpoint
     if other is None:
         saved = call.history.saved.root
-        found = weights.one(saved, path, raw)[1] if _has(saved, at) else Node(None)
+        found = weights.comparable(saved, path, raw)[1] if _has(saved, at) else Node(None)
         return _Base("the saved file", at, found, own.format)
     file, inside = paths.split_file(other)
     is_node = tree.find(call.root, paths.parse(other)) is not None
     if file is None and (os.path.isfile(other) or (os.path.isdir(other) and not is_node)):
         file, inside = other, "/"
     if not file:
-        there, node = weights.one(call.root, inside, raw)
+        there, node = weights.comparable(call.root, inside, raw)
         return _Base(paths.spell(there), there, node, own.format)
     checkpoint = _on_disk(call, paths.unescape(file))
     is_mirrored = inside == "/" and _has(checkpoint.root, at)
-    there, node = weights.one(checkpoint.root, path if is_mirrored else inside, raw)
+    there, node = weights.comparable(checkpoint.root, path if is_mirrored else inside, raw)
     whole = None if there else checkpoint
     return _Base(_label(checkpoint.path, there), there, node, checkpoint.format, whole)
 
@@ -278,7 +278,7 @@ def diff(
     from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
     call.context.verify_checksums = False  # to see what damage did, one compares with a backup
-    at, node = weights.one(call.root, path, raw)
+    at, node = weights.comparable(call.root, path, raw)
     base = _base(call, other, path, at, raw)
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
     # Between two folders, training state is compared as files, unless its entry is named.

@@ -6,6 +6,7 @@ from typing import Annotated
 import graftd_protocol
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Param, Record, Result, service
+from graftd_daemon.commands.programs.cluster import ClusterState, cluster_state
 from graftd_daemon.commands.session.who_reload_close import Attached, attached
 from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.sessions.journal import folders
@@ -79,6 +80,7 @@ class DaemonState(Result, kw_only=True):
     recoverable: list[str]
     waiting: list[WaitingEdits]
     held: list[HeldFile]
+    cluster: ClusterState | None
 
 
 @service("daemonStatus", None)
@@ -120,6 +122,7 @@ def daemon_status(call: Call) -> DaemonState:
             HeldFile(file=f.ref.path, bytes=f.ref.stamp.size, why=f.reason, held_by=f.owner)
             for f in descriptors.held()
         ],
+        cluster=cluster_state(),
         budgets=[
             DeviceBudget(device=d, used=budget.used(d), limit=n) for d, n in budget.limits.items()
         ],

@@ -165,7 +165,7 @@ def scan_pieces(
     progress.current().begin(title, sum(tensor.nbytes for item in items for tensor in item))
     spans, stacks = _pieces(items)
     # Reading tiny tensors is all interpreter time, and threads would only fight over the GIL.
-    results = context.run(list(map(work, spans))) + [work(stack)(context) for stack in stacks]
+    results = context.run(list(map(work, spans))) + context.run(list(map(work, stacks)), 1)
     return list(zip(spans + stacks, results, strict=True))
 
 

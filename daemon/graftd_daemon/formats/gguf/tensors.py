@@ -25,7 +25,7 @@ from graftd_daemon.formats.gguf import metadata
 from graftd_daemon.formats.gguf.metadata import number
 from graftd_daemon.formats.gguf.vocabulary import GgufRules
 from graftd_daemon.models import gguf
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import Error, FormatError, UnreadFormatError
 from graftd_protocol.units import listed
@@ -175,9 +175,10 @@ def plan_file(table: list[Named], entries: dict[str, Node], types: metadata.Type
         described += metadata.packed_text(key)
         described += struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), code, offset)
         offset += tensor.nbytes + -tensor.nbytes % alignment
+    counts = len(table), len(entries)
 
     def write(output: Output) -> None:
-        output.write(struct.pack("<4sIQQ", b"GGUF", 3, len(table), len(entries)))
+        output.write(struct.pack("<4sIQQ", b"GGUF", 3, *counts))
         output.copy(pairs, "the metadata")
         output.write(described)
         for key, _, tensor in table:
@@ -185,4 +186,4 @@ def plan_file(table: list[Named], entries: dict[str, Node], types: metadata.Type
             output.write_chunks(stream_tensor(tensor.parts[0], key, output.context, output.buffer))
         output.write(bytes(-output.position % alignment))
 
-    return PlannedFile(pairs.nbytes + offset, write)
+    return PlannedFile(pairs.nbytes + offset, Portable(write))

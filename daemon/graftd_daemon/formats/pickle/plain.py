@@ -16,7 +16,7 @@ from graftd_daemon.formats.pickle.storages import PickleDetails
 from graftd_daemon.formats.pickle.tensor_calls import PlannedStorage
 from graftd_daemon.formats.pickle.vm import Call, Pickle
 from graftd_daemon.formats.torch import legacy as torch_legacy
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 
 _LOAD = Symbol("torch.storage", "_load_from_bytes")
 
@@ -71,11 +71,11 @@ def plan(job: Job) -> PlannedFile:
     rest = None if job.exporting else storages.extras_of(job.source, "pickle")
 
     def write(output: Output) -> None:
-        output.write_chunks(emitter.chunks(job.context))
+        output.write_chunks(emitter.chunks(output.context))
         if isinstance(rest, Data):
             output.copy(rest, "the end of the file")
 
-    return PlannedFile(emitter.nbytes, write)
+    return PlannedFile(emitter.nbytes, Portable(write))
 
 
 CODEC = Codec(read, plan)

@@ -14,7 +14,7 @@ from graftd_daemon.core.tensor.data import Data, Inline, inline
 from graftd_daemon.core.tensor.strings import read_varint, varint
 from graftd_daemon.formats.api import PlannedFile
 from graftd_daemon.graph.model import Fields
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import FormatError
 
@@ -250,4 +250,6 @@ def planned(pieces: Pieces) -> PlannedFile:
             else:
                 output.copy(piece, "a constant")
 
-    return PlannedFile(size_of([piece for piece in pieces if isinstance(piece, Data)]), write)
+    return PlannedFile(
+        size_of([piece for piece in pieces if isinstance(piece, Data)]), Portable(write)
+    )

@@ -14,7 +14,7 @@ from graftd_daemon.formats.api import Candidate, PlannedFile
 from graftd_daemon.formats.tensorflow import messages, slices, tables, types
 from graftd_daemon.formats.tensorflow.checksums import BundleBytes, Crc32c
 from graftd_daemon.formats.tensorflow.slices import SliceBytes
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol.errors import FormatError, TruncatedError, UnreadFormatError
 from graftd_protocol.units import listed
@@ -132,9 +132,10 @@ def _append(output: Output, dtype: str, shape: Shape, chunks: Iterable[memoryvie
 
 def plan(stem: str, variables: Variables) -> dict[str, PlannedFile]:
     """One data file, then the index. A variable keeps its slices unless its values changed."""
-    entries = {b"": messages.Header(num_shards=1, version={"producer": 1})}
+    index: dict[bytes, bytes] = {}
 
-    def write_data(output: Output) -> None:
+    def write_data(output: Output) -> dict[bytes, bytes]:
+        entries = {b"": messages.Header(num_shards=1, version={"producer": 1})}
         for name, tensor in sorted(variables.items()):
             key, dtype, shape = name.encode("utf-8", "surrogateescape"), tensor.dtype, tensor.shape
             if not (pieces := slices.slices_of(tensor)):
@@ -150,12 +151,13 @@ def plan(stem: str, variables: Variables) -> dict[str, PlannedFile]:
                 sizes = tuple(map(len, slices.bounds_of(piece.extents, shape, name)))
                 chunks = stream(piece, name, output.context, output.buffer)
                 entries[slices.key_of(key, piece.extents)] = _append(output, dtype, sizes, chunks)
+        return {key: entry.SerializeToString() for key, entry in entries.items()}
 
     def write_index(output: Output) -> None:
-        output.write(tables.build((k, entry.SerializeToString()) for k, entry in entries.items()))
+        output.write(tables.build(index.items()))
 
     nbytes = sum(tensor.nbytes for tensor in variables.values())
     return {
-        f"{stem}.data-00000-of-00001": PlannedFile(nbytes, write_data),
+        f"{stem}.data-00000-of-00001": PlannedFile(nbytes, Portable(write_data, index.update)),
         f"{stem}.index": PlannedFile(0, write_index),
     }

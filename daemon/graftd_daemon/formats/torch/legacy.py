@@ -17,7 +17,7 @@ from graftd_daemon.formats.pickle.storages import PickleDetails
 from graftd_daemon.formats.pickle.tensor_calls import PlannedStorage, emit_persistent_id
 from graftd_daemon.formats.pickle.vm import Pickle
 from graftd_daemon.formats.signatures import TORCH_MAGIC
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_daemon.storage.sources import truncated
 from graftd_protocol.errors import FormatError
 
@@ -104,16 +104,17 @@ def plan(job: Job) -> PlannedFile:
     if isinstance(extras, _Extras):
         job, sources = replace(job, root=extras.views.narrowed(job.root)), extras.class_sources
     dumper = Dumper(job, protocol, _emit_id, sources)
+    pickle, planned = dumper.emitter, dumper.storages
 
     def write(output: Output) -> None:
         output.write(_preamble(protocol))
-        output.write_chunks(dumper.emitter.chunks(job.context))
-        output.write(dumps([storage.key for storage in dumper.storages], protocol))
-        for storage in dumper.storages:
+        output.write_chunks(pickle.chunks(output.context))
+        output.write(dumps([storage.key for storage in planned], protocol))
+        for storage in planned:
             output.write(storage.elements.to_bytes(8, "little"))
             output.copy(storages.verified(storage, output.context), storage.label)
 
-    return PlannedFile(dumper.emitter.nbytes + sum(s.data.nbytes for s in dumper.storages), write)
+    return PlannedFile(pickle.nbytes + sum(s.data.nbytes for s in planned), Portable(write))
 
 
 def _convert(job: Job, _: Format) -> Node:

@@ -15,7 +15,7 @@ from graftd_daemon.formats.pickle.from_tree import Dumper
 from graftd_daemon.formats.pickle.known_calls import StorageId
 from graftd_daemon.formats.pickle.storages import PickleDetails
 from graftd_daemon.formats.pickle.tensor_calls import emit_persistent_id
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_protocol.errors import ChecksumError, FormatError, UnreadFormatError
 
 _REWRITTEN = ("data.pkl", ".format_version", ".storage_alignment", "byteorder")
@@ -108,17 +108,17 @@ def plan(job: Job) -> PlannedFile:
     folder, alignment, others = layout
     repeats.warn_of_loss(job)
     dumper = Dumper(job, storages.protocol_for(job, "torch"), emit_persistent_id)
-    pickle = dumper.emitter
+    pickle, planned = dumper.emitter, dumper.storages
     notes = {".format_version": "1", ".storage_alignment": str(alignment), "byteorder": "little"}
     if "version" not in others and ".data/version" not in others:
         others = {"version": inline(b"3\n")} | others
 
     def write(output: Output) -> None:
         writer = archive.Writer(output, alignment)
-        writer.add_chunks(f"{folder}/data.pkl", pickle.nbytes, pickle.chunks(job.context))
+        writer.add_chunks(f"{folder}/data.pkl", pickle.nbytes, pickle.chunks(output.context))
         for name, text in notes.items():
             writer.add(f"{folder}/{name}", inline(text.encode()), name)
-        for storage in dumper.storages:
+        for storage in planned:
             writer.add(
                 f"{folder}/data/{storage.key}",
                 storages.verified(storage, output.context),
@@ -128,7 +128,7 @@ def plan(job: Job) -> PlannedFile:
             writer.add(f"{folder}/{name}", data, name)
         writer.finish()
 
-    return PlannedFile(pickle.nbytes + sum(s.data.nbytes for s in dumper.storages), write)
+    return PlannedFile(pickle.nbytes + sum(s.data.nbytes for s in planned), Portable(write))
 
 
 CODEC = Codec(read, plan)

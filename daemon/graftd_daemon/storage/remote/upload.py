@@ -12,7 +12,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, stream
 from graftd_daemon.core.tensor.elements import contents, stream_tensor
-from graftd_daemon.storage.destination import Receipt
+from graftd_daemon.storage.destination import Receipt, Writer
 from graftd_daemon.storage.output import Labelled, Output
 from graftd_daemon.storage.remote import waits
 from graftd_daemon.storage.remote.buckets import bucket_of
@@ -47,15 +47,14 @@ class StagedObject(NamedTuple):
     mark: str
     nbytes: int  # an estimate
 
-    def write(
-        self, content: Callable[[Output], None], context: ReadContext, threads: int = 1
-    ) -> Receipt:
+    def write(self, content: Writer, context: ReadContext, threads: int = 1) -> Receipt:
         """Send the parts. They are made in order, so `threads` is not used."""
         with contextlib.closing(Upload(self, context)) as output:
-            content(output)
+            result = content(output)
             output.finish()
             tags = tuple(map(waits.result, output.parts))
-        return Receipt(self.name, self.path, stamp_of(output.position, "", self.mark), tags)
+        stamp = stamp_of(output.position, "", self.mark)
+        return Receipt(self.name, self.path, stamp, tags, result)
 
 
 class _Run(NamedTuple):

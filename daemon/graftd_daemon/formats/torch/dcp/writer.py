@@ -19,7 +19,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container
 from graftd_daemon.formats import flat_table, side_files, side_weights
-from graftd_daemon.formats.api import FolderPlan, Job, PlannedFile
+from graftd_daemon.formats.api import Checkpoint, FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.hf import companions
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.torch import zip as torch_zip
@@ -28,7 +28,7 @@ from graftd_daemon.formats.torch.dcp.chunks import Chunk, chunks_of
 from graftd_daemon.formats.torch.dcp.index import Item, Keys, Piece, Place
 from graftd_daemon.formats.torch.dcp.reader import Layout, mark
 from graftd_daemon.storage import places
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Portable
 from graftd_protocol import urls
 from graftd_protocol.errors import Error, UsageError
 from graftd_protocol.paths import Path
@@ -123,7 +123,9 @@ def _records(job: Job, old: Layout, at: Keys, path: Path, node: Node) -> list[_R
         item = Item(name, at, list(was.pieces) if was and is_same else [Piece((), (), _NOWHERE)])
         planned = _as_torch_file(job, path, node)  # now, so that what it loses is reported
         return [_Record(item, 0, planned.nbytes, lambda: planned)]
-    data = contents(value)
+    # A piece is planned where it is written, and the whole tree need not go there with it.
+    bare = Checkpoint(node, job.source.format, job.source.path, ())
+    job, data = dataclasses.replace(job, root=node, source=bare), contents(value)
     item = Item(name, at, [], value.dtype, value.shape, value.traits.requires_grad)
     if chunks := chunks_of(value):
         pieces = [Piece(corner, chunk.shape, _NOWHERE) for corner, chunk in chunks]
@@ -146,15 +148,23 @@ def _untouched_files(old: Layout, records: list[_Record]) -> set[str]:
     return {name for name, file in old.files.items() if name not in stale and file.is_current}
 
 
-def _data_file(name: str, records: list[_Record]) -> PlannedFile:
-    def write(output: Output) -> None:
-        for item, number, _, planner in records:
-            start = output.position
-            planner().write(output)
-            place = Place(name, start, output.position - start)
-            item.pieces[number] = item.pieces[number]._replace(place=place)
+def _write_records(planners: list[Callable[[], PlannedFile]], output: Output) -> list[range]:
+    spans = []
+    for planner in planners:
+        start = output.position
+        planner().write(output)
+        spans.append(range(start, output.position))
+    return spans
 
-    return PlannedFile(sum(record.nbytes for record in records), write)
+
+def _data_file(name: str, records: list[_Record]) -> PlannedFile:
+    def place(spans: list[range]) -> None:
+        for (item, number, _, _), span in zip(records, spans, strict=True):
+            found = Place(name, span.start, len(span))
+            item.pieces[number] = item.pieces[number]._replace(place=found)
+
+    write = partial(_write_records, [planner for *_, planner in records])
+    return PlannedFile(sum(record.nbytes for record in records), Portable(write, place))
 
 
 def _grouped(records: list[_Record]) -> list[list[_Record]]:

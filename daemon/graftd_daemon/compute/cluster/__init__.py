@@ -1,0 +1,1 @@
+"""A Dask cluster as a second executor. Dask is imported only once a cluster is asked for."""
