@@ -38,6 +38,12 @@ class Attached(TypedDict):
     editing: bool
 
 
+class AttachedCluster(TypedDict):
+    notices: list[str]
+    warnings: list[str]
+    cluster: ClusterState | None
+
+
 class Best(TypedDict):
     """The checkpoint without damage that has the lowest loss or the highest score at `path`."""
 
@@ -69,6 +75,23 @@ class Chunk(TypedDict):
     bytes: int
     data: builtins.bytes
     revision: int
+
+
+class ClusterState(TypedDict):
+    """`lost` says why the cluster cannot be used, if it cannot."""
+
+    address: str
+    schedulerFile: str | None
+    workers: list[ClusterWorker]
+    lost: str | None
+
+
+class ClusterWorker(TypedDict):
+    """`tasks` counts those that it has done for this daemon."""
+
+    pid: int
+    host: str
+    tasks: int
 
 
 class Company(TypedDict):
@@ -122,6 +145,7 @@ class DaemonState(TypedDict):
     recoverable: list[str]
     waiting: list[WaitingEdits]
     held: list[HeldFile]
+    cluster: ClusterState | None
 
 
 class Dependency(TypedDict):
