@@ -36,11 +36,12 @@ test: setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not reference" $(ARGS)
 
 # These libraries change what transformers imports, so they get an environment over the usual one.
+# Two come without their dependencies, of which torchvision has only a CUDA build.
 $(REFERENCES)/.ready: .venv/.ready tests/references.txt
 	$(call overlay,$(REFERENCES))
 	DS_BUILD_OPS=0 $(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-build-isolation \
 		"$(TORCH)" --requirement tests/references.txt
-	$(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-deps auto-gptq==0.7.1
+	$(REFERENCES)/bin/python -m pip install --quiet --no-compile --no-deps auto-gptq==0.7.1 timm==1.0.32
 	touch $@
 
 # mergekit pins older versions of several libraries.
