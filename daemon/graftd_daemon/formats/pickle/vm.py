@@ -88,7 +88,7 @@ def _listed(target: Any) -> list[Any]:
     return target
 
 
-class _Machine:
+class Machine:
     def __init__(self, data: Data, start: int) -> None:
         self.data = data
         self.base = start
@@ -101,6 +101,9 @@ class _Machine:
         self.protocol = 0
         self.placed = 0  # entries of containers, each of which will be a node
 
+    def held(self) -> int:
+        return len(self.stack) + len(self.marks) + len(self.memo)
+
     def run(self) -> Pickle:
         """Run the pickle. A state dict's opcodes are here, commonest first; `rare` has the rest."""
         stack, marks, memo = self.stack, self.marks, self.memo
@@ -110,7 +113,7 @@ class _Machine:
         while True:
             if at >= refill_at:
                 task.advance()
-                if max(len(stack) + len(marks) + len(memo), self.placed) > MAX_NODES:
+                if max(self.held(), self.placed) > MAX_NODES:
                     raise FormatError(f"its pickle holds more than {MAX_NODES:,} objects")
                 self.base, at = self.base + at, 0
                 window = self.data.read(self.base, _WINDOW)
@@ -336,7 +339,11 @@ class _Machine:
 
 
 def load(data: Data, start: int = 0) -> Pickle:
-    machine = _Machine(data, start)
+    return finish(Machine(data, start))
+
+
+def finish(machine: Machine) -> Pickle:
+    """Run a machine, and report what stops it as damage."""
     try:
         return machine.run()
     except (IndexError, KeyError):

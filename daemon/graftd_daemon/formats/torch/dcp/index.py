@@ -1,8 +1,9 @@
 """`.metadata`, a pickle of torch's dataclasses, read and written without them."""
 
 import pickle as op
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import dtypes
@@ -12,11 +13,12 @@ from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import Shape
 from graftd_daemon.core.values import Symbol
 from graftd_daemon.formats import signatures
-from graftd_daemon.formats.pickle import vm
 from graftd_daemon.formats.pickle.echo import Echo
 from graftd_daemon.formats.pickle.emit import Emitter
 from graftd_daemon.formats.pickle.known_calls import name_of
 from graftd_daemon.formats.pickle.vm import Call, Pairs
+from graftd_daemon.formats.torch.dcp import records
+from graftd_daemon.formats.torch.dcp.records import Place as Place
 from graftd_protocol.errors import FormatError, UnreadFormatError
 
 NAME = signatures.DCP_INDEX
@@ -28,12 +30,6 @@ _CHUNK_FIELDS = {
 }
 
 Keys = tuple[str | int, ...]
-
-
-class Place(NamedTuple):
-    file: str
-    start: int
-    nbytes: int
 
 
 class Piece(NamedTuple):
@@ -90,10 +86,10 @@ def _others(fields: dict[str, Any], *known: str) -> tuple[tuple[str, Any], ...]:
 
 def _extras(root: Call) -> Extras:
     fields = _fields(root)
-    records = list(fields["storage_data"].items)
+    stored = {raw for raw in fields["storage_data"].items if type(raw) is Call}
     for item in _by_name(fields["state_dict_metadata"]).values():
-        records += _fields(item).get("chunks", ()) if type(item.state) is Pairs else ()
-    unkept = {name for record in records for name in record.state.items[::2]} - _CHUNK_FIELDS
+        stored.update(_fields(item).get("chunks", ()) if type(item.state) is Pairs else ())
+    unkept = {name for record in stored for name in record.state.items[::2]} - _CHUNK_FIELDS
     others = _others(fields, "state_dict_metadata", "planner_data", "storage_data", "version")
     is_class = root.opcode == "newobj" and type(root.function) is Symbol
     return Extras(root.function if is_class else Extras().kind, others, frozenset(map(str, unkept)))
@@ -109,6 +105,9 @@ def _counts(raw: Any) -> Shape:
 def _places(raw: Any) -> dict[tuple[str, Shape | None], Place]:
     places = {}
     for key, value in _pairs(raw):
+        if type(value) is Place:
+            places[key] = value
+            continue
         index, stored = _fields(key), _fields(value)
         if stored.get("transform_descriptors"):
             raise FormatError(
@@ -123,11 +122,22 @@ def _places(raw: Any) -> dict[tuple[str, Shape | None], Place]:
     return places
 
 
-def _item(name: str, raw: Call, keys: Keys, places: dict[tuple[str, Shape | None], Place]) -> Item:
+def _box(chunk: Call) -> tuple[Shape, Shape]:
+    fields = _fields(chunk)
+    return _counts(fields["offsets"]), _counts(fields["sizes"])
+
+
+def _item(
+    name: str,
+    raw: Call,
+    keys: Keys,
+    places: dict[tuple[str, Shape | None], Place],
+    box_of: Callable[[Call], tuple[Shape, Shape]],
+) -> Item:
     def place(offsets: Shape | None) -> Place:
-        if (name, offsets) not in places:
+        if (found := places.get((name, offsets))) is None:
             raise FormatError(f"{NAME} does not say where all of {name} is stored")
-        return places[name, offsets]
+        return found
 
     if not 0 < len(keys) < MAX_DEPTH or not all(type(key) in (str, int) for key in keys):
         raise ValueError
@@ -141,21 +151,22 @@ def _item(name: str, raw: Call, keys: Keys, places: dict[tuple[str, Shape | None
         raise UnreadFormatError(
             f"{name} has the dtype {state[0].name}, which graftd cannot read here"
         )
-    boxes = [(_counts(c["offsets"]), _counts(c["sizes"])) for c in map(_fields, fields["chunks"])]
+    boxes = map(box_of, fields["chunks"])
     pieces = [Piece(at, sizes, place(at)) for at, sizes in dict.fromkeys(boxes) if 0 not in sizes]
     shape, extras = _counts(fields["size"]), _others(fields, "properties", "size", "chunks")
     return Item(name, keys, pieces, state[0].name, shape, state[2] is True, extras)
 
 
 def read(data: Data) -> tuple[list[Item], Extras]:
-    root = vm.load(data).root
+    root = records.load(data)
     try:
         fields = _fields(root)
         places = _places(fields["storage_data"])
         planned = fields.get("planner_data")
         nesting = _by_name(planned) if type(planned) is Pairs else {}
+        box_of = cache(_box)  # a large index has one record for chunks that are alike
         items = [
-            _item(name, raw, tuple(nesting.get(name, (name,))), places)
+            _item(name, raw, tuple(nesting.get(name, (name,))), places, box_of)
             for name, raw in _by_name(fields["state_dict_metadata"]).items()
         ]
         return items, _extras(root)
