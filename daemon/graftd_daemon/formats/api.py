@@ -144,6 +144,14 @@ class Checkpoint(NamedTuple):
             raise FormatError(f"{candidate.path} is not a JSON object")
         return found
 
+    def rank_part(self) -> "RankPart | None":
+        """What is missing from this file, if it is one rank's."""
+        if self.format not in ("torch", "torch-legacy", "safetensors"):
+            return None
+        from graftd_daemon.formats.torch.ranks import lone_file
+
+        return lone_file.part_of_ranks(self)
+
     def stored_config(self) -> dict[str, Any] | None:
         """The model's config as it is on disk, even if only a weights file was opened."""
         from graftd_daemon.formats.hf import companions
@@ -301,6 +309,23 @@ class NewIndex(NamedTuple):
     in_hub_cache: bool
 
 
+class Copy(NamedTuple):
+    """The same elements of the tensor at `path`, as two ranks' files have them."""
+
+    path: Path
+    files: tuple[str, str]
+    tensors: tuple[Tensor, Tensor]
+    is_loose: bool  # they can differ in a healthy checkpoint
+
+
+class RankPart(NamedTuple):
+    """What to say of a file that was opened alone, and is one of a set of ranks."""
+
+    note: str
+    placeholders: frozenset[int] = frozenset()  # the empty tensors that stand for weights
+    is_partial: bool = True  # false if the tensors that it has are whole
+
+
 class Codec(NamedTuple):
     """A format's code."""
 
@@ -311,6 +336,7 @@ class Codec(NamedTuple):
     hdf5_names: Callable[[SourceFile], Iterable[object]] | None = None  # of groups and datasets
     compare_files: Callable[[Checkpoint, Checkpoint], list[FileChange]] | None = None
     reindex: Callable[[str], NewIndex] | None = None
+    copies: Callable[[Checkpoint], Iterable[Copy]] | None = None  # for `check` to compare
 
 
 class Format(NamedTuple):

@@ -10,6 +10,7 @@ from graftd_daemon.formats.containers.rows import GZIP, PIPELINE, TAR, ZIP
 from graftd_daemon.formats.hdf5.rows import ROWS as HDF5
 from graftd_daemon.formats.protobuf import signatures as protobuf
 from graftd_daemon.formats.tensorflow import prefix
+from graftd_daemon.formats.torch.ranks import names as ranks
 from graftd_daemon.storage import places
 from graftd_protocol import urls
 from graftd_protocol.errors import UsageError
@@ -18,18 +19,34 @@ _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".th", ".pyth")
 _ONLY_ON_DISK = ("saved-model", "tensorflow", *(known.name for known in HDF5))
 
 _folder = partial(Format, writes_folders=True, is_indexed=True)
+_ranks = partial(Format, writes_folders=True)
 _shard = partial(Format, can_be_shard=True)
 _graph = partial(Format, holds_graphs=True)
 
 HF = _folder("hf", "a Hugging Face folder", "hf", signatures.hf, locate=signatures.hf_folder)
 TORCH = _shard("torch", "a torch zip file", "torch.zip", signatures.zip_archive, _TORCH)
 
+# A whole model often lies beside these, so they are no obstacle to writing one.
+_OF_RANKS = (
+    _ranks(
+        "zero", "a ZeRO checkpoint", "torch.ranks.zero", ranks.claims_zero, whole=ranks.whole_zero
+    ),
+    _ranks(
+        "ranks", "ranks' files", "torch.ranks.reader", ranks.claims_ranks, whole=ranks.whole_ranks
+    ),
+)
+
 # The first that claims a file reads it.
 FORMATS = [
     PIPELINE,
     HF,
     _folder(
-        "dcp", "a distributed checkpoint", "torch.dcp", signatures.dcp, (), signatures.dcp_folder
+        "dcp",
+        "a distributed checkpoint",
+        "torch.dcp",
+        signatures.dcp,
+        locate=signatures.dcp_folder,
+        whole=signatures.dcp_whole,
     ),
     Format(
         "gguf",
@@ -64,6 +81,7 @@ FORMATS = [
         separator="/",
     ),
     *HDF5,
+    *_OF_RANKS,
     Format("npz", "a NumPy archive", "numpy.npz", signatures.npz, (".npz",)),
     Format("torchscript", "TorchScript", "torch.script", signatures.torchscript),
     TORCH,
@@ -117,7 +135,8 @@ def _check_target(job: Job, target: Format) -> None:
         is_remote = urls.is_url(destination)
         candidate = remote.candidate_at(destination) if is_remote else Candidate(destination)
         for other in FORMATS:
-            if other.writes_folders and other is not target and other.claims(candidate):
+            is_rival = other.writes_folders and other not in (target, *_OF_RANKS)
+            if is_rival and other.claims(candidate):
                 raise UsageError(
                     f"{destination} holds {other.title}, and this would write {target.title} "
                     f"beside it; choose another folder, or add `--format {other.name} -f`"

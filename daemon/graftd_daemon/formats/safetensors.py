@@ -60,15 +60,15 @@ _decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_description = msgspec.json.Decoder(Description).decode
 
 
-def header_text(file: SourceFile) -> bytes:
-    length = int.from_bytes(file.extent().read(0, 8), "little")
-    if 8 + length > file.size:
-        raise truncated(8 + length, file.size, "the file's header")
+def header_text(file: SourceFile, start: int = 0) -> bytes:
+    length = int.from_bytes(file.extent().read(start, 8), "little")
+    if start + 8 + length > file.size:
+        raise truncated(start + 8 + length, file.size, "the file's header")
     if length > MAX_HEADER_BYTES:
         raise FormatError(
             f"its header has {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}"
         )
-    return file.extent().read(8, length)
+    return file.extent().read(start + 8, length)
 
 
 def parse_loosely(text: bytes) -> tuple[Any, list[str]]:
@@ -128,11 +128,11 @@ def described(file: SourceFile, base: int, key: str, description: Description) -
 
 
 def read_tensors(
-    file: SourceFile,
+    file: SourceFile, start: int = 0
 ) -> tuple[dict[str, AnyTensor], dict[str, str] | None, tuple[str, ...]]:
-    """The tensors, the metadata, and the file's problems."""
-    text = header_text(file)
-    (descriptions, metadata, repeated), base = _parse(text), 8 + len(text)
+    """The tensors, the metadata, and the problems of the file from `start` on."""
+    text = header_text(file, start)
+    (descriptions, metadata, repeated), base = _parse(text), start + 8 + len(text)
     tensors = {key: described(file, base, key, entry) for key, entry in descriptions.items()}
     position = used = 0
     for begin, end in sorted(entry.data_offsets for entry in descriptions.values()):

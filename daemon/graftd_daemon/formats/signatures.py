@@ -30,6 +30,7 @@ VARIANT_ENTRY = re.compile(
 )
 
 DCP_INDEX = ".metadata"
+DCP_RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")  # of a save without collectives
 
 # A file with one of these names and no signature has lost its start. Others may be anything.
 _SIGNED = (".pt", ".pth", ".safetensors", ".gguf", ".npy", ".npz", ".h5", ".keras")
@@ -96,9 +97,15 @@ def dcp_folder(path: str) -> str | None:
     return index if hf_entries(folder) else folder
 
 
+def dcp_whole(path: str) -> str | None:
+    """The folder of a file that one rank wrote without collectives."""
+    folder, name = os.path.split(path)
+    return folder if name.endswith(".distcp") or DCP_RANK_INDEX.fullmatch(name) else None
+
+
 def dcp(candidate: Candidate) -> bool:
     if candidate.is_folder:
-        return DCP_INDEX in candidate.names
+        return DCP_INDEX in candidate.names or any(map(DCP_RANK_INDEX.fullmatch, candidate.names))
     return candidate.path.endswith("/" + DCP_INDEX) and b"torch.distributed" in candidate.head
 
 

@@ -22,6 +22,7 @@ Topic = Literal[
     "extra",
     "tokenizer",
     "scale",
+    "ranks",
 ]
 
 

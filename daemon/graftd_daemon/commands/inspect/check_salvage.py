@@ -119,6 +119,7 @@ def check(
         imports,
         members,
         quantized,
+        rank_copies,
         structure,
         values,
     )
@@ -149,6 +150,7 @@ def check(
             findings += members.examine(root, checkpoint, path is None, call.context)
         else:
             findings += structure.examine(root, checkpoint, config, verdict)
+        findings += rank_copies.examine(checkpoint, [at for at, _ in starts], call.context)
         if path is None:
             findings += folder_files.examine(root, checkpoint, config, call.context)
         model_class = verdict.name

@@ -6,7 +6,7 @@ from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Flag, Here, Result, query
 from graftd_daemon.commands.framework.weights import Raw
-from graftd_daemon.core import patterns
+from graftd_daemon.core import patterns, progress
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
@@ -38,6 +38,8 @@ def count_parameters(
     raw: Raw = False,
 ) -> Parameters:
     """Count the elements of every tensor below, buffers included."""
+    if (part := call.session.checkpoint.rank_part()) and part.is_partial:
+        progress.warn("this counts only what one rank holds")
     found = weights.tensors(call.root, path, raw)
     if exclude:
         excluded = _matching(exclude, [at for at, _ in found])

@@ -47,6 +47,8 @@ def open_session(
         progress.warn(f"{name}: {problem}")
     if session.part_of:
         progress.notice(f"{name} is part of a model; open {session.part_of} for all of it")
+    if part := session.checkpoint.rank_part():
+        progress.notice(part.note)
     session.mention_mix()
     history = session.view(call.client)
     return Opened(

@@ -5,7 +5,7 @@ files. It is not looked at until its values are needed.
 """
 
 from graftd_daemon.formats.api import Codec
-from graftd_daemon.formats.torch.dcp.reader import convert, read
+from graftd_daemon.formats.torch.dcp.reader import convert, copies, read
 from graftd_daemon.formats.torch.dcp.writer import plan
 
-CODEC = Codec(read, plan, convert)
+CODEC = Codec(read, plan, convert, copies=copies)

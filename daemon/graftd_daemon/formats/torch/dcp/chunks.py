@@ -13,7 +13,12 @@ from graftd_daemon.core.tensor.tiled import Tile, Tiled, any_overlap
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats import archive
 from graftd_daemon.formats.torch import zip as torch_zip
+from graftd_daemon.storage.sources import Extent
 from graftd_protocol.errors import FormatError
+
+
+def _home(record: Data) -> str:
+    return f" in {record.file.name}" if isinstance(record, Extent) else ""
 
 
 def read_record(record: Data, label: str, context: ReadContext) -> Node:
@@ -22,7 +27,9 @@ def read_record(record: Data, label: str, context: ReadContext) -> Node:
         verify(records["data.pkl"], label, context)
         return torch_zip.read_pickle(records)[0]
     except FormatError as error:
-        raise type(error)(f"the stored form of {label} is damaged: {error}") from None
+        raise type(error)(
+            f"the stored form of {label}{_home(record)} is damaged: {error}"
+        ) from None
 
 
 class Chunk(Data, frozen=True, tag="Chunk"):
@@ -40,10 +47,11 @@ class Chunk(Data, frozen=True, tag="Chunk"):
     def tensor(self, context: ReadContext) -> Tensor:
         if not self.cache:
             found = read_record(self.record, self.name, context).value
+            chunk = f"a chunk of {self.name}{_home(self.record)}"
             if not isinstance(found, Tensor) or found.dtype != self.dtype:
-                raise FormatError(f"a chunk of {self.name} is not a dense {self.dtype} tensor")
+                raise FormatError(f"{chunk} is not a dense {self.dtype} tensor")
             if found.shape != self.shape:
-                raise FormatError(f"a chunk of {self.name} is not of the shape that .metadata says")
+                raise FormatError(f"{chunk} is not of the shape that .metadata says")
             self.cache[:] = [found]
         return self.cache[0]
 

@@ -222,7 +222,7 @@ def _companions(job: Job, old: Layout) -> dict[str, PlannedFile]:
         old.folder,
         job.destination,
         (),
-        lambda name: name in old.files or companions.is_weights(name),
+        lambda name: name in old.files or name.endswith(index.NAME) or companions.is_weights(name),
     )
     return side_weights.sifted(job, old.folder, copies)
 
@@ -234,6 +234,13 @@ def plan(job: Job) -> FolderPlan:
     folder = old.folder if is_own else job.destination
     if places.is_file(folder):
         raise UsageError(f"{folder} is a file, and a distributed checkpoint is a folder")
+    if old.spares is not None and is_own:
+        raise UsageError(
+            "each rank wrote its own index here, and a save would leave only one; "
+            "`save DEST` writes an ordinary distributed checkpoint, which any ranks load"
+        )
+    if old.spares:
+        progress.warn(f"only the lowest rank's copy is kept of {listed(list(old.spares))}")
     flat_table.notice_dropped_annotations(job.root)
     records: list[_Record] = []
     homes: dict[str, Path] = {}
