@@ -422,6 +422,7 @@ class Finding(TypedDict):
         "missing",
         "nan",
         "pickle",
+        "ranks",
         "scale",
         "shape",
         "tokenizer",
