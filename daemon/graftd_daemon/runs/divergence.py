@@ -7,8 +7,8 @@ measured against the most that the tensor has moved before, so that a warm-up is
 
 import re
 from dataclasses import dataclass
-from math import sqrt
-from statistics import median_high
+from math import inf, sqrt
+from statistics import median_high, median_low
 from typing import Literal, NamedTuple
 
 from graftd_daemon.runs.figures import Figure
@@ -19,10 +19,11 @@ _STATISTIC = re.compile(r"running_|moving_|batch_stats|amax|(min|max)_val|(^|/)(
 
 # A jump's least share of the tensor's size, and least multiple of its earlier changes.
 _LARGE, _SUDDEN = 0.25, 10
-# One earlier change says little, since a warm-up may start from almost no rate at all.
-_LARGE_AFTER_ONE = 0.9
+# When most tensors speed up together the rate has risen, as it does at the end of a warm-up. Only
+# matrices count then, and they must move further: most of all in a run's first checkpoints.
+_TOGETHER, _LARGE_TOGETHER, _LARGE_EARLY, _ENOUGH_CHANGES = 3, 1, 5, 3
 # A blow-up that builds over several checkpoints is not sudden at any of them.
-_RUNAWAY, _ACCELERATING, _ENOUGH_CHANGES = 2, 2, 3
+_RUNAWAY, _ACCELERATING = 3, 2
 # With no earlier change, a matrix is held against the other tensors. Anything else must explode.
 _LARGE_AT_FIRST, _EXPLODED = 3, 50
 
@@ -73,17 +74,35 @@ class Jumps:
         self._pasts: dict[str, _Past] = {}
         self._typical = 0.0  # weight, in the checkpoint before
 
-    def _is_jump(self, figure: Figure, change: float, steps: int | None, usual: float) -> bool:
-        past = self._pasts[figure.key]
-        share = change / (max(past.size, self._typical) or float("inf"))
-        if not past.changes:
-            is_weight = figure.is_matrix and past.size > self._typical / 4
-            stands_out = is_weight and share > _LARGE_AT_FIRST and change > _SUDDEN * usual
-            return stands_out or share > _EXPLODED
-        ratio = change / past.expected(steps)
-        if past.changes >= _ENOUGH_CHANGES and share > _RUNAWAY and ratio > _ACCELERATING:
-            return True
-        return ratio > _SUDDEN and share > (_LARGE if past.changes > 1 else _LARGE_AFTER_ONE)
+    def _jumped(self, changes: dict[Figure, float], steps: int | None) -> list[Figure]:
+        ratios = {
+            figure: change / past.expected(steps)
+            for figure, change in changes.items()
+            if (past := self._pasts[figure.key]).changes
+        }
+        is_together = len(ratios) > 1 and median_low(ratios.values()) > _TOGETHER
+        usual = median_low(changes.values()) if changes else 0.0
+
+        def is_jump(figure: Figure) -> bool:
+            past, change = self._pasts[figure.key], changes[figure]
+            share = change / (max(past.size, self._typical) or inf)
+            is_weight = (
+                figure.is_matrix and past.size > self._typical / 4
+            )  # not one that began at 0
+            if figure not in ratios:
+                stands_out = is_weight and share > _LARGE_AT_FIRST and change > _SUDDEN * usual
+                return stands_out or share > _EXPLODED
+            ratio, is_early = ratios[figure], past.changes < _ENOUGH_CHANGES
+            if is_weight and not is_early and share > _RUNAWAY and ratio > _ACCELERATING:
+                return True
+            least = _LARGE
+            if is_together:
+                least = _LARGE_EARLY if is_early else _LARGE_TOGETHER
+            return ratio > _SUDDEN and share > (
+                _EXPLODED if is_together and not is_weight else least
+            )
+
+        return list(filter(is_jump, changes))
 
     def look(self, figures: list[Figure], steps: int | None) -> Event | None:
         """`steps` is how many lie between this checkpoint and the one before, if that is known."""
@@ -93,8 +112,7 @@ class Jumps:
             for figure in figures
             if figure.drift.distance is not None and figure.key in self._pasts
         }
-        usual = sorted(changes.values())[(len(changes) - 1) // 2] if changes else 0.0
-        jumped = [f for f, change in changes.items() if self._is_jump(f, change, steps, usual)]
+        jumped = self._jumped(changes, steps)
         event = self._describe(jumped, changes) if jumped else None
         for figure in figures:
             past = self._pasts.setdefault(figure.key, _Past())

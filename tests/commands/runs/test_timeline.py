@@ -19,7 +19,7 @@ KEY = "layers.1.fc.weight"
 
 
 def _norm(values):
-    return float(values.norm())
+    return pytest.approx(float(values.norm()), rel=1e-5)
 
 
 def _layer(weights, number):
@@ -38,8 +38,8 @@ def test_figures_across_formats_and_past_a_broken_checkpoint(daemon):
     assert list(rows) == ["/model/embed", "/model/head", *(f"/model/layers/{n}" for n in range(3))]
     a, b, _, d = (_layer(weights, 1) for weights in states)
     row = rows["/model/layers/1"]
-    assert row["norms"] == pytest.approx([_norm(a), _norm(b), None, _norm(d)], rel=1e-5)
-    assert row["changes"] == pytest.approx([None, _norm(b - a), None, _norm(d - b)], rel=1e-5)
+    assert row["norms"] == [_norm(a), _norm(b), None, _norm(d)]
+    assert row["changes"] == [None, _norm(b - a), None, _norm(d - b)]
     narrow = graftd.Run("run/*0.pt").timeline("model/layers/1")["rows"]
     assert [row["path"] for row in narrow] == [
         f"/model/layers/1/fc/{n}" for n in ("bias", "weight")
