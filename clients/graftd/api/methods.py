@@ -519,6 +519,34 @@ class Methods(RunMethods):
             ),
         )
 
+    def extract_lora(
+        self,
+        base: DiskPath,
+        destination: DiskPath,
+        *,
+        rank: int,
+        path: str | None = None,
+        force: bool = False,
+    ) -> results.ExtractedAdapter:
+        """Write this model's difference from BASE as a PEFT adapter. The session stays as it is.
+
+        It reports the share of the difference that the adapter captures, and names what a LoRA
+        cannot hold, such as norms and biases.
+        """
+        return cast(
+            "results.ExtractedAdapter",
+            self._call(
+                "extract-lora",
+                {
+                    "base": _text(base),
+                    "destination": _text(destination),
+                    "rank": rank,
+                    "path": path,
+                    "force": force,
+                },
+            ),
+        )
+
     def find(
         self,
         path: str | None = None,
@@ -828,14 +856,16 @@ class Methods(RunMethods):
         adapter: DiskPath,
         *,
         path: str | None = None,
+        scale: float = 1.0,
         no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Merged:
-        """Fold a LoRA adapter into the weights, with the scale and layout that its config gives.
+        """Fold a LoRA or DoRA adapter into the weights, as PEFT and diffusers do.
 
-        Tensors that the adapter holds whole, such as a trained head, replace this checkpoint's.
-        An adapter key that fits nothing is an error, and so is any other kind of adapter.
+        Tensors and tokens that the adapter holds whole, such as a trained head, replace this
+        checkpoint's. A quantized model is dequantized first. An adapter key that fits nothing
+        is an error, and so is any other kind of adapter.
         """
         return cast(
             "results.Merged",
@@ -844,6 +874,7 @@ class Methods(RunMethods):
                 {
                     "adapter": _text(adapter),
                     "path": path,
+                    "scale": scale,
                     "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,

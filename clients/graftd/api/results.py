@@ -374,6 +374,26 @@ class Exported(TypedDict):
     unused: list[str]
 
 
+class ExtractedAdapter(TypedDict):
+    """Shares are of the sum of the squared differences, and `captured` is of the whole model's."""
+
+    notices: list[str]
+    warnings: list[str]
+    file: str
+    bytes: int
+    rank: int
+    captured: float
+    layers: list[ExtractedLayer]
+    leftOut: list[LeftOut]
+
+
+class ExtractedLayer(TypedDict):
+    """`name` is the loaded weight's, and `captured` the share of its own difference."""
+
+    name: str
+    captured: float
+
+
 class Fed(TypedDict):
     name: str
     dtype: str
@@ -648,6 +668,14 @@ class LearningRates(TypedDict):
     schedulers: list[str]
 
 
+class LeftOut(TypedDict):
+    """A tensor that differs and that a LoRA cannot hold. `share` is of the whole difference."""
+
+    path: str
+    reason: str
+    share: float
+
+
 class Linked(TypedDict):
     """The parameters of each group that has any, in the order of its slots."""
 
@@ -748,7 +776,7 @@ class Memory(TypedDict):
 
 
 class Merged(TypedDict):
-    """`replaced` are the tensors that the adapter holds whole."""
+    """`replaced` are the tensors that the adapter holds whole, and `tokens` its trained rows."""
 
     notices: list[str]
     warnings: list[str]
@@ -760,6 +788,8 @@ class Merged(TypedDict):
     layers: list[MergedLayer]
     replaced: list[str]
     rankStabilised: bool
+    strength: float
+    tokens: dict[str, list[int]]
 
 
 class MergedLayer(TypedDict):
@@ -769,6 +799,7 @@ class MergedLayer(TypedDict):
     rank: int
     scale: float
     transposed: bool
+    dora: bool
 
 
 class MergedModels(TypedDict):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graftd.render.folded_lines import fold
-from graftd_protocol.units import counted
+from graftd_protocol.units import counted, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,19 +42,41 @@ def show_add_tokens(console: Console, params: Json, result: Json) -> None:
 
 def _recipe(layer: Json) -> str:
     layout = "transposed (inputs by outputs)" if layer["transposed"] else "outputs by inputs"
-    return f"rank {layer['rank']}, scale {layer['scale']:.6g}, {layout}"
+    kind = "DoRA, " if layer["dora"] else ""
+    return f"{kind}rank {layer['rank']}, scale {layer['scale']:.6g}, {layout}"
 
 
 def show_merge_lora(console: Console, params: Json, result: Json) -> None:
     rows = [[label, _recipe(group[0])] for label, group in fold(result["layers"], _recipe)]
+    rows += [[path, counted(len(own), "trained token")] for path, own in result["tokens"].items()]
     console.table([[path, "taken from the adapter"] for path in result["replaced"]] + rows)
     rule = "alpha / sqrt(rank)" if result["rankStabilised"] else "alpha / rank"
+    if result["strength"] != 1:
+        rule = f"{result['strength']:g} * {rule}"
     console.write(f"merged {counted(len(result['layers']), 'layer')}; the scale is {rule}")
+
+
+def show_extract_lora(console: Console, params: Json, result: Json) -> None:
+    layers = [{**layer, "path": layer["name"]} for layer in result["layers"]]
+    rows = []
+    for label, group in fold(layers, lambda layer: None):
+        shares = sorted(layer["captured"] for layer in group)
+        span = dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1]))
+        rows.append([label, f"{' to '.join(span)} captured"])
+    for label, group in fold(result["leftOut"], lambda each: each["reason"]):
+        share = sum(each["share"] for each in group)
+        rows.append([label, f"left out, {group[0]['reason']}: {share:.1%} of the difference"])
+    console.table(rows)
+    console.write(
+        f"wrote {result['file']} ({format_size(result['bytes'])}); rank {result['rank']} captures "
+        f"{result['captured']:.1%} of the squared difference"
+    )
 
 
 RENDERERS: dict[str, Renderer] = {
     "add-tokens": show_add_tokens,
     "avg": show_avg,
+    "extract-lora": show_extract_lora,
     "merge": show_merge,
     "merge-lora": show_merge_lora,
 }

@@ -108,7 +108,7 @@ def test_adapters_that_cannot_be_merged_are_refused_by_name(daemon):
             json.dumps(json.loads(config.read_text()) | {"rank_pattern": {pattern: 2}})
         )
         assert cause in daemon.error("base", "merge-lora", "adapter")
-    for change, name in (({"use_dora": True}, "dora"), ({"peft_type": "IA3"}, "ia3")):
+    for change, name in (({"use_qalora": True}, "qa-lora"), ({"peft_type": "IA3"}, "ia3")):
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
         assert name in daemon.error("base", "merge-lora", "adapter").lower()
     assert daemon.json("base", "status")["unsaved"] == 0

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from graftd import UsageError
+from support import adapters
 from support import tiny_models as tiny
 
 UP = "/model/layers/1/mlp/up_proj/weight"
@@ -98,15 +99,12 @@ def test_edits_of_a_quantized_model_are_verified_and_told_truly(daemon):
     assert "scales" not in daemon.run("m", "cp", "model/layers/0", "model/layers/4").stderr
 
 
-def test_merge_lora_advises_what_works(opened):
-    import peft
-
-    peft.get_peft_model(round_to_int8(), peft.LoraConfig(r=2)).save_pretrained("adapter")
+def test_merge_lora_dequantizes_its_base(opened):
+    model = adapters.adapted(round_to_int8())
     checkpoint = opened("m")
-    with pytest.raises(UsageError, match="`dequantize`"):
-        checkpoint.merge_lora("adapter")
-    checkpoint.dequantize()
-    assert checkpoint.merge_lora("adapter")["layers"]
+    assert "dequantized 28 weights" in str(checkpoint.merge_lora("adapter")["notices"])
+    checkpoint.save("merged/")
+    adapters.assert_loads_as("merged", model.merge_and_unload())
 
 
 def test_torchao_notes_follow_their_tensors(daemon):

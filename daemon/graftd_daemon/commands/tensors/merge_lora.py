@@ -1,36 +1,53 @@
 """The command that folds a LoRA adapter into the weights."""
 
+import os
 import re
 from collections import Counter
-from math import prod
+from collections.abc import Callable
+from math import isfinite
 from typing import Annotated
 
 from msgspec.structs import replace
 
-from graftd_daemon.commands.edit.fit import state_dict_at
 from graftd_daemon.commands.framework import other_checkpoint
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Arg, Edited, Record, edit
+from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, Record, edit
+from graftd_daemon.commands.framework.reference_model import state_dict_at
+from graftd_daemon.commands.tensors.lora_base import config_at, shapes_of
 from graftd_daemon.commands.tensors.merge_source import Keyed, Scope, is_real, keyed
 from graftd_daemon.compute.cast import cast
+from graftd_daemon.compute.merges import adapter_deltas
 from graftd_daemon.compute.merges.low_rank import Delta, LowRankUpdate
+from graftd_daemon.compute.merges.token_rows import ReplaceRows
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.assign import Substitute
 from graftd_daemon.core.edits.change import Copy, Put, tensor_at
-from graftd_daemon.core.edits.reorder import is_number
-from graftd_daemon.core.tensor.derived import derived, require_dense
-from graftd_daemon.core.tensor.elements import contents
-from graftd_daemon.core.tensor.tensor import Tensor
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.models import anatomy, quantized
-from graftd_daemon.models.hf import lora
+from graftd_daemon.models.adapters import (
+    adapter_keys,
+    diffusion_lora,
+    peft_config,
+    placement,
+    soundness,
+)
+from graftd_daemon.models.adapters.base_model import base_model
+from graftd_daemon.models.adapters.placement import Placement
+from graftd_daemon.models.hf.architecture import Shapes
 from graftd_daemon.models.quantized import guard
+from graftd_daemon.models.quantized.dequantize import dequantize
+from graftd_daemon.models.quantized.quantization_config import home_of
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted, listed
+
+Borrow = Callable[[adapter_keys.Located], Tensor]
 
 
 class MergedLayer(Record, kw_only=True):
@@ -40,71 +57,56 @@ class MergedLayer(Record, kw_only=True):
     rank: int
     scale: float
     transposed: bool
+    dora: bool
 
 
 class Merged(Edited, kw_only=True):
-    """`replaced` are the tensors that the adapter holds whole."""
+    """`replaced` are the tensors that the adapter holds whole, and `tokens` its trained rows."""
 
     layers: list[MergedLayer]
     replaced: list[str]
     rank_stabilised: bool
+    strength: float
+    tokens: dict[str, list[int]]
 
 
-def _rebased(names: list[str], own: Keyed, file: str) -> tuple[str, str]:
-    """Find the prefix to drop and the one to add, so that the adapter's keys are the base's."""
-    pieces = names[0].split(".")
-    options = [("", "")] + [(".".join(pieces[:n]) + ".", "") for n in range(1, len(pieces) - 1)]
-    options += [("", key.removesuffix(names[0])) for key in own if key.endswith("." + names[0])]
+def _place(call: Call, other: Checkpoint, top: Path, shapes: Shapes) -> Placement:
+    """Read an adapter, and match it to the stored tensors under `top`."""
+    try:
+        fields, lack = other.json_beside(peft_config.FILE, "the adapter's scale"), None
+    except NotFoundError as error:
+        fields, lack = {}, error
+    if not lack and other.model_folder():
+        peft_config.parse(fields)  # the config names another kind of adapter better than its keys
+    adapter = adapter_keys.read(other.root, other.path)
+    if diffusion_lora.is_one(other.root, adapter, has_config=not lack):
+        folder = top[-1] if top else os.path.basename(call.session.checkpoint.model_folder() or "")
+        return diffusion_lora.place(other.root, adapter, shapes, folder, other.path, call.context)
+    if lack:
+        raise lack
+    config = peft_config.parse(fields)
+    base = base_model(config_at(call, top), shapes, placement.weight_names(adapter))
+    return placement.place(adapter, config, base, other.path)
 
-    def absent(option: tuple[str, str]) -> list[str]:
-        return [name for name in names if option[1] + name.removeprefix(option[0]) not in own]
 
-    fitting = [option for option in options if not absent(option)]
-    if not fitting:
-        lacking = min(map(absent, options), key=len)
-        heads = [name for name in lacking if anatomy.is_head(tuple(name.split(".")))]
-        advice = f"; if it is tied, first `untie {heads[0]}`" if heads else ""
-        raise NotFoundError(
-            f"{file} adapts {listed(lacking)}, which this checkpoint does not have{advice}"
+def _make_plain(call: Call, top: Path, own: Keyed, found: Placement) -> None:
+    """Dequantize the model, if the adapter changes a quantized weight."""
+    keys = {piece.key for update in found.updates for piece in update.weight.pieces}
+    changed = {own[key][0] for key in own.keys() & {*keys, *found.whole, *found.tokens}}
+    guard.require_plain(call.root, ())  # refuses a scheme that graftd cannot decode
+    groups = quantized.groups_under(call.root, top)
+    if homes := {home_of(call.root, group.path) for group in groups if group.path in changed}:
+        groups = [group for group in groups if home_of(call.root, group.path) in homes]
+        dequantize(call.edit, groups, None, call.follows)
+        progress.notice(
+            f"dequantized {counted(len(groups), 'weight')}, since rounding to their codes would "
+            "lose much of the update"
         )
-    if len(fitting) > 1 and fitting[0] != ("", ""):
-        raise UsageError(f"{file} fits in several places; choose one with --path")
-    return fitting[0]
 
 
-def _matrix(tensor: Tensor, transposed: bool) -> Tensor:
-    shape = tensor.shape[0], prod(tensor.shape[1:])
-    flat = derived(tensor, contents(tensor), tensor.dtype, shape)
-    return replace(flat, shape=shape[::-1], strides=flat.strides[::-1]) if transposed else flat
-
-
-def _delta(
-    at: Path, base: Tensor, a: Tensor, b: Tensor, scale: float, flip: bool
-) -> tuple[Delta, bool]:
-    """Build a weight's update, and say if it is transposed. The shape overrules the config."""
-    usual, rank = (b.shape[0], *a.shape[1:]), b.shape[1]
-    if base.dtype not in dtypes.FLOATS or base.dtype in dtypes.FLOAT8:
-        raise UsageError(f"{paths.spell(at)} is {base.dtype}; merge into an unquantized model")
-    fits = {False: base.shape == usual, True: len(usual) == 2 and base.shape == usual[::-1]}
-    if not any(fits.values()) or b.count != b.shape[0] * rank:
-        raise UsageError(
-            f"{paths.spell(at)} is {list(base.shape)}, and the adapter's update is {list(usual)}"
-        )
-    flip = flip if fits[flip] else not flip
-    left, right = (a, b) if flip else (b, a)
-    return Delta(_matrix(left, flip), _matrix(right, flip), scale), flip
-
-
-def _is_transposed(at: Path, root: Node, layouts: set[bool], stated: bool) -> bool:
-    """Infer a square weight's layout from its neighbours, since PEFT records only one layer's."""
-    if not any(map(is_number, at)):
-        return stated
-    fused = tree.find(root, (*at[:-2], "c_attn", "weight"))  # GPT-2's is always oblong
-    if fused and isinstance(fused.value, Tensor) and len(shape := fused.value.shape) == 2:
-        layouts = {shape[0] < shape[1]}
-    if len(layouts) > 1:
-        raise UsageError(f"{paths.spell(at)} is square, and its neighbours have both layouts")
-    return next(iter(layouts), stated)
+def _may_replace(old: AnyTensor, new: Tensor) -> bool:
+    """A head may have other classes and a table other tokens, so the first axis is free."""
+    return len(old.shape) == len(new.shape) and old.shape[1:] == new.shape[1:]
 
 
 def _omits_tied_head(call: Call, own: Keyed) -> bool:
@@ -129,6 +131,11 @@ def _replace_whole(
         is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
             progress.warn(f"{paths.spell(at)} is new to this checkpoint")
+        if old is not None and not _may_replace(old, tensor):
+            raise UsageError(
+                f"{paths.spell(at)} is {list(old.shape)}, and the adapter would replace it by "
+                f"{list(tensor.shape)}; it is for another model, or holds only one rank's share"
+            )
         if old is not None and is_real(old) and is_real(tensor):
             tensor = cast(tensor, old.dtype, paths.spell(at))
         if old is None or ((is_head or key in trained_apart) and names[old.tie] > 1):
@@ -142,63 +149,113 @@ def _replace_whole(
     return [*in_place, *apart]
 
 
-@edit("merge-lora", "Tensors", "merge-lora adapter/", follows=True)
-def merge_lora(
-    call: Call,
-    adapter: Annotated[str, Arg("ADAPTER", "file", "a PEFT adapter's folder, or its weights")],
-    path: Scope = "/",
-) -> Merged:
-    """Fold a LoRA adapter into the weights, with the scale and layout that its config gives.
+def _target(call: Call, own: Keyed, key: str) -> tuple[Path, Tensor]:
+    if key not in own:
+        raise NotFoundError(f"the adapter changes {key}, which this checkpoint does not have")
+    at = own[key][0]
+    base = require_dense(tensor_at(call.edit.root, at), at)
+    if base.dtype not in dtypes.FLOATS or base.dtype in dtypes.FLOAT8:
+        raise UsageError(f"{paths.spell(at)} is {base.dtype}; merge into an unquantized model")
+    return at, base
 
-    Tensors that the adapter holds whole, such as a trained head, replace this checkpoint's. An
-    adapter key that fits nothing is an error, and so is any other kind of adapter.
-    """
-    checkpoint = other_checkpoint.resolve(call, paths.escape(adapter) + "::/").checkpoint
-    config = checkpoint.json_beside(lora.CONFIG_FILE, "the adapter's scale")
-    found, loan = lora.read(checkpoint.root, config, checkpoint.path), Loan.of(checkpoint)
-    top, node = state_dict_at(*select.select_one(call.root, path), "the base's")
-    adapted = {tuple(key.split("."))[-2:] for key in found.factors}
-    weights = quantized.groups_under(call.root, top)
-    guard.require_plain(call.root, [each.path for each in weights if each.path[-2:] in adapted])
-    own = keyed(top, node)
-    drop, add = _rebased(list(found.factors), own, checkpoint.path)
 
-    def borrowed(located: lora.Located) -> Tensor:
-        return require_dense(loan.borrow(located[1], located[0]), located[0])
-
-    whole = {add + key.removeprefix(drop): borrowed(item) for key, item in found.whole.items()}
-    apart = {add + key.removeprefix(drop) for key in found.trained_apart}
-    replaced = _replace_whole(call, top, own, whole, apart)
-    bases = {key: own[add + key.removeprefix(drop)] for key in found.factors}
-    shown = {
-        at: base.shape[0] != factors.b[1].shape[0]
-        for (at, base), factors in zip(bases.values(), found.factors.values(), strict=True)
-        if len(base.shape) == 2 and base.shape[0] != base.shape[1] and not factors.is_embedding
-    }
-    layouts = {flip for at, flip in shown.items() if any(map(is_number, at))}
+def _update(
+    call: Call, own: Keyed, found: Placement, strength: float, borrow: Borrow
+) -> list[MergedLayer]:
     layers, rounds, uses = [], list[list[tuple[Path, Delta]]](), Counter[object]()
-    for key, factors in found.factors.items():
-        at = bases[key][0]
-        base = require_dense(tensor_at(call.edit.root, at), at)
-        a, b = borrowed(factors.a), borrowed(factors.b)
-        flip = factors.is_embedding or shown.get(at)
-        if flip is None:
-            flip = len(base.shape) == 2 and _is_transposed(at, call.root, layouts, found.transposed)
-        delta, flip = _delta(at, base, a, b, factors.scale, flip)
-        if uses[base.tie] == len(rounds):  # each name of a tie adds its own update
-            rounds.append([])
-        rounds[uses[base.tie]].append((at, delta))
-        uses[base.tie] += 1
-        spelled = paths.spell(at)
-        layers.append(
-            MergedLayer(path=spelled, rank=a.shape[0], scale=delta.scale, transposed=flip)
-        )
+    layouts = adapter_deltas.layouts(found, shapes_of(own))
+    for update, flip in zip(found.updates, layouts, strict=True):
+        for key, delta in adapter_deltas.deltas(update, flip, strength, borrow):
+            at, base = _target(call, own, key)
+            if uses[base.tie] == len(rounds):  # a fused or tied tensor takes several updates
+                rounds.append([])
+            rounds[uses[base.tie]].append((at, delta))
+            uses[base.tie] += 1
+            layers.append(
+                MergedLayer(
+                    path=paths.spell(at),
+                    rank=update.rank,
+                    scale=delta.scale,
+                    transposed=flip,
+                    dora=delta.magnitude is not None,
+                )
+            )
     for deltas in rounds:
         call.edit.apply(LowRankUpdate(tuple(deltas)))
+    return layers
+
+
+def _as_now(found: Placement, own: Keyed) -> Placement:
+    """Give each weight its present shape, since the adapter may have brought a larger table."""
+    updates = []
+    for update in found.updates:
+        weight, [first, *_] = update.weight, update.weight.pieces
+        if not first.spans and not weight.obstacle:
+            weight = replace(weight, shape=own[first.key][1].shape)
+        updates.append(update._replace(weight=weight))
+    return found._replace(updates=updates)
+
+
+@edit(
+    "merge-lora",
+    "Tensors",
+    "merge-lora adapter/",
+    "merge-lora style.safetensors --scale 0.8",
+    follows=True,
+)
+def merge_lora(
+    call: Call,
+    adapter: Annotated[
+        str, Arg("ADAPTER", "file", "a PEFT adapter's folder, or a kohya or diffusers file")
+    ],
+    path: Scope = "/",
+    *,
+    scale: Annotated[float, Flag("--scale", "multiply each low-rank update by this", "X")] = 1.0,
+) -> Merged:
+    """Fold a LoRA or DoRA adapter into the weights, as PEFT and diffusers do.
+
+    Tensors and tokens that the adapter holds whole, such as a trained head, replace this
+    checkpoint's. A quantized model is dequantized first. An adapter key that fits nothing is an
+    error, and so is any other kind of adapter.
+    """
+    if not scale or not isfinite(scale):
+        raise UsageError("--scale must be a finite number other than 0")
+    other = other_checkpoint.resolve(call, paths.escape(adapter) + "::/").checkpoint
+    top, _ = state_dict_at(*select.select_one(call.root, path), "the base's")
+
+    def own() -> Keyed:
+        return keyed(top, tree.get(quantized.logical(call.edit.root), top))
+
+    found, loan = _place(call, other, top, shapes_of(own())), Loan.of(other)
+    soundness.review(found, call.context)
+    _make_plain(call, top, own(), found)
+
+    def borrow(located: adapter_keys.Located) -> Tensor:
+        return require_dense(loan.borrow(located[1], located[0]), located[0])
+
+    whole = {key: borrow(located) for key, located in found.whole.items()}
+    replaced, now = _replace_whole(call, top, own(), whole, found.trained_apart), own()
+    layers, tokens = _update(call, now, _as_now(found, now), scale, borrow), {}
+    for key, (indices, rows) in found.tokens.items():
+        at, _ = _target(call, now, key)
+        call.edit.apply(ReplaceRows((at,), tuple(indices), borrow(rows)))
+        tokens[paths.spell(at)] = indices
     call.edit.remark(Borrowing(loan))
-    if drop or add:
-        progress.notice(
-            f"the adapter's {counted(len(layers), 'layer')} matched as {add or '-' + drop}*"
+    if scale != 1 and (replaced or tokens or any(layer.dora for layer in layers)):
+        progress.warn(
+            "as in PEFT, --scale leaves whole tensors, trained tokens and DoRA's magnitudes at "
+            "full strength"
         )
-    spelled_replaced = list(map(paths.spell, replaced))
-    return Merged(layers=layers, replaced=spelled_replaced, rank_stabilised=found.stabilised)
+    tables = [u.name for u in found.updates if u.weight.is_tied and u.layer.is_embedding]
+    if tables and not any(map(anatomy.is_head, replaced)):
+        progress.warn(
+            f"{listed(tables)} is tied, so as in PEFT's merge the update also reaches the head, "
+            "which in training it did not; `untie` the head first to keep it as it was"
+        )
+    return Merged(
+        layers=layers,
+        replaced=list(map(paths.spell, replaced)),
+        rank_stabilised=bool(found.config and found.config.use_rslora),
+        strength=scale,
+        tokens=tokens,
+    )

@@ -73,9 +73,10 @@ def _as_before(table: list[Named], shards: list[Shard]) -> list[list[Named]]:
     return groups
 
 
-def _file_names(source: Folder | None, torch: bool, count: int) -> tuple[list[str], str]:
+def _file_names(job: Job, source: Folder | None, torch: bool, count: int) -> tuple[list[str], str]:
     """The names of the shards, and of the file that a loader starts from."""
-    entry, variant = source.entry if source else "model.safetensors", ""
+    usual = "adapter_model" if settings.ADAPTER_CONFIG in job.root.children else "model"
+    entry, variant = source.entry if source else f"{usual}.safetensors", ""
     if found := _VARIANT.fullmatch(entry):
         entry, variant = found["stem"] + found["extension"], found["first"] or found["last"] or ""
     stem, old = os.path.splitext(entry.removesuffix(_INDEX))
@@ -201,13 +202,13 @@ def plan(job: Job) -> FolderPlan:
     olds: dict[str, Shard] = {}
     if source and source.shards and job.shard_bytes is None and not job.origin:
         parts = _as_before(table, source.shards)
-        names, entry = _file_names(source, torch, len(parts))
+        names, entry = _file_names(job, source, torch, len(parts))
         if torch == was_torch:
             olds, entry = {shard.name: shard for shard in source.shards}, source.entry
             names = list(olds)
     else:
         parts = _by_size(table, job.shard_bytes) if job.shard_bytes else [table]
-        names, entry = _file_names(source, torch, len(parts))
+        names, entry = _file_names(job, source, torch, len(parts))
     groups = {name: part for name, part in zip(names, parts, strict=True) if part} or {names[0]: []}
 
     origin = None if job.origin else folder_of(job.source)
