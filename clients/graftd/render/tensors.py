@@ -57,7 +57,9 @@ def show_merge_lora(console: Console, params: Json, result: Json) -> None:
 
 
 def show_extract_lora(console: Console, params: Json, result: Json) -> None:
-    layers = [{**layer, "path": layer["name"]} for layer in result["layers"]]
+    layers = [
+        {**layer, "path": "/" + layer["name"].replace(".", "/")} for layer in result["layers"]
+    ]
     rows = []
     for label, group in fold(layers, lambda layer: None):
         shares = sorted(layer["captured"] for layer in group)
