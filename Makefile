@@ -15,6 +15,8 @@ overlay = $(BIN)/python -m venv --without-pip $(1) && \
 	echo "import site; site.addsitedir('$(call packages,.venv)')" > "$(call packages,$(1))/base.pth"
 WITH_REFERENCES = GRAFTD_MERGEKIT="$(abspath $(MERGEKIT))/bin/python" \
 	PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH="$(abspath tests):$(call packages,$(REFERENCES))"
+# The references are compiled as they are first imported, since tests use little of them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo quick test references test-references lint generate bench vsix lint-editor test-editor clean
 
