@@ -36,7 +36,7 @@ def _split_gguf_breakage(job: Job) -> Harm | None:
     return Harm(
         f"{os.path.basename(job.destination)} is one file of a split model, whose count of tensors "
         f"expects {old:,} here and would find {new:,}",
-        "Join the files with `llama-gguf-split --merge` and edit the result",
+        "Open them all with `graftd --whole FILE` and make the edit there",
     )
 
 

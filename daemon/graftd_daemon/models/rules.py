@@ -7,7 +7,7 @@ each command report in a line each, and `--no-follow` leaves them out.
 from graftd_daemon.core.edits import conventions
 from graftd_daemon.core.edits.edit import Rules
 from graftd_daemon.models import copy_rule, gguf, optax
-from graftd_daemon.models.hf import config_rule
+from graftd_daemon.models.hf import components, config_rule
 from graftd_daemon.models.quantized import guard, torchao_notes
 from graftd_daemon.models.torch import (
     average_lists,
@@ -30,6 +30,7 @@ RULES = Rules(
         masks.follow,
         module_sizes.follow,
         config_rule.follow,
+        components.follow,
         optimizer_state.follow_in_folder,
         gguf.follow,
         wrappers.follow,

@@ -74,7 +74,7 @@ def write_from(
 
     def before_commit(stamps: dict[str, Stamp]) -> None:
         if file == session.path:
-            session.note_save({os.path.basename(name): stamp for name, stamp in stamps.items()})
+            session.note_save({source.file_name(name): stamp for name, stamp in stamps.items()})
 
     def guard(replaced: list[str]) -> None:
         spare_edits(registry, file, replaced, writer=session)

@@ -126,6 +126,14 @@ def test_damage_that_only_the_archive_s_crc_shows_is_not_passed_on(daemon):
     daemon.run("stored.zip", "revert")
 
 
+def test_a_damaged_member_is_named_and_kept_beside_those_that_open(daemon):
+    files = {"a.pt": pickled({"w": torch.ones(9)})[:-40]} | members()
+    assert "a.pt is damaged" in daemon.out(pack("deflated.zip", files), "check", status=1)
+    daemon.run("deflated.zip", "-c", "set */step 4; save")
+    assert unpacked("deflated.zip")["a.pt"] == files["a.pt"]
+    assert weight_and_step("deflated.zip") == (1, 4)
+
+
 def test_expansion_past_the_limit_is_refused(daemon):
     start, zeros = gzip.compress(members()["./weights.ckpt"]), gzip.compress(bytes(16 << 20))
     Path("bomb.pt.gz").write_bytes(start + zeros * 1000)

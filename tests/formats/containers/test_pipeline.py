@@ -76,7 +76,8 @@ def test_a_component_exports_as_a_model_folder(daemon):
 def test_a_removed_component_is_switched_off_and_a_stray_is_refused(daemon):
     daemon.run(pipeline(), "mv", "vae", "other")
     assert "/other" in daemon.error("pipe", "save")
-    assert "now has no vae" in daemon.run("pipe", "-c", "rm other; save").stderr
+    told = daemon.run("pipe", "-c", "rm other unet/conv/bias; save").stderr
+    assert "now has no vae" in told and "shapes of unet changed" in told
     assert json.loads(Path("pipe/model_index.json").read_text())["vae"] == [None, None]
     assert os.listdir("pipe/vae") == ["config.json"]
 

@@ -1,6 +1,6 @@
 """What zip and tar share: which of their files are checkpoints, and what a save changes."""
 
-import os
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,18 +48,39 @@ def check_count(count: int) -> None:
         raise UnreadFormatError(f"it has more than the limit of {MAX_ARCHIVE_FILES:,} files")
 
 
-def _in_one_piece(path: str, data: Data) -> Extent:
-    """A member's bytes where they can be read in any order: in the archive, unless compressed."""
-    if isinstance(data, archive.Member):
-        data = data.archive.part(data.start(), data.nbytes)
-    if isinstance(data, Extent):
-        return data
-    return inner_files.expanded(path, stream(data, os.path.basename(path), ReadContext()))
+def _in_one_piece(path: str, files: dict[str, Data]) -> dict[str, Data | FormatError]:
+    """Members' bytes where they can be read in any order, or else what is wrong with them.
+
+    That is the archive itself, or one temporary file for all that are compressed.
+    """
+    found, starts = dict[str, Data | FormatError](), dict[str, int]()
+
+    def expand() -> Iterator[memoryview]:
+        position = 0
+        for name, data in files.items():
+            try:
+                if isinstance(data, archive.Deflated):
+                    start = position
+                    for chunk in stream(data, name, ReadContext()):
+                        position += len(chunk)
+                        yield chunk
+                    starts[name] = start
+                elif isinstance(data, archive.Member):
+                    found[name] = data.archive.part(data.start(), data.nbytes)
+                else:
+                    found[name] = data
+            except FormatError as error:
+                found[name] = error
+
+    expanded = inner_files.expanded(path, expand())
+    return found | {name: expanded.part(at, files[name].nbytes) for name, at in starts.items()}
 
 
-def _read_member(outer: Candidate, name: str, data: Data) -> Checkpoint:
-    path = f"{outer.path}/{name}"
-    candidate = inner_files.InnerCandidate(path, _in_one_piece(path, data))
+def _read_member(outer: Candidate, name: str, data: Data, piece: Data | FormatError) -> Checkpoint:
+    if isinstance(piece, FormatError):
+        raise piece
+    assert isinstance(piece, Extent)
+    candidate = inner_files.InnerCandidate(f"{outer.path}/{name}", piece)
     if (known := detect(candidate)).name not in _MEMBER_FORMATS:
         raise UnreadFormatError(known.title)
     # Expanding has verified a compressed member, and a torch file has checksums of its own.
@@ -79,9 +100,10 @@ def read(candidate: Candidate, kind: Format, listing: list[tuple[str, Data]]) ->
     unread = [name for name in files if name.endswith(_OTHER_WEIGHTS)]
     names = list(filter(is_member_name, files))
     progress.current().begin("opening members", sum(files[name].nbytes for name in names))
+    pieces = _in_one_piece(candidate.path, {name: files[name] for name in names})
     for name in names:
         try:
-            found[name] = member = _read_member(candidate, name, files[name])
+            found[name] = member = _read_member(candidate, name, files[name], pieces[name])
             problems += [f"{name}: {problem}" for problem in member.problems]
         except UnreadFormatError:
             unread.append(name)

@@ -29,7 +29,7 @@ def _chunks(whole: Data) -> Iterator[bytes]:
     packed, task, size = inner_files.Reader(whole), progress.current(), 0
     task.begin("unpacking", whole.nbytes)
     try:
-        with gzip_ng.open(packed) as file:
+        with gzip_ng.open(packed) as file:  # type: ignore[no-untyped-call]
             before = 0
             while chunk := file.read(CHUNK_BYTES):
                 size += len(chunk)

@@ -33,6 +33,7 @@ from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.errors import Error, FormatError, NotFoundError, UnreadFormatError
+from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 # The files that are hidden entries of the tree. Loaders start from the last.
@@ -83,7 +84,12 @@ def _read_component(folder: Candidate) -> Checkpoint | None:
 
 def read(candidate: Candidate) -> Checkpoint:
     folder = candidate if candidate.is_folder else candidate.beside(os.path.dirname(candidate.path))
-    sources, entries, problems, found = [], [], [], {}
+    if folder.path.startswith("http"):
+        raise UnreadFormatError(
+            "cannot read a pipeline from a web server, which does not list its files; "
+            "open one of its components"
+        )
+    sources, entries, problems, found = [], [], [], dict[Path, Checkpoint]()
     for entry, name in reversed(_SETTINGS.items()):
         file = folder.beside(os.path.join(folder.path, name))
         if entry == INDEX or file.is_optional_file:
@@ -119,7 +125,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
 def _files(source: Checkpoint) -> dict[str, SourceFile]:
     """Every file of the pipeline, by relative name. Those that are open are as they were opened."""
-    folder, files = _folder_of(source), {}
+    folder, files = _folder_of(source), dict[str, SourceFile]()
     if isinstance(folder, RemoteCandidate):
         for name in ("", *_components(_settings(source.sources[0]))):
             part = folder.beside(os.path.join(folder.path, name).rstrip("/"))
@@ -151,7 +157,7 @@ def _edited_settings(job: Job, removed: list[str]) -> dict[str, PlannedFile]:
             value = stored
         if value is not None and not isinstance(value, dict):
             raise Error(f"/{entry} must be a dict, since {name} is a JSON object")
-        if entry == INDEX and removed:
+        if value and entry == INDEX and removed:
             value = value | {component: [None, None] for component in removed}
             progress.warn(
                 f"{name} now has no {listed(removed)}, so the pipeline runs only if it can do "
@@ -216,7 +222,7 @@ def plan(job: Job) -> FolderPlan:
     # If files change together, the index is written too: its absence is what stops a mix.
     if MODEL_INDEX in files or len(files) + len(superseded) > 1:
         index = source.sources[0]
-        files[MODEL_INDEX] = files.pop(MODEL_INDEX, None) or side_files.copied(index.path, index)
+        files[MODEL_INDEX] = files.pop(MODEL_INDEX, side_files.copied(index.path, index))
     return FolderPlan(folder, files, superseded, like=None if urls.is_url(origin) else origin)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from graftd_daemon.formats import signatures, unread
 from graftd_daemon.formats.api import Candidate, Format
+from graftd_daemon.formats.hdf5.rows import user_block_size
 
 MODEL_INDEX = "model_index.json"
 
@@ -33,7 +34,10 @@ def _is_zip(candidate: Candidate) -> bool:
 def _is_tar(candidate: Candidate) -> bool:
     head = candidate.head
     is_tar = head[257:263] in (b"ustar\0", b"ustar ") and head[148:154].isdigit()
-    return is_tar and not unread.is_first_torch_format(head)
+    if not is_tar or unread.is_first_torch_format(head):
+        return False
+    # One that starts with an HDF5 file is also a valid HDF5 file, and opens as that.
+    return user_block_size(candidate.file.extent()) is None
 
 
 def is_one_model(names: list[str]) -> bool:

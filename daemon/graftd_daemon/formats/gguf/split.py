@@ -13,7 +13,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import build, leaf, nested
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.core.values import Container, Scalar
-from graftd_daemon.formats.api import Candidate, Checkpoint, FolderPlan, Job
+from graftd_daemon.formats.api import Candidate, Checkpoint, FolderPlan, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.formats.gguf import metadata, tensors
 from graftd_daemon.formats.gguf_names import parts_of
@@ -101,7 +101,7 @@ def plan(job: Job) -> FolderPlan:
     if stated := [key for key in _KEYS if key in shared]:
         raise UsageError(f"each file has its own {listed(stated)}, so remove it from the metadata")
     is_same = shared == metadata.entries_of(job.source.root)
-    files = {}
+    files: dict[str, PlannedFile] = {}
     for name, part, group in reversed([*zip(names, parts, _as_before(table, parts), strict=True)]):
         assert isinstance(part.details, tensors.Details)
         own, is_first = metadata.entries_of(part.root), part is parts[0]

@@ -102,7 +102,8 @@ class ZarrArray(Elementwise, frozen=True, tag="ZarrArray"):
             )
         if failure:
             raise failure
-        return memoryview(np.concatenate(pieces) if pieces[1:] else pieces[0])
+        window: memoryview = (np.concatenate(pieces) if pieces[1:] else pieces[0]).data
+        return window
 
     def _window(self, number: int) -> memoryview:
         length, task = _WINDOW_BYTES // self.element_size(), progress.current()
