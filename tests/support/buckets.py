@@ -19,6 +19,7 @@ import threading
 from email.utils import formatdate
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
@@ -66,22 +67,24 @@ class Minio(Store):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.host = f"127.0.0.1:{free.getsockname()[1]}"
         key, secret = self.settings["AWS_ACCESS_KEY_ID"], self.settings["AWS_SECRET_ACCESS_KEY"]
-        quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+        own = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+        own["MINIO_KMS_SECRET_KEY"] = f"dummy:{base64.b64encode(bytes(32)).decode()}"
         self._process = subprocess.Popen(
             [shutil.which("minio"), "server", "--quiet", "--address", self.host, f"{home}/data"],
-            env={"HOME": str(home), "MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, **quiet},
+            env={"HOME": str(home), "MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, **own},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
         self._begun = set()
-        self.client = botocore.session.Session().create_client(
-            "s3",
-            "us-east-1",
-            endpoint_url=f"http://{self.host}",
-            aws_access_key_id=key,
-            aws_secret_access_key=secret,
-            config=botocore.config.Config(proxies={}),
-        )
+        with mock.patch.dict(os.environ, self.settings):
+            self.client = botocore.session.Session().create_client(
+                "s3",
+                "us-east-1",
+                endpoint_url=f"http://{self.host}",
+                aws_access_key_id=key,
+                aws_secret_access_key=secret,
+                config=botocore.config.Config(proxies={}),
+            )
         wait_until(self._make_bucket, 120)
 
     def _make_bucket(self):

@@ -23,8 +23,9 @@ class Inventory(NamedTuple):
 
 
 def _own_folder(checkpoint: Checkpoint) -> str | None:
-    """The folder on disk that a checkpoint consists of, as opposed to one that it lies in."""
-    if urls.is_url(checkpoint.path) or not formats.named(checkpoint.format).writes_folders:
+    """The folder that a checkpoint consists of, as opposed to one that it lies in."""
+    is_unlisted = urls.is_url(checkpoint.path) and not urls.is_bucket(checkpoint.path)
+    if is_unlisted or not formats.named(checkpoint.format).writes_folders:
         return None
     # The disk cannot tell, since the folder may have been deleted.
     is_folder = any(file.path.startswith(checkpoint.path + "/") for file in checkpoint.sources)
@@ -35,7 +36,7 @@ def _left_behind(job: Job, plan: FolderPlan) -> list[str]:
     folder = plan.like or _own_folder(job.source)
     if folder is None or job.destination in (folder, job.source.path):
         return []
-    if not os.path.isdir(folder):
+    if not places.is_folder(folder):
         progress.warn(f"{folder} is gone, so any side files, such as a tokenizer, are not copied")
     weights = [*job.source.sources[:1], *job.source.value_files]
     carried = {job.destination, *(file.path for file in weights)}
@@ -71,5 +72,7 @@ def of(job: Job, plan: FolderPlan) -> Inventory:
 def mention_left_behind(files: Inventory) -> None:
     if files.left_behind:
         folder = os.path.commonpath([os.path.dirname(p.rstrip("/")) for p in files.left_behind])
+        if urls.is_url(files.left_behind[0]):
+            folder = folder.replace(":/", "://", 1)
         names = [path.removeprefix(folder).lstrip("/") for path in files.left_behind]
         progress.notice(f"left behind in {folder}: {listed(names, 20)}")

@@ -89,7 +89,7 @@ def _collector_paused() -> Iterator[None]:
 
 def _open_in_bucket(url: str) -> Checkpoint:
     """Read again if a save was under way, so that the files are all of one version."""
-    while True:
+    for _ in range(5):
         try:
             checkpoint = read_candidate(candidate_at(url))
         except (FormatError, SourceChangedError):
@@ -100,6 +100,7 @@ def _open_in_bucket(url: str) -> Checkpoint:
             checkpoint.recheck()
         if checkpoint.is_current:
             return checkpoint
+    raise SourceChangedError(f"{url} keeps changing on the server; wait for its writer")
 
 
 def open_checkpoint(path: str) -> Checkpoint:

@@ -67,10 +67,29 @@ def copies(
 ) -> dict[str, PlannedFile]:
     """Plan a copy of all but the weights, by relative name. A `held` file is copied as opened."""
     opened = {file.path: file for file in held}
+    if urls.is_bucket(folder):
+        paths = {name: f"{folder}/{name}" for name in names_in(folder) if not is_weights(name)}
+        inside = f"{destination}/" if destination.startswith(f"{folder}/") else ()
+        return {
+            name: copied(path, opened.get(path) or places.open_file(path))
+            for name, path in paths.items()
+            if not (path.startswith(inside) or name.endswith("/"))
+        }
     names = {os.path.relpath(path, folder): path for path in _files(folder, destination)}
     return {
         name: copied(path, opened.get(path)) for name, path in names.items() if not is_weights(name)
     }
+
+
+def _others_in_bucket(folder: str, known: Collection[str]) -> list[str]:
+    found = []
+    for name in sorted(places.in_bucket(folder)):
+        path = f"{folder}/{name}"
+        if name.endswith("/") and any(each.startswith(path) for each in known):
+            found += _others_in_bucket(path[:-1], known)
+        elif path.rstrip("/") not in known and not is_debris(name.rstrip("/")):
+            found.append(path)
+    return found
 
 
 def others(folder: str, known: Collection[str]) -> list[str]:
@@ -79,8 +98,7 @@ def others(folder: str, known: Collection[str]) -> list[str]:
     Empty subfolders are left out, since nothing is lost with them.
     """
     if urls.is_bucket(folder):
-        names = (name for name in places.in_bucket(folder) if not is_debris(name.rstrip("/")))
-        return sorted(path for name in names if (path := f"{folder}/{name}") not in known)
+        return _others_in_bucket(folder, known)
     found = []
     for entry in _entries(folder):
         if entry.path in known:

@@ -105,6 +105,10 @@ def write_tree(
         return Written(job.destination, target.name, 0, None, files, is_lossy)
     _verify_members(job)
     nbytes, saved = execute(plan, job.destination, check_again, read_back=True, context=job.context)
+    if urls.is_bucket(job.destination):
+        from graftd_daemon.storage.remote.files import note_saved_over
+
+        note_saved_over(source.sources, {*files.written, *files.removed})
     if not job.origin:
         inventory.mention_left_behind(files)
     return Written(job.destination, target.name, nbytes, saved, files, is_lossy)

@@ -87,4 +87,4 @@ def settle_saves(url: str) -> bool:
     with remote_extra():
         from graftd_daemon.storage.remote import commit
 
-        return commit.settle_saves(url if is_folder(url) else os.path.dirname(url))
+        return commit.settle_saves(url)

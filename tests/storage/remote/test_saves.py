@@ -25,6 +25,9 @@ from support.tiny_llama import assert_computes_like, llama, load_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+ON_MINIO = pytest.mark.parametrize(
+    "store", [pytest.param("s3", marks=pytest.mark.reference)], indirect=True
+)
 INDEX = "model.safetensors.index.json"
 DENIED = 403, b"<Error><Code>AccessDenied</Code></Error>"
 
@@ -40,19 +43,30 @@ def in_bucket(store, state, name="m.safetensors"):
 
 
 def edited_llama(store):
-    """Put a Llama of two shards in the store, and edit both shards and the config."""
+    """Put a Llama of two shards in the store, and edit both shards and a settings file."""
     model = llama()
     model.save_pretrained("llama", max_shard_size="14KB")
     assert len(list(Path("llama").glob("*.safetensors"))) == 2
     store.upload("llama", store.top)
-    checkpoint = graftd.open(store.at)
-    checkpoint.cast("/", "bfloat16")
+    return edit(graftd.open(store.at), 1)
+
+
+def edit(checkpoint, value):
+    for key, tensor in edits(value).items():
+        checkpoint[f"/{key}"] = tensor
+    checkpoint.set("/__generation_config__/eos_token_id", value + 10)
     return checkpoint
 
 
-def assert_is_edited(store):
-    state = load_whole(store.download(store.top, "got")).state_dict()
-    assert_same_weights(state, llama().bfloat16().state_dict())
+def edits(value):
+    keys = "model.layers.0.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight"
+    return {key: torch.full((32, 16), float(value)) for key in keys}
+
+
+def assert_is_edited(store, value=1):
+    model = load_whole(store.download(store.top, "got"))
+    assert_same_weights(model.state_dict(), llama().state_dict() | edits(value))
+    assert model.generation_config.eos_token_id == value + 10
 
 
 def publishes(request):
@@ -77,10 +91,10 @@ def test_transformers_loads_a_folder_that_is_saved_and_then_resharded(store):
     assert_same_weights(checkpoint.state_dict(), model.state_dict())
 
     store.put(f"{store.top}/logs/mine.txt", b"stays")
-    checkpoint.rm("/model/layers/1", renumber=True)
+    edit(checkpoint, 1)
     done = checkpoint.save(shard="1GB")
     assert (len(done["removed"]), done["unsaved"]) == (3, 0)
-    assert len(load_whole(store.download(store.top, "got")).model.layers) == 1
+    assert_is_edited(store)
     assert sorted(store.contents(store.top)) == [
         *("config.json", "empty.txt", "generation_config.json", "logs/mine.txt"),
         "model.safetensors",
@@ -165,7 +179,7 @@ def test_a_failure_at_any_step_of_a_commit_leaves_the_old_checkpoint(store):
             break
         finally:
             assert all(view == before or b"graftd is saving" in view[INDEX] for view in seen)
-    assert failing == 5  # the placeholder, the config, two shards and the index
+    assert failing == 5  # the placeholder, the settings, two shards and the index
     assert_is_edited(store)
 
 
@@ -197,11 +211,12 @@ def test_a_commit_whose_answers_are_lost_still_succeeds(store):
     assert_is_edited(store)
 
 
+@ON_MINIO
 def test_of_two_daemons_one_saves(store, new_daemon):
     first = edited_llama(store)
     new_daemon(**store.settings)
     second = graftd.open(store.at)
-    second.cast("/", "float16")
+    edit(second, 2)
     together, arrivals = threading.Barrier(2, timeout=60), itertools.count()
 
     def meddle(request):
@@ -212,12 +227,10 @@ def test_of_two_daemons_one_saves(store, new_daemon):
     with ThreadPoolExecutor() as threads:
         errors = [save.exception() for save in [threads.submit(c.save) for c in (first, second)]]
     assert sorted(type(error).__name__ for error in errors) == ["NoneType", "SourceChangedError"]
-    model = llama().half() if errors[0] else llama().bfloat16()
-    assert_same_weights(
-        load_whole(store.download(store.top, "got")).state_dict(), model.state_dict()
-    )
+    assert_is_edited(store, 2 if errors[0] else 1)
 
 
+@ON_MINIO
 def test_a_daemon_that_is_killed_during_a_commit(store, new_daemon):
     daemon = new_daemon(**store.settings)
     checkpoint, pid = edited_llama(store), daemon.pid
@@ -240,16 +253,16 @@ def test_a_daemon_that_is_killed_during_a_commit(store, new_daemon):
         load_whole(store.download(store.top, "got"))
     status = daemon.run(store.at, "status")
     assert "is now undone" in status.stderr
-    assert "1 unsaved edit" in status.stdout
+    assert "3 unsaved edits" in status.stdout
     assert store.contents(store.top) == before
 
     pid = daemon.pid
     kill_at(store.forward)
     assert daemon.json(store.at, "save")["written"] == []
-    assert "cast" not in daemon.out(store.at, "status")
     assert_is_edited(store)
 
 
+@ON_MINIO
 def test_a_failed_or_cancelled_upload_leaves_nothing(store, terminal):
     save_file(weights(rows=2048), "large.safetensors")
     store.put(f"{store.top}/m.pt", b"old")
@@ -316,6 +329,7 @@ class Twice(Pool):
         return super().run([w for work in works for w in (work, work)], context, per_process)[1::2]
 
 
+@ON_MINIO
 def test_other_processes_write_a_file_twice_at_once_and_too_late(store):
     state = weights(rows=1024)
     store.put(f"{store.top}/m.safetensors", save(state))
@@ -327,3 +341,54 @@ def test_other_processes_write_a_file_twice_at_once_and_too_late(store):
             twice.run(twice.works, ReadContext(), 1)
     assert not any(secret in pickle.dumps(twice.works) for secret in (b"dummy", b"token"))
     assert_same_weights(load_file(f"{store.download(store.top, 'got')}/copy.safetensors"), state)
+
+
+def test_a_trainers_state_follows_an_edit_and_what_stays_behind_is_named(gs):
+    (model := llama()).save_pretrained("run")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    torch.save(optimizer.state_dict(), "run/optimizer.pt")
+    torch.save({}, "run/ema.pt")
+    gs.upload("run", f"{gs.top}/a")
+    checkpoint = graftd.open(f"{gs.at}/a")
+    checkpoint.set("/__optimizer__/param_groups/0/lr", 0.25)
+    assert checkpoint.save(f"{gs.at}/b/")["leftBehind"] == [f"{gs.at}/a/ema.pt"]
+    optimizer.load_state_dict(torch.load(f"{gs.download(f'{gs.top}/b', 'got')}/optimizer.pt"))
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_undo_does_not_read_a_replaced_object_as_the_old_one(gs):
+    checkpoint = in_bucket(gs, weights(rows=64))
+    checkpoint.rm("/layers/0")
+    checkpoint.save()
+    saved = gs.contents(gs.top)
+    with pytest.raises(graftd.SourceChangedError, match="replaced by a save"):
+        checkpoint.undo()
+    assert_same_weights(checkpoint.state_dict(), load(saved["m.safetensors"]))
+
+
+@pytest.mark.reference
+def test_a_replaced_object_stays_encrypted(s3):
+    place = {"Bucket": "bucket", "Key": f"{s3.top}/m.safetensors"}
+    content, key = save(weights(rows=1024)), {"SSEKMSKeyId": "dummy"}
+    s3.client.put_object(**place, Body=content, ServerSideEncryption="aws:kms", **key)
+    checkpoint = graftd.open(f"{s3.at}/m.safetensors")
+    checkpoint.rm("/layers/0")
+    checkpoint.save()
+    assert s3.client.head_object(**place)["SSEKMSKeyId"].endswith("dummy")
+    assert_same_weights(load(s3.get(place["Key"])), dict(list(weights(rows=1024).items())[1:]))
+
+
+def test_a_folder_of_ranks_goes_from_bucket_to_bucket_with_its_other_files(gs):
+    halves = torch.arange(32.0).reshape(2, 4, 4)
+    Path("tp").mkdir()
+    Path("tp/params.json").write_text("{}")
+    for rank, half in enumerate(halves):
+        torch.save({"layers.0.attention.wq.weight": half.clone()}, f"tp/consolidated.0{rank}.pth")
+    gs.upload("tp", f"{gs.top}/a")
+    checkpoint = graftd.open(f"{gs.at}/a")
+    assert torch.equal(checkpoint["/layers/0/attention/wq/weight"], halves.flatten(0, 1))
+    checkpoint["/layers/0/attention/wq/weight"] = -halves.flatten(0, 1)
+    checkpoint.save(f"{gs.at}/b")
+    gs.download(f"{gs.top}/b", "got")
+    assert Path("got/params.json").read_text() == "{}"
+    assert torch.equal(*torch.load("got/consolidated.01.pth").values(), -halves[1])

@@ -3,6 +3,7 @@
 Each file is a hidden entry of the folder's tree, and is written again only if an edit reached it.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -16,6 +17,7 @@ from graftd_daemon.formats.api import Candidate, Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.torch import legacy as torch_legacy
 from graftd_daemon.formats.torch import zip as torch_zip
 from graftd_daemon.models import anatomy
+from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
 from graftd_protocol.errors import DiskError, Error, FormatError, UnreadFormatError
@@ -50,9 +52,13 @@ def _read(entry: str, candidate: Candidate) -> Part | None:
 
 
 def read(near: Candidate, folder: str) -> dict[str, Part]:
-    """A local folder's training state, by entry. A broken file does not stop it from opening."""
-    parts = {}
-    present = set() if urls.is_url(folder) else set(near.beside(folder).names)
+    """A folder's training state, by entry. A broken file does not stop it from opening."""
+    parts, present = {}, set[str]()
+    if not urls.is_url(folder):
+        present = set(near.beside(folder).names)
+    elif urls.is_bucket(folder):
+        with contextlib.suppress(DiskError):  # a reader may have no right to list
+            present = set(near.beside(folder).names)
     for entry, names in anatomy.TRAINING_FILES.items():
         name = next((name for name in names if name in present), None)
         if name is None or not (candidate := near.beside(os.path.join(folder, name))).is_file:
@@ -104,7 +110,7 @@ def _notice_stale_optimizers(job: Job, origin: str) -> None:
         node, opened = job.root.children.get(entry), job.source.root.children.get(entry)
         if node is opened:
             files = anatomy.TRAINING_FILES[entry]
-            names += [name for name in files if os.path.isfile(os.path.join(origin, name))]
+            names += [name for name in files if places.is_file(os.path.join(origin, name))]
     if names:
         old, new = (
             [(path, tensor.shape) for path, tensor in tree.tensors(root)]
@@ -135,6 +141,6 @@ def plan(
             files[name] = side_files.copied(part.file.path, part.file)
     if origin:
         _notice_stale_optimizers(job, origin)
-    if gone := [name for name in removed if os.path.lexists(os.path.join(folder, name))]:
+    if gone := [name for name in removed if places.existing([os.path.join(folder, name)])]:
         progress.notice(f"{listed(gone)} is deleted, as its entry was removed")
     return files, removed

@@ -3,7 +3,8 @@
 addresses    a URL's name, which is safe to show, apart from its credentials
 failures     what went wrong with a request, in words that quote no credentials
 waits        waits for requests, which can be cancelled
-stores       one request to a web server or the Hub
+store        what every kind of server gives
+web          one request to a web server or the Hub
 buckets      one request to S3 or Google's store
 logins       the endpoint and credentials of a bucket
 files        a remote object as a source file: retries, versions, reading ahead

@@ -5,19 +5,22 @@ import base64
 import contextlib
 import functools
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graftd_daemon.storage.places import is_plain
-from graftd_daemon.storage.remote import logins
+from graftd_daemon.storage.remote import logins, waits
 from graftd_daemon.storage.remote.failures import RefusedError, as_failure, explained, refusal
 from graftd_daemon.storage.remote.logins import Login
-from graftd_daemon.storage.remote.stores import Answer, Store
+from graftd_daemon.storage.remote.store import Answer, Store
 from graftd_protocol.errors import NotFoundError, SourceChangedError
 
 # Metadata that names an object's content. A version is not known until the object is published.
 _MARK = "graftd"
+_STAGED = re.compile(r"/\.graftd-[^/]*/(new|old)(?=/)")  # left out of messages
+_ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId")
 ANY = "*"  # as the version that a write expects
 
 
@@ -38,6 +41,11 @@ class Info(NamedTuple):
     mark: str  # what graftd wrote it with, or else its version
     modified: float
     settings: dict[str, Any]  # what a copy keeps, as botocore's parameters
+
+    @property
+    def for_successor(self) -> "Info":
+        """This with only the settings that new content keeps: those that limit who can read it."""
+        return self._replace(settings={n: v for n, v in self.settings.items() if n in _ENCRYPTION})
 
 
 def _key(url: str) -> str:
@@ -131,12 +139,12 @@ class Bucket(Store):
                 break
         if failure.status in (409, 412):
             raise changed(url)
-        raise explained(failure, url, self.advice)
+        raise explained(failure, _STAGED.sub("", url), self.advice)
 
     def _described(self, url: str, answer: Any) -> Info:
         headers, prefix = answer["ResponseMetadata"]["HTTPHeaders"], self._metadata_prefix
         metadata = {n.removeprefix(prefix): v for n, v in headers.items() if n.startswith(prefix)}
-        kept = ("ContentType", "ServerSideEncryption", "SSEKMSKeyId", "StorageClass")
+        kept = ("ContentType", "StorageClass", *_ENCRYPTION)
         settings = {name: answer[name] for name in kept if name in answer} | {"Metadata": metadata}
         version, modified = headers[self._version_header], answer["LastModified"].timestamp()
         mark = metadata.get(_MARK, version)
@@ -147,6 +155,9 @@ class Bucket(Store):
             return self._described(url, self._call("head_object", url))
         except NotFoundError:
             return None
+
+    def infos(self, urls: list[str]) -> list[Info | None]:
+        return waits.each(self.info, urls, only_reads=True)
 
     def files(self, folder: str, is_deep: bool = False) -> list[str]:
         prefix = _key(f"{folder}/")

@@ -25,6 +25,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.storage import output, places
 from graftd_daemon.storage.remote import waits
 from graftd_daemon.storage.remote.buckets import ANY, ChangedError, Info, bucket_of, changed
+from graftd_daemon.storage.remote.failures import RefusedError
 from graftd_daemon.storage.remote.upload import copied_spans
 from graftd_protocol.errors import ConflictError, DiskError, Error, NotFoundError
 
@@ -46,6 +47,7 @@ class Record(msgspec.Struct):
 
     files: list[str]  # the last is the entry file
     superseded: list[str]
+    replaced: list[str]  # those of both that were there before
     uploads: list[tuple[str, str]] = []  # that may be open: a name, and the upload's identifier
 
 
@@ -90,7 +92,7 @@ class Staging:
 
     def _infos(self, names: list[str], side: str | None = None) -> dict[str, Info | None]:
         urls = [self.hidden(side, name) if side else self._at(name) for name in names]
-        return dict(zip(names, waits.each(self._bucket.info, urls), strict=True))
+        return dict(zip(names, self._bucket.infos(urls), strict=True))
 
     def begin_uploads(self, targets: list[tuple[str, str, Info | None]]) -> list[str]:
         """Begin an upload for each URL, with a mark and an object to take settings from."""
@@ -121,7 +123,15 @@ class Staging:
             for number, span in enumerate(_spans_of(source), 1)
         ]
         copies = {url: Copy(old, url, mark, uploads.get(url), []) for old, url, mark in wanted}
-        tags = waits.each(lambda part: self._bucket.copy_part(*part), parts)
+        task, sizes = progress.current(), {url: old.size for url, _, old in large}
+        task.begin("copying on the server", sum(sizes.values()))
+
+        def copy_part(part: tuple[str, str, int, str, str, range | None]) -> str:
+            tag = self._bucket.copy_part(*part)
+            task.done += len(part[-1] or range(sizes[part[0]]))
+            return tag
+
+        tags = waits.each(copy_part, parts)
         for part, tag in zip(parts, tags, strict=True):
             copies[part[0]].tags.append(tag)
         return list(copies.values())
@@ -215,6 +225,10 @@ class Staging:
 
     def _restore(self, now: dict[str, Info | None]) -> None:
         olds = self._infos(list(now), "old")
+        if lost := [name for name in now if name in self._record.replaced and not olds[name]]:
+            raise DiskError(
+                f"the copy of the earlier {lost[0]} is gone from {self._at(self._name)}"
+            )
         present = {self._at(name): info for name, info in now.items()}
         copies = self._prepare([(old, self._at(n), old.mark) for n, old in olds.items() if old])
         waits.each(lambda copy: self._publish(copy, present[copy.url]), copies)
@@ -263,11 +277,14 @@ class Staging:
         return was_blocked
 
 
-def settle_saves(folder: str) -> bool:
-    """Clear away what dead daemons left in a folder. True if a commit was under way there."""
-    bucket, was_blocked = bucket_of(folder), False
-    names = waits.blocking(folder, bucket.advice, lambda: bucket.files(folder))
-    for name in filter(output.is_temporary, (name.rstrip("/") for name in names)):
+def settle_saves(url: str) -> bool:
+    """Clear away what dead daemons left by a checkpoint. True if a commit was under way there."""
+    bucket, was_blocked = bucket_of(url), False
+    try:
+        names = places.names(folder := url if places.is_folder(url) else os.path.dirname(url))
+    except RefusedError:
+        return False
+    for name in filter(output.is_temporary, names):
         info = bucket.info(f"{folder}/{name}/record")
         if info is None or info.size > _MOST_RECORD_BYTES:
             continue

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from functools import cached_property
 
-from graftd_daemon.core import progress
 from graftd_daemon.storage import places
 from graftd_daemon.storage.destination import Contents, Destination, Receipt
 from graftd_daemon.storage.remote import waits
@@ -29,17 +28,22 @@ class BucketFolder(Destination):
         names = [*contents.files, *contents.superseded]
         for url in (urls := [f"{folder}/{name}" for name in names]):
             places.require_plain(url)
-        self._before = dict(zip(names, waits.each(self._bucket.info, urls), strict=True))
+        self._before = dict(zip(names, self._bucket.infos(urls), strict=True))
         self._staging: Staging | None = None
         self.view = Remote(folder)
 
     @cached_property
     def _objects(self) -> dict[str, StagedObject]:
         names = self._contents.files
-        staging = Staging.begin(self._folder, Record(names, self._contents.superseded))
+        olds = {name: old for name, old in self._before.items() if old}
+        largest = max(olds.values(), key=lambda old: old.size, default=None)
+        likes = [(old := olds.get(name, largest)) and old.for_successor for name in names]
+        staging = Staging.begin(self._folder, Record(names, self._contents.superseded, list(olds)))
         self._staging = staging
         targets = [(staging.hidden("new", name), staging.mark(name)) for name in names]
-        uploads = staging.begin_uploads([(url, mark, None) for url, mark in targets])
+        uploads = staging.begin_uploads(
+            [(*pair, like) for pair, like in zip(targets, likes, strict=True)]
+        )
         return {
             name: StagedObject(name, url, upload, mark, self._sizes[name])
             for name, (url, mark), upload in zip(names, targets, uploads, strict=True)
@@ -69,7 +73,6 @@ class BucketFolder(Destination):
         if self._staging is None:
             guard()
             return
-        progress.current().begin("committing")
         self._staging.commit(self._before, guard)
         files, self.view.staged = self.view.staged, {}
         for file in filter(None, files.values()):

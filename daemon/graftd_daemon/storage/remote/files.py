@@ -7,7 +7,7 @@ import hashlib
 import posixpath
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.storage.descriptors import Descriptor, SourceRef
 from graftd_daemon.storage.remote import waits
 from graftd_daemon.storage.remote.failures import FailureError, RefusedError, as_failure, explained
-from graftd_daemon.storage.remote.stores import Answer, Hub, Store, Web
+from graftd_daemon.storage.remote.store import Answer, Store
 from graftd_daemon.storage.sources import SourceFile, Stamp, truncated
 from graftd_protocol import urls
 from graftd_protocol.errors import DiskError, Error, NotFoundError, SourceChangedError
@@ -32,6 +32,8 @@ def _store_for(name: str) -> Store:
         from graftd_daemon.storage.remote.buckets import bucket_of
 
         return bucket_of(name)
+    from graftd_daemon.storage.remote.web import Hub, Web
+
     kind = Hub if name.startswith("hf:") else Web
     return waits.blocking(name, kind.advice, lambda: kind(name))
 
@@ -46,7 +48,8 @@ async def _persistently(store: Store, name: str, start: int, end: int) -> Answer
         while seconds := store.limit.seconds_left:
             await asyncio.sleep(seconds)
         try:
-            return await store.get(name, start, end)
+            async with store.turns:
+                return await store.get(name, start, end)
         except (Error, ImportError):
             raise
         except Exception as error:
@@ -120,7 +123,7 @@ class RemoteFile(SourceFile):
 
     def __init__(self, store: Store, path: str, staged_at: str | None = None) -> None:
         self.path, self.store, self._location = path, store, staged_at or path
-        self.changed = self.superseded = False
+        self.changed = self.superseded = self.is_saved_over = False
         self._owner = object()
         self._reader: progress.Task | None = None
         try:
@@ -175,6 +178,11 @@ class RemoteFile(SourceFile):
         return not self.changed and not self.superseded
 
     def check(self) -> None:
+        if self.changed and self.is_saved_over:
+            raise SourceChangedError(
+                f"{self.path} was replaced by a save, and graftd keeps no earlier version in a "
+                "bucket; `save DEST` leaves the source as it is"
+            )
         if self.changed:
             raise SourceChangedError(
                 f"{self.path} changed on the server after it was opened; "
@@ -276,6 +284,13 @@ class _SentFile(SourceFile):
 def as_remote(file: SourceFile) -> RemoteFile | None:
     file = _opened(file.ref) if isinstance(file, _SentFile) else file
     return file if isinstance(file, RemoteFile) else None
+
+
+def note_saved_over(sources: Iterable[SourceFile], replaced: Collection[str]) -> None:
+    """Make the files that a save has replaced or removed say so, if undo comes back to them."""
+    for file in sources:
+        if isinstance(file, RemoteFile) and file.path in replaced:
+            file.is_saved_over = True
 
 
 def ask_versions(sources: Iterable[SourceFile]) -> None:

@@ -18,7 +18,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError
 from obstore.store import GCSStore, S3Store
 
-from graftd_daemon.storage.remote.stores import STALL_SECONDS
+from graftd_daemon.storage.remote.store import STALL_SECONDS
 from graftd_daemon.storage.remote.waits import AT_ONCE
 from graftd_daemon.storage.sources import stamp_at
 
@@ -30,7 +30,7 @@ _FILES = {
 }
 _CLIENT = Config(
     connect_timeout=STALL_SECONDS,
-    read_timeout=10 * STALL_SECONDS,  # a server is silent while it copies
+    read_timeout=4 * STALL_SECONDS,  # a server is silent while it copies
     retries={"mode": "standard", "total_max_attempts": 4},
     max_pool_connections=2 * AT_ONCE,
     request_checksum_calculation="when_required",  # every body has an MD5, which all stores check

@@ -19,8 +19,8 @@ from graftd_daemon.storage.remote.buckets import bucket_of
 from graftd_daemon.storage.remote.files import RemoteFile, as_remote, stamp_of
 from graftd_daemon.storage.sources import Extent
 
-LEAST_PART = 5 << 20  # for all but the last
-_SENT_PART, _COPIED_PART = 8 << 20, 256 << 20
+_LEAST_PART = 5 << 20  # for all but the last
+_COPIED_PART = 256 << 20
 _PLANNED_PARTS = 8000  # of the 10,000 allowed, since a file's size is an estimate
 _LINGER_SECONDS = 5
 _in_flight = threading.Semaphore(4)  # parts of all this process's uploads, which bounds memory
@@ -71,13 +71,13 @@ class Upload(Output):
         self._pending = bytearray()
         self._target, self._bucket = target, bucket_of(target.path)
         self._run: _Run | None = None  # comes after what is pending
-        self._threads = futures.ThreadPoolExecutor(8)
+        self._senders = futures.ThreadPoolExecutor(8)
         self.parts: list[futures.Future[str]] = []
 
     @property
     def _least(self) -> int:
         """The smallest part with which the file fits. It grows if the estimate was too low."""
-        planned = max(LEAST_PART, self._target.nbytes // _PLANNED_PARTS)
+        planned = max(_LEAST_PART, self._target.nbytes // _PLANNED_PARTS)
         return planned << max(len(self.parts) - _PLANNED_PARTS, 0) // 200
 
     def write(self, chunk: bytes | bytearray | memoryview) -> None:
@@ -87,7 +87,7 @@ class Upload(Output):
 
     def _gather(self, view: memoryview) -> None:
         while len(view):
-            room = max(_SENT_PART, self._least) - len(self._pending)
+            room = self._least - len(self._pending)
             self._pending += view[:room]
             if len(view) >= room:
                 self._send()
@@ -95,7 +95,7 @@ class Upload(Output):
 
     def _start(self, request: Callable[..., str], *arguments: object) -> futures.Future[str]:
         part = self._target.path, self._target.upload, len(self.parts) + 1
-        self.parts.append(self._threads.submit(request, *part, *arguments))
+        self.parts.append(self._senders.submit(request, *part, *arguments))
         return self.parts[-1]
 
     def _send(self) -> None:
@@ -113,7 +113,7 @@ class Upload(Output):
         if not (self._bucket.copies_ranges and isinstance(data, Extent)):
             return False
         file = as_remote(data.file)
-        if file is None or file.store is not self._bucket or file.size <= LEAST_PART:
+        if file is None or file.store is not self._bucket or file.size <= _LEAST_PART:
             return False
         file.check()
         start, run = data.start, self._run
@@ -165,7 +165,7 @@ class Upload(Output):
 
     def close(self) -> None:
         """Stop sending. On S3, a part that arrives during an abort may outlive it."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._senders.shutdown(wait=False, cancel_futures=True)
         futures.wait([part for part in self.parts if not part.cancelled()], _LINGER_SECONDS)
 
 

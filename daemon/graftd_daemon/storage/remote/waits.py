@@ -82,10 +82,12 @@ def blocking(name: str, advice: str, work: Callable[[], Outcome]) -> Outcome:
         threads.shutdown(wait=False)
 
 
-def each(work: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
-    """Map over threads. An error stops the rest, and is raised once no request is under way."""
+def each(
+    work: Callable[[Item], Outcome], items: Iterable[Item], only_reads: bool = False
+) -> list[Outcome]:
+    """Map over threads. An error stops the rest, and is raised once no write is under way."""
     threads = futures.ThreadPoolExecutor(AT_ONCE)
     try:
         return [result(future) for future in [threads.submit(work, item) for item in items]]
     finally:
-        threads.shutdown(cancel_futures=True)
+        threads.shutdown(wait=not only_reads, cancel_futures=True)

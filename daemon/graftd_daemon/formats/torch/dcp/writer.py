@@ -215,7 +215,7 @@ def _with_extras(old: Layout, items: list[Item]) -> list[Item]:
 
 def _companions(job: Job, old: Layout) -> dict[str, PlannedFile]:
     """The folder's other files, such as the `common.pt` that Megatron cannot load without."""
-    if urls.is_url(old.folder):
+    if urls.is_url(old.folder) and not urls.is_bucket(old.folder):
         progress.warn("only the index and its chunks are copied from a server, and no other files")
         return {}
     copies = side_files.copies(

@@ -179,7 +179,7 @@ def _beside(
     job: Job, folder: str, is_left: re.Pattern[str] | None = None
 ) -> dict[str, PlannedFile]:
     """Copies of the folder's other files, such as a config or the states of generators."""
-    if urls.is_url(folder):
+    if urls.is_url(folder) and not urls.is_bucket(folder):
         progress.warn("only the ranks' files are copied from a server, and no other files")
         return {}
     own = {os.path.relpath(file.path, folder) for file in job.source.sources}
@@ -218,7 +218,7 @@ def plan_zero(job: Job) -> FolderPlan:
     files = _rank_files(job, layout)
     top, tag = os.path.split(layout.folder)
     if job.is_in_place:
-        if files and not urls.is_url(top) and signatures.hf_entries(top):
+        if files and signatures.hf_entries(top):
             progress.warn(f"the weights in {top} itself are as they were, without these edits")
         return _folder_plan(job, layout, files)
     files = _beside(job, layout.folder) | files

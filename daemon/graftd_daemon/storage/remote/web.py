@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from urllib.parse import quote
 from urllib.request import getproxies, proxy_bypass
 
@@ -20,22 +20,13 @@ from yarl import URL
 
 from graftd_daemon.storage.remote import addresses
 from graftd_daemon.storage.remote.failures import FailureError, refusal
-from graftd_daemon.storage.remote.waits import RateLimit
+from graftd_daemon.storage.remote.store import STALL_SECONDS, Answer, Store
 
 MOST_WITHOUT_RANGES = 8 << 20
-STALL_SECONDS = 30
 _RANGE = re.compile(r"bytes ([0-9]+)-([0-9]+)/([0-9]+)")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 12
 _SMALL_BYTES = 1 << 20
-
-
-class Answer(NamedTuple):
-    start: int
-    content: bytes | memoryview
-    size: int  # of the whole object
-    version: str  # empty if the server gives none
-    mark: str = ""  # what graftd wrote it with, if it did
 
 
 def _ranged(stated: str, content: bytes, version: str) -> Answer:
@@ -52,27 +43,6 @@ async def _at_most(body: Any, limit: int) -> bytes:
         pieces.append(piece)
         count += len(piece)
     return b"".join(pieces)
-
-
-class Store:
-    """A server. Those of this module are made for one opening of the checkpoint `name`."""
-
-    advice = ""  # for a refusal
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.limit = RateLimit()
-
-    async def get(self, name: str, start: int, end: int) -> Answer:
-        raise NotImplementedError
-
-    def files(self, folder: str) -> list[str] | None:
-        """A folder's names, with a / after each folder's. None if the server cannot say."""
-        return None
-
-    def has_moved(self) -> bool | None:
-        """Whether the name now means another snapshot. None if it has no snapshots."""
-        return None
 
 
 def _login_for(host: str) -> tuple[str | None, str]:
