@@ -14,8 +14,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load, load_file, save, save_file
 
 import graftd
-from graftd_daemon.compute.executor import Pool
-from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.context import Executor, ReadContext
 from graftd_daemon.formats.api import Options
 from graftd_daemon.formats.open import open_checkpoint
 from graftd_daemon.formats.write import write_tree
@@ -321,12 +320,16 @@ def test_a_source_that_changes_is_not_copied_on_the_server(s3):
     assert list(s3.contents(s3.top)) == ["m.safetensors"]
 
 
-class Twice(Pool):
-    """Runs each piece of work twice at once, and keeps it."""
+class Twice(Executor):
+    """Runs each piece of work twice at once in other processes, and keeps it."""
 
-    def run(self, works, context, per_process):
+    def __init__(self, processes):
+        self._processes = processes
+
+    def run(self, works, context, *_, **__):
         self.works = works
-        return super().run([w for work in works for w in (work, work)], context, per_process)[1::2]
+        sent = [self._processes.submit(work, context) for work in works for _ in range(2)]
+        return [future.result() for future in sent][::2]
 
 
 @ON_MINIO
