@@ -37,7 +37,7 @@ def _converted(nbytes: int, source: Data, source_dtype: str, dtype: str, label: 
 
 
 def _averaged(nbytes: int, tensors: tuple[Tensor, ...], weights: tuple[float, ...]) -> Data:
-    return map_of(Linear(weights).expression(tensors[0].dtype), tensors, tensors[0].dtype)
+    return map_of(Linear(weights).expression(tensors[0].dtype, ()), tensors, tensors[0].dtype)
 
 
 def _sliced(
