@@ -108,6 +108,27 @@ def test_special_tokens_of_an_old_folder_survive(opened):
     assert AutoTokenizer.from_pretrained("m").bos_token == "<s>"
 
 
+def test_a_trainers_checkpoint_resumes(opened):
+    def trainer(model, steps):
+        options = {"max_steps": steps, "save_steps": 1, "report_to": [], "use_cpu": True}
+        arguments = transformers.TrainingArguments("run", disable_tqdm=True, **options)
+        ids = [4, 5, model.config.vocab_size - 1]
+        return transformers.Trainer(
+            model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}]
+        )
+
+    trainer(llama(), 1).train()
+    _tokenizer(folder := "run/checkpoint-1")
+    ckpt = opened(folder)
+    ckpt.add_tokens("new")
+    ckpt.save()
+    # Fused Adam would write past a moment that is too short, and end the process.
+    moments = torch.load(f"{folder}/optimizer.pt")["state"][0]["exp_avg"]
+    assert moments.shape == (33, 16)
+    assert not moments[32].any()
+    assert trainer(load_whole(folder), 2).train(resume_from_checkpoint=folder).global_step == 2
+
+
 def test_bad_input_changes_nothing(daemon):
     model = llama()
     model.config.image_token_id = 30
