@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
-def kohya(modules, file="style.safetensors"):
+def kohya(modules, file="style.safetensors", alphas=(1.0, 3.0)):
     """Save a LoRA of weights by kohya's name. Returns each one's update."""
     torch.manual_seed(2)
     tensors, updates = {}, {}
     for number, (name, weight) in enumerate(modules.items()):
-        (outputs, *inputs), alpha = weight.shape, 1.0 + number % 2
+        (outputs, *inputs), alpha = weight.shape, alphas[number % len(alphas)]
         down, up = torch.randn(2, *inputs), torch.randn(outputs, 2, *[1] * len(inputs[1:]))
         tensors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
         tensors[f"{name}.alpha"] = torch.tensor(alpha)
@@ -93,7 +93,8 @@ def assert_fuses_like_diffusers(opened, pipeline, file):
 @pytest.mark.reference
 def test_a_kohya_file_fuses_as_in_diffusers(opened, pipeline):
     unet = layers(pipeline.unet, "lora_unet_", ["_block"])
-    kohya(unet | layers(pipeline.text_encoder, "lora_te_text_model_", ["layers"]))
+    text = layers(pipeline.text_encoder, "lora_te_text_model_", ["layers"])
+    kohya(unet | text, alphas=[3.0])  # diffusers gives attention the commonest alpha, not its own
     assert_fuses_like_diffusers(opened, pipeline, "style.safetensors")
 
 
@@ -102,11 +103,13 @@ def test_a_kohya_file_fuses_as_in_diffusers(opened, pipeline):
 def test_a_diffusers_file_fuses_as_in_diffusers(opened, pipeline, has_config):
     parts = {}
     for name, targets in (("unet", ["to_q", "to_out.0", "conv1"]), ("text_encoder", ["v_proj"])):
+        dora = has_config and name == "unet"  # diffusers does not load a text encoder's magnitudes
         config = peft.LoraConfig(
-            r=2, lora_alpha=5, target_modules=targets, init_lora_weights=False, use_dora=has_config
+            r=2, lora_alpha=5, target_modules=targets, init_lora_weights=False, use_dora=dora
         )
         model = peft.inject_adapter_in_model(config, copy.deepcopy(getattr(pipeline, name)))
-        parts[f"{name}_lora_layers"] = peft.get_peft_model_state_dict(model)
+        tensors = peft.get_peft_model_state_dict(model)
+        parts[f"{name}_lora_layers"] = {key: tensor * 1.1 for key, tensor in tensors.items()}
         parts[f"{name}_lora_adapter_metadata"] = config.to_dict() if has_config else None
     pipeline.save_lora_weights(".", weight_name="style.safetensors", **parts)
     assert_fuses_like_diffusers(opened, pipeline, "style.safetensors")

@@ -57,6 +57,10 @@ def _update(name: str, weight: Weight, layer: Layer, context: ReadContext) -> Up
     rank = layer.a[1].shape[0]
     if layer.alpha and layer.alpha[1].count != 1:
         raise FormatError(f"the alpha of {name} is {list(layer.alpha[1].shape)}, not one number")
+    if not layer.alpha:
+        progress.notice(
+            "where the file states no alpha, it is taken to be the rank, as in diffusers"
+        )
     alpha = float(to_array(layer.alpha[1], context).item()) if layer.alpha else rank
     return Update(name, weight, layer, rank, alpha / rank)
 

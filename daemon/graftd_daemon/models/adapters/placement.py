@@ -45,6 +45,8 @@ def checked_update(
             f"the adapter's config gives {name} rank {rank}{each}, and its factors are "
             f"{list(layer.a[1].shape)} and {list(layer.b[1].shape)}"
         )
+    if layer.alpha:
+        raise FormatError(f"the adapter gives {name} an alpha both in a tensor and in its config")
     for setting, what, part in (
         ("use_dora", "magnitude vector", layer.magnitude),
         ("lora_bias", "bias", layer.bias),
