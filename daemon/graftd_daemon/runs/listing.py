@@ -112,7 +112,7 @@ def files_of(run: Sequence[str], may_be_empty: bool = False) -> list[str]:
         elif urls.is_url(text) or os.path.lexists(text) or _format_of(canonical(text)):
             members, lack = [_checkpoint_in(text)], ""
         else:
-            raise NotFoundError(f"{text}: no such file or folder")
+            members, lack = [], f"{text}: no such file or folder"
         if not members and not may_be_empty:
             raise NotFoundError(lack)
         found += members

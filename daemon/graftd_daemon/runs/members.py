@@ -11,6 +11,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import open_checkpoint
 from graftd_daemon.runs import disk_cache, listing, metrics, steps
+from graftd_daemon.sessions import versions
 from graftd_daemon.storage import descriptors
 from graftd_daemon.storage.sources import refs_of
 from graftd_protocol import paths, urls
@@ -108,10 +109,14 @@ class Member:
         except (Error, OSError) as error:
             self.fail(error)
             return None, None
+        mix = versions.mix_in(checkpoint)
+        oddities = list(filter(None, [*checkpoint.problems, mix and mix.warning()]))
+        for text in oddities:
+            progress.warn(f"{self.name}: {text}")
         if others := [file for file in checkpoint.sources if file.path not in self._stamps]:
             self.size += sum(file.size for file in others)
             self.version = disk_cache.digest(self.version, _stamps(file.path for file in others))
-        elif not checkpoint.problems:
+        elif not oddities:
             disk_cache.put(key, found)
         return found
 

@@ -74,6 +74,8 @@ def test_ways_to_name_a_run(daemon):
         write(drifting(1)[0], step, "loose", "safetensors")
     assert [row["step"] for row in graftd.Run("loose").table()["rows"]] == [9, 10]
     assert "no checkpoint matches" in daemon.error("nothing*.pt", "table")
+    with pytest.raises(graftd.UsageError, match="not valid Unicode"):
+        graftd.Run("\ud800").table()
     assert "gone.pt: no such file" in daemon.error(files[0], "gone.pt", "table")
 
 

@@ -121,7 +121,7 @@ class Parameter:
         """Refuse what the type lets through: a name that nothing could have, or no literal."""
         if self.type is Any and value is not msgspec.UNSET:
             wire.encode(wire.decode(value))  # msgpack has extension types and timestamps
-        word = "file" if self.name == "file" else getattr(self.usage, "word", None)
+        word = "file" if self.name in ("file", "run") else getattr(self.usage, "word", None)
         if word not in ("file", "named file", "checkpoint", "device"):
             return
         for text in value if isinstance(value, list | tuple) else [value]:

@@ -2,12 +2,16 @@
 
 from typing import Annotated
 
+from msgspec import Meta
+
 from graftd_daemon.commands.framework.declare import Param, Record
 from graftd_daemon.runs.members import Member
 
 # Clients know a command that takes a run by a parameter of this type named `run`.
 Run = Annotated[
-    list[str], Param("absolute paths: a folder of checkpoints, a glob, or several files")
+    list[str],
+    Meta(min_length=1),
+    Param("absolute paths: a folder of checkpoints, a glob, or several files"),
 ]
 
 

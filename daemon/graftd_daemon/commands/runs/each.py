@@ -98,7 +98,7 @@ def _apply(call: Call, member: Member, calls: list[MethodCall], dry_run: bool) -
     "each",
     "Runs",
     "each 'rm optimizer; save' -n",
-    "each 'export model weights/{name}.safetensors'",
+    "each 'export model {name}.safetensors'",
     ordered=True,
     since="0.2.0",
 )

@@ -10,7 +10,8 @@ from graftd_daemon.commands.inspect.hist_heatmap import Picture, Replace
 from graftd_daemon.core import progress, tree
 from graftd_daemon.runs import disk_cache, members
 from graftd_daemon.runs.members import Member
-from graftd_protocol.errors import FormatError, NotFoundError
+from graftd_protocol import urls
+from graftd_protocol.errors import FormatError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from graftd_daemon.runs.divergence import Event
@@ -137,7 +138,11 @@ def timeline(
     """
     if output:
         picture_file.vet(output, force)
+    if follow and any(map(urls.is_url, run)):
+        raise UsageError("--follow needs a run on disk")
     found = members.listed(run, may_be_empty=follow)
+    if follow and not found and unless is None:
+        progress.notice("the run has no checkpoint yet")
     if follow:
         found = [member for member in found if member.is_settled]
     version = disk_cache.digest([member.version for member in found])
