@@ -55,6 +55,11 @@ def test_edits_reach_the_real_lookup(checkpoint):
     assert OmegaConf.merge(config, {"new": {"list": [3]}}).new.list == [3]
 
 
+def test_an_export_for_the_safe_loader_has_plain_values(checkpoint):
+    checkpoint.export("hp", "plain.pt", weights_only=True)
+    assert torch.load("plain.pt") == PLAIN
+
+
 def test_a_schema_is_kept(checkpoint):
     checkpoint.set("typed/depth", 5)
     checkpoint.set("typed/tags", ["a"])

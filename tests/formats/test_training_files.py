@@ -73,6 +73,17 @@ def test_an_export_of_weights_leaves_the_state_out(daemon, run):
     assert sorted(files("out")) == ["config.json", "generation_config.json", "model.safetensors"]
 
 
+@pytest.mark.parametrize("kind", ["flax", "dcp", "torch"])
+def test_another_format_gets_the_weights_and_says_so(opened, run, kind):
+    assert "__optimizer__" in " ".join(opened(run).export("/", "out", format=kind)["warnings"])
+
+
+def test_a_skipped_step_in_the_log_is_healthy(opened, run):
+    checkpoint = opened(run)
+    checkpoint.set("__trainer_state__/log_history", [{"grad_norm": float("nan")}])
+    assert checkpoint.check()["findings"] == []
+
+
 def test_a_diff_of_two_folders_names_the_files(daemon, run):
     daemon.run(run, "-c", "lr 4e-4; save other/")
     said = daemon.out("other", "diff", run, status=1)

@@ -7,11 +7,12 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 import graftd
-from support.networks import Net, assert_same, moments, with_layers
+from support.networks import Net, assert_same, moments, step, with_layers
 
 EDITS = [
     ("rm --renumber {}/layers/1", [0, 2]),
     ("cp {0}/layers/0 {0}/layers/3", [0, 1, 2, 0]),
+    ("cp -f {0}/layers/0/* {0}/layers/1/", [0, 0, 2]),
     ("rm {0}/layers/0; mv {0}/layers/2 {0}/layers/0", [2, 1]),
 ]
 
@@ -97,6 +98,20 @@ def test_an_average_in_the_same_state_dict(daemon):
     daemon.run("a.pt", "-c", "unwrap; rm --renumber state_dict/net/layers/1; save")
     (new := build(2)).load_state_dict(torch.load("a.pt")["state_dict"])
     assert_same(new.state_dict(), with_layers(old, [0, 2]))
+
+
+@pytest.mark.parametrize("side", ["state_dict", "current_model_state"])
+def test_the_two_state_dicts_of_lightning_s_layout(daemon, side):
+    optimizer = torch.optim.Adam((model := Net()).parameters())
+    step(model, optimizer)
+    old = {"state_dict": Net().state_dict(), "current_model_state": model.state_dict()}
+    torch.save(old | {"optimizer_states": [optimizer.state_dict()]}, "a.pt")
+    daemon.run("a.pt", "-c", f"rm --renumber {side}/layers/1; save")
+    saved, loading = torch.load("a.pt"), torch.optim.Adam((new := Net(2)).parameters())
+    for name, weights in old.items():
+        assert_same(saved[name], with_layers(weights, [0, 2]))
+    loading.load_state_dict(saved["optimizer_states"][0])
+    assert_same(moments(new, loading), with_layers(moments(model, optimizer), [0, 2]))
 
 
 def test_a_teacher_and_an_unknown_average_are_named_and_left(opened):

@@ -17,7 +17,7 @@ from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.formats.api import Format, Job
 from graftd_daemon.formats.pickle import simplify
 from graftd_daemon.formats.protobuf.graph_save import constants_of
-from graftd_daemon.models import gguf
+from graftd_daemon.models import anatomy, gguf
 from graftd_daemon.models.hf import settings
 from graftd_daemon.models.optimizer_precision import spared_from_cast
 from graftd_daemon.models.torch import wrappers
@@ -35,6 +35,16 @@ def _without_classes(job: Job, source: Format, target: Format) -> Node:
         kept = {name: node for name, node in job.root.children.items() if name in settings.FILES}
         return Node(root.value, {**root.children, **kept})
     return root
+
+
+def _without_training_state(job: Job, source: Format, target: Format) -> Node:
+    """Drop a Trainer's files, which only a Hugging Face folder has a place for."""
+    entries = (entry for entry in anatomy.TRAINING_FILES if entry in job.root.children)
+    names = [entry for entry in entries if job.root.children[entry].slot.role == "annotation"]
+    if not names or target.name == "hf":
+        return job.root
+    progress.warn(f"this format does not keep {', '.join(names)}")
+    return Node(job.root.value, {n: c for n, c in job.root.children.items() if n not in names})
 
 
 def _flattened(job: Job, source: Format, target: Format) -> Node:
@@ -105,6 +115,7 @@ def _converted(job: Job, source: Format, target: Format) -> Node:
 
 _STEPS: tuple[Callable[[Job, Format, Format], Node], ...] = (
     _without_classes,
+    _without_training_state,
     _flattened,
     _decoded,
     _cast,

@@ -19,6 +19,7 @@ from graftd_daemon.core.values import Blob, Container, NumpyScalar, Scalar
 from graftd_daemon.graph.model import CONSTANT, Operation
 from graftd_daemon.health import attachments
 from graftd_daemon.health.findings import Finding
+from graftd_daemon.models import anatomy
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
@@ -182,7 +183,9 @@ def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
             suspects.append((path, value))
         elif isinstance(value, Scalar | NumpyScalar) and not node.slot.hidden:
             number = keys.to_python(node)
-            if isinstance(number, float) and isnan(number):
+            # A healthy run in float16 logs a NaN gradient norm for each step that it skips.
+            is_logged = path[:2] == (anatomy.TRAINER_STATE, "log_history")
+            if isinstance(number, float) and isnan(number) and not is_logged:
                 findings.append(Finding("warning", "nan", "it is NaN", paths.spell(path), 1))
     if unread := [paths.spell(path) for path, node in nodes if _is_unread(node)]:
         progress.notice(

@@ -109,6 +109,16 @@ def _refuse_repeat(trail: Trail, root: Node, model: Path, copy: Path) -> None:
         )
 
 
+def _has_heirs(trail: Trail, home: Path, old: Layout) -> bool:
+    """Whether a tensor was rearranged or copied over another, which shapes need not show."""
+    return any(
+        heir.by or bare(heir.path[len(home) :]) != name
+        for name, (path, _) in old.items()
+        for heir in trail.heirs(path)
+        if is_within(heir.path, home)
+    )
+
+
 def follow(trail: Trail, root: Node, apply: Apply) -> None:
     own = Trail(trail.before, trail.saved)
     own.applied = list(trail.applied)  # the trail grows by what is applied here
@@ -120,8 +130,7 @@ def follow(trail: Trail, root: Node, apply: Apply) -> None:
         edited = [
             home
             for home, (old, new) in layouts.items()
-            if _is_rearranged(old, new)
-            or any(heir.by for path, _ in old.values() for heir in own.heirs(path))
+            if _is_rearranged(old, new) or _has_heirs(own, home, old)
         ]
         if edited == [pair.copy]:
             _refuse_repeat(own, root, pair.model, pair.copy)
@@ -152,6 +161,8 @@ def review(trail: Trail, root: Node) -> None:
     copies = weight_copies.copies_in(trail.before)
     rewrites = (change for change in trail.changes if not isinstance(change, STRUCTURAL | Retag))
     rewritten = {path for change in rewrites for path in change.touched()}
+    overwrites = (c for c in trail.changes if isinstance(c, Move | Copy) and c.overwrite)
+    rewritten |= {target for change in overwrites for _, target in change.pairs}
     for pair in copies.pairs:
         model, copy = layout(root, pair.model, pair.copy), layout(root, pair.copy)
         had = layout(trail.before, pair.model, pair.copy).keys() - layout(trail.before, pair.copy)

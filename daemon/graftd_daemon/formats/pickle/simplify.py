@@ -10,7 +10,7 @@ from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import build, leaf, nested, sequence
-from graftd_daemon.core.tree.node import Node, Slot
+from graftd_daemon.core.tree.node import Node, Slot, is_kind
 from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.core.values import (
     Blob,
@@ -97,7 +97,9 @@ def _plain_container(job: Job, path: Path, node: Node, container: Container) -> 
     kept = [
         (relative, child, _plain(job, path + relative, child))
         for relative, child in tree.entries(node)
-        if not child.slot.hidden or relative == ("_metadata",) or container.kind == "set"
+        if not child.slot.hidden
+        or (relative == ("_metadata",) and is_kind(child, "dict"))
+        or container.kind == "set"
     ]
     if container.is_sequence:
         items = (new or Node(Scalar(None)) for _, _, new in kept)

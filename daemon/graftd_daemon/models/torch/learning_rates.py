@@ -32,7 +32,7 @@ _SETTINGS = re.compile(
 )
 # A scheduler with one of these multiplies the rate that it finds, and does not work it out anew.
 _MULTIPLIERS = ("step_size", "milestones", "gamma", "factor", "end_factor", "power")
-_SCHEDULER_NAME = re.compile(r"(?i)(\w+_)?sched(uler)?s?(_\w*)?")
+_SCHEDULER_NAME = re.compile(r"(?i)(?!.*(noise|progress))(\w+_)?sched(uler)?s?(_\w*)?")
 _DEEPEST = 6
 _MOST_ENTRIES = 256
 
