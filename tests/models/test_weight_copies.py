@@ -1,6 +1,9 @@
 """Averages and other copies of the weights follow edits, judged by the classes that load them."""
 
 import argparse
+import importlib.util
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,13 +148,16 @@ def test_stale_hyperparameters_are_named(opened):
 
 @pytest.mark.reference
 def test_timm_s_checkpoint(daemon):
-    utils, models = (pytest.importorskip(f"timm.{name}") for name in ("utils", "models"))
-    model, average = Net(), utils.ModelEmaV3(Net())
-    saver = utils.CheckpointSaver(model, torch.optim.Adam(model.parameters()), model_ema=average)
-    saver.save_checkpoint(0)
-    daemon.run("last.pth.tar", "-c", "rm --renumber state_dict/layers/1; save a.pt")
-    models.load_checkpoint(new := Net(2), "a.pt", use_ema=True)
-    assert_same(new.state_dict(), with_layers(average.module.state_dict(), [0, 2]))
+    # Importing timm needs torchvision, and this one file does not.
+    package = importlib.util.find_spec("timm") or pytest.skip("timm is not installed")
+    average_of = runpy.run_path(f"{Path(package.origin).parent}/utils/model_ema.py")["ModelEmaV3"]
+    (old := average_of(Net())).update(model := Net())
+    torch.save(
+        {"state_dict": model.state_dict(), "state_dict_ema": old.module.state_dict()}, "a.pt"
+    )
+    daemon.run("a.pt", "-c", "rm --renumber state_dict/layers/1; save")
+    (new := average_of(Net(2))).module.load_state_dict(torch.load("a.pt")["state_dict_ema"])
+    assert_same(new.state_dict(), with_layers(old.state_dict(), [0, 2]))
 
 
 @pytest.mark.reference

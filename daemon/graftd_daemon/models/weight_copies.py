@@ -22,6 +22,7 @@ COUNTER = "n_averaged"  # of torch's AveragedModel
 _AVERAGE = {"ema", "swa", "emacallback"}
 _AVERAGE_DICT = {"avg", "average", "averaged", "shadow", "best"}  # a layer could have such a name
 _OTHER_MODEL = {"teacher", "target"}  # which may be meant to differ
+_WRAPPERS = frozenset(anatomy.WRAPPERS)
 _DEEPEST = 4
 _MOST_ENTRIES = 256
 _MOST_DIRECTORIES = 2000
@@ -71,7 +72,9 @@ def directories(root: Node) -> list[Located]:
 
 
 def bare(names: Path) -> Path:
-    return tuple(name for name in names if name not in anatomy.WRAPPERS)
+    if _WRAPPERS.isdisjoint(names):
+        return names
+    return tuple(name for name in names if name not in _WRAPPERS)
 
 
 def is_within(path: Path, directory: Path) -> bool:

@@ -125,8 +125,9 @@ def plan(
 ) -> tuple[dict[str, PlannedFile], list[str]]:
     """The files to write into `folder`, and the names of those whose entries were removed."""
     files, removed = dict[str, PlannedFile](), list[str]()
-    if job.origin or job.weights_only:
+    if job.weights_only:
         return files, removed
+    parts = {} if job.origin else parts
     for name, node in job.root.children.items():
         if node.slot.hidden and name not in anatomy.TRAINING_FILES and anatomy.is_optimizer(node):
             job.lose((name,), "an optimizer under a name that no trainer reads")

@@ -13,7 +13,7 @@ from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.node import ANNOTATION, Node
 from graftd_daemon.models import anatomy
-from graftd_daemon.models.torch.slot_matching import Binding, OptimizerSlot, Shapes
+from graftd_daemon.models.torch.slot_matching import Binding, OptimizerSlot, Shapes, Weights
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted
@@ -59,7 +59,7 @@ def binding(
     parameters, by_architecture = _recorded(root, at)
     if len(parameters) != len(slots):
         return None
-    weights = {}
+    weights: Weights = {}
     for home in dict.fromkeys(anatomy.home_of(root, path) for path in parameters):
         weights |= anatomy.weights_of(home, tree.get(root, home))
     for slot, path in zip(slots, parameters, strict=True):

@@ -211,7 +211,7 @@ class Follower:
             for path, group in groups.items():
                 if path[:depth] == stack and path[depth:] and is_number(path[depth]):
                     layers.setdefault(path[depth], {})[path[depth + 1 :]] = group
-            new_order = sorted(layers, key=lambda layer: int(moved.get(layer, layer)))
+            new_order = sorted(layers, key=lambda layer: int(moved.get(layer) or layer))
             for layer, place in zip(new_order, sorted(layers, key=int), strict=True):
                 own, there = {*layers[layer].values()}, {*layers[place].values()}
                 for name, group in layers[layer].items():
