@@ -1,7 +1,8 @@
-"""Joining the ranks of a ZeRO checkpoint, beside DeepSpeed's own script. Both are synced."""
+"""Checkpoints of many ranks, beside DeepSpeed's script and torch's reader. Saves are synced."""
 
 import importlib.util
 import shutil
+from pathlib import Path
 
 from benchmarks.harness import row
 
@@ -55,4 +56,55 @@ def zero(bench, layers=120):
     bench.limit(f"{title}: memory added", bench.memory(ours)[0], 150, "MB")
     bench.compare(title, ours, "zero_to_fp32.py", theirs, 0.3, before=clear)
     clear()
+    shutil.rmtree(folder)
+
+
+# The rank files are sparse, since opening reads only the index. Writing it takes several GB.
+WRITE_INDEX = """
+import itertools, os, pickle, sys, torch
+from torch.distributed.checkpoint import metadata as M
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+folder, ranks, length = sys.argv[1], 1024, 8 * 8192 * 4 + 1500
+names = [f"model.layers.{n}.weight" for n in range(int(sys.argv[2]))]
+files = [f"__{rank}_0.distcp" for rank in range(ranks)]
+def described():
+    size = lambda *numbers: torch.Size(list(numbers))
+    chunks = [M.ChunkStorageMetadata(size(8 * r, 0), size(8, 8192)) for r in range(ranks)]
+    return M.TensorStorageMetadata(M.TensorProperties(torch.float32), size(8 * ranks, 8192), chunks)
+places = {
+    M.MetadataIndex(name, (8 * rank, 0), rank): _StorageInfo(files[rank], n * length, length)
+    for rank, (n, name) in itertools.product(range(ranks), enumerate(names))
+}
+os.makedirs(folder)
+with open(folder + "/.metadata", "wb") as file:
+    pickle.dump(M.Metadata({name: described() for name in names}, None, places), file)
+for name in files:
+    open(f"{folder}/{name}", "wb").truncate(len(names) * length)
+"""
+READ_INDEX = """
+import os, resource, sys, torch.distributed.checkpoint as dcp
+index = dcp.FileSystemReader(sys.argv[1]).read_metadata()
+open(sys.argv[2], "w").write(str(resource.getrusage(0).ru_maxrss))
+os._exit(0)
+"""
+
+
+@row
+def many_ranks(bench, tensors=2200):
+    title = f"open a DCP of 1,024 ranks and {tensors:,} tensors"
+    folder, peak = bench.file("many-ranks"), bench.file("peak")
+    bench.script(WRITE_INDEX, folder, tensors)
+
+    def ours():
+        bench.graftd("--private", folder, "ls")
+
+    def theirs():
+        bench.script(READ_INDEX, folder, peak)
+
+    bench.compare(title, ours, "`read_metadata`", theirs, 1, before=bench.restart, runs=1)
+    bench.restart()
+    quarter = int(Path(peak).read_text()) // 4000
+    bench.limit(f"{title}: memory added", bench.memory(ours)[0], quarter, "MB")
+    bench.restart()
+    bench.remove("peak")
     shutil.rmtree(folder)
