@@ -64,8 +64,23 @@ def _breakage(job: Job, format: str) -> Harm | None:
     )
 
 
+def _rank_harms(job: Job) -> list[Harm]:
+    """Refuse to pass one rank's placeholders off as weights, and warn of its slices."""
+    part = job.source.rank_part()
+    if part is None:
+        return []
+    if job.origin and any(t.identity in part.placeholders for _, t in tree.tensors(job.root)):
+        text = "this would write one rank's empty placeholders in the place of the weights"
+        return [Harm(text, "Open the file with --whole, and export /model", UsageError)]
+    if job.is_in_place:
+        progress.warn("the other ranks' files stay as they are, and a resume also reads those")
+    elif part.is_partial:
+        progress.warn("this writes only what one rank holds; --whole opens all the ranks")
+    return []
+
+
 def harms_of(job: Job, target: Format) -> list[Harm]:
-    harms = []
+    harms = _rank_harms(job)
     if HUB_CACHE.search(job.destination):
         text = (
             f"{job.destination} is in the Hugging Face cache, so writing there changes what "

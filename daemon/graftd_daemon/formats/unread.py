@@ -33,6 +33,8 @@ def unclaimed(candidate: Candidate) -> str | None:
 def _folder(names: list[str]) -> str | None:
     if "manifest.ocdbt" in names:
         return "an Orbax checkpoint that has no _METADATA"
+    if "latest_checkpointed_iteration.txt" in names:
+        return "a Megatron run as a whole; open the folder of one iteration"
     return None
 
 

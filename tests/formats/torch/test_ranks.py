@@ -64,6 +64,8 @@ def test_one_file_says_that_it_is_one_and_whole_opens_its_set(saves, daemon, ope
         assert "one rank's file" in daemon.out(file, "check", "--strict", status=1)
         assert daemon.json("--whole", file, "where")["file"] == str(file.parent)
     optimizer = opened(saves / "line/optim_world_size_4_rank_3.pt", whole=True)
+    optimizer.save("alone")
+    assert len(os.listdir("alone")) == 4
     assert_same_weights(optimizer.state_dict("/state/0"), torch.load(saves / "whole.pt"))
 
 
@@ -83,6 +85,14 @@ def test_a_lost_rank_is_named_with_its_tensors(saves, opened, kind, name, accide
     accident(copy_of(saves, kind) / name)
     with pytest.raises(graftd.FormatError, match=f"{name}.*embed.weight"):
         opened("run")
+
+
+def test_placeholders_are_not_exported_as_weights(daemon):
+    shapes = [{"w": torch.Size((2, 4))}]
+    torch.save({"module": {"w": torch.empty(0)}, "param_shapes": shapes}, "rank.pt")
+    assert "empty placeholders" in daemon.error("rank.pt", "export", "module", "m.safetensors")
+    assert not os.path.exists("m.safetensors")
+    assert "only what one rank holds" in daemon.run("rank.pt", "export", "/", "all.pt").stderr
 
 
 def test_check_names_the_lost_rank_of_a_whole_that_does_not_open(saves, daemon):

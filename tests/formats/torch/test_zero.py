@@ -131,7 +131,6 @@ def test_one_file_says_what_it_lacks(job, daemon):
     file = job.folder / "zero3/global_step2/zero_pp_rank_1_mp_rank_00_model_states.pt"
     assert "--whole" in daemon.run(file, "ls").stderr
     assert "empty placeholders" in daemon.error(file, "export", "module", "m.safetensors")
-    assert not os.path.exists("m.safetensors")
     assert "one rank's partition" in daemon.out(partition(job.folder / "zero2", 0), "check")
 
 

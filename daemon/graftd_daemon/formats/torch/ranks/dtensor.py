@@ -123,7 +123,7 @@ def _local(file: str, path: Path, node: Node) -> Local:
         for placement, count, number in zip(placements, mesh, place, strict=True):
             _placed(axes, placement, count, number)
         held = tuple(sum(map(len, runs)) for runs in axes)
-        if held != tensor.shape and (prod(held) or tensor.count):
+        if held != tensor.shape and (all(held) or tensor.count):
             raise UnreadFormatError(f"is {list(tensor.shape)}, and its place needs {list(held)}")
         return Local(whole, [*_pieces(home, tensor, axes)] or [nothing], mesh, place)
     except UnreadFormatError as error:

@@ -154,6 +154,8 @@ class _Edits:
 
 def _layout_of(job: Job, format: str) -> Layout:
     layout = job.source.details
+    if job.is_in_place and job.exporting:
+        raise UsageError(f"{job.destination} is this session's own folder; export to another")
     if not isinstance(layout, Layout) or job.source.format != format or job.origin:
         raise UsageError(
             "ranks' files can be written only from all of a checkpoint that was read from such "
@@ -207,9 +209,14 @@ def plan(job: Job) -> FolderPlan:
     files = _rank_files(job, layout)
     if job.is_in_place:
         side_weights.notice_stale(job, layout.folder, layout.files)
-    return _folder_plan(
-        job, layout, files if job.is_in_place else _beside(job, layout.folder) | files
-    )
+    elif job.source.path == layout.folder:
+        files = _beside(job, layout.folder) | files
+    elif not job.exporting and set(places.names(job.destination)) - layout.files.keys():
+        raise UsageError(
+            f"{job.destination} holds other files, and might open as those; "
+            "`export / DEST` writes this set of ranks beside them"
+        )
+    return _folder_plan(job, layout, files)
 
 
 def plan_zero(job: Job) -> FolderPlan:

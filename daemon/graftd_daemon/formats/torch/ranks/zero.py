@@ -90,7 +90,7 @@ class _Reader:
             needed = partition.flats[self.flats[cut.rank][cut.flat]].count
             if tensor is None or len(tensor.shape) != 1 or tensor.count < needed:
                 return None
-            shares.append(Share(home, tensor, run(cut.start, cut.count), run(cut.first, cut.count)))
+            shares.append(Share(home, tensor, run(cut.start, cut.size), run(cut.first, cut.size)))
         return _joined(name, self.save.shapes[name], shares)
 
     def _trained(self, name: str) -> Whole:

@@ -54,7 +54,7 @@ class Cut(NamedTuple):
     rank: int
     flat: int
     start: int
-    count: int
+    size: int
     first: int
 
 
