@@ -5,9 +5,10 @@ from functools import cached_property
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Rewrite
 from graftd_daemon.core.edits.reorder import is_number
+from graftd_daemon.core.edits.reshape import Slice
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy
+from graftd_daemon.models import anatomy, routers
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -124,11 +125,14 @@ def restacked(trail: Trail, root: Node) -> list[Restack]:
     )
     stacks = {path[:n] for path in moved for n in range(1, len(path)) if is_number(path[n])}
     found: list[Restack] = []
+    is_routed = any(isinstance(change, Slice) for change in trail.changes)
     for stack in sorted(stacks):
         top = trail.before.children.get(stack[0])
         is_inner = any(stack[: len(outer.stack)] == outer.stack for outer in found)
         if top is None or top.slot.hidden or is_inner:
             continue
+        if is_routed and routers.count_of(root, stack):
+            continue  # experts, which have no settings of their own
         saved = layers(trail.saved, stack)
         if stack[-1] not in anatomy.STACKS and saved != list(range(len(saved))):
             continue  # a Sequential, some of whose steps have no weights

@@ -44,15 +44,18 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("name", BASES)
-def test_the_logits_are_megatrons(name, trained, opened):
-    save_base(name)
-    expected = torch.load(trained / f"{name}.logits")[..., :VOCABULARY]
-    for source, folder in ((name, "distributed/"), (f"{name}.pt", "plain/")):
-        result = opened(trained / source).export("/", folder, like="base")
-        assert any("every weight is used" in notice for notice in result["notices"])
-        logits = load_whole(folder)(torch.tensor(TOKENS)).logits
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+def test_the_logits_are_megatrons(trained, new_daemon):
+    daemon = new_daemon(PYTHONPATH="")  # graftd must not need Megatron
+    for name in BASES:
+        save_base(name)
+        expected = torch.load(trained / f"{name}.logits")[..., :VOCABULARY]
+        for source in (name, f"{name}.pt"):
+            done = daemon.run(trained / source, "export", "/", "out/", "--like", "base", "-f")
+            assert "every weight is used" in done.stderr and "shapes only" not in done.stderr
+            logits = load_whole("out")(torch.tensor(TOKENS)).logits
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    saved({"args": argparse.Namespace(num_attention_heads=8)}, trained / name / "common.pt")
+    assert "heads is 8" in daemon.error(trained / name, "export", "/", "no/", "--like", "base")
 
 
 def stacked(model):

@@ -10,6 +10,7 @@ from graftd_daemon.commands.framework.reference_model import (
     Accept,
     Pairs,
     read_pairs,
+    roots,
     state_dict_at,
 )
 from graftd_daemon.commands.framework.weights import Raw
@@ -201,7 +202,7 @@ def fit(
             del each[key]
     wanted = {key: weight.shape for key, weight in theirs.items()}
     config = other.checkpoint.stored_config() or {}
-    request = plan.Request(call.root, top, wanted, config, read_pairs(pairs))
+    request = plan.Request(roots(call), top, wanted, config, read_pairs(pairs))
     try:
         table = plan.matched(plan.converted(own, request), request)
     except LayoutError as error:

@@ -10,10 +10,12 @@ from graftd_daemon.commands.framework.declare import Arg, Flag, Force, edit
 from graftd_daemon.core import tree
 from graftd_daemon.core.edits import rename
 from graftd_daemon.core.edits.change import Copy, Move, Pairs, Remove
+from graftd_daemon.core.edits.reorder import SortLayers, numbered
 from graftd_daemon.core.tree import select
-from graftd_daemon.core.tree.node import Located, Node
+from graftd_daemon.core.tree.node import Located, Node, is_kind
 from graftd_daemon.core.values import Container
 from graftd_daemon.graph import address
+from graftd_daemon.models import routers
 from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, NotFoundError, UsageError
@@ -133,11 +135,38 @@ def _graft(call: Call, sources: list[str], destination: str, force: bool) -> Non
         graft.graft(call, checkpoint, nodes, tuple(islice(pairs, len(nodes))), force)
 
 
+def _insert(call: Call, sources: list[str], place: Path, is_foreign: bool) -> None:
+    """Add copies after the last layer, and then move them into place."""
+    if is_foreign:
+        others = [other_checkpoint.resolve(call, text) for text in sources]
+        found = [(other.checkpoint, match) for other in others for match in other.matches]
+    else:
+        found = [(call.session.checkpoint, match) for match in select_all(call.root, sources)]
+    spare, move = rename.making_room(call.root, place, len(found))
+    selected, stack = [path for _, (path, _) in found], place[:-1]
+    if () in selected and not is_foreign:
+        raise UsageError("the root cannot be copied; name a layer")
+    if is_foreign:
+        for (checkpoint, (path, node)), target in zip(found, spare, strict=True):
+            guard.warn_of_parts(checkpoint.root, [path])
+            graft.graft(call, checkpoint, {path: node}, ((path, target),), False)
+    else:
+        call.edit.apply(Copy(tuple(zip(selected, spare, strict=True))))
+    if move.pairs:
+        call.edit.apply(move)
+        if not is_kind(tree.get(call.root, stack), "list", "tuple"):
+            call.edit.apply(SortLayers(stack, (numbered(place[-1]) or ("",))[0]))
+    if call.follows:
+        for change in routers.after_insertion(call.root, place, [] if is_foreign else selected):
+            call.edit.apply(change)
+
+
 @edit(
     "cp",
     "Edit",
     "cp model ema",
     "cp layers/3 layers/4",
+    "cp layers/{2..3} layers/4 --insert",
     "cp other.pt::/encoder /backbone",
     follows=True,
 )
@@ -147,15 +176,22 @@ def copy(
     destination: Destination,
     force: Force = False,
     recursive: Recursive = False,
+    insert: Annotated[
+        bool, Flag("--insert", "DEST is a numbered layer; move it and later ones up")
+    ] = False,
 ) -> None:
     """Copy nodes, from this checkpoint or from another.
 
     It takes no time or memory, and the copy is independent of the original when saved. A source
     written FILE::PATH is grafted from that file, whatever its format.
     """
-    if foreign := [text for text in sources if other_checkpoint.is_other(text)]:
-        if len(foreign) < len(sources):
-            raise UsageError("copy from this checkpoint and from others in separate commands")
+    foreign = [text for text in sources if other_checkpoint.is_other(text)]
+    if 0 < len(foreign) < len(sources):
+        raise UsageError("copy from this checkpoint and from others in separate commands")
+    if insert:
+        _insert(call, sources, select.destination(call.root, destination), bool(foreign))
+        return
+    if foreign:
         _graft(call, sources, destination, force)
         return
     selected = [path for path, _ in select_all(call.root, sources)]
@@ -182,5 +218,6 @@ def remove(
     """Remove nodes, with all that is below them."""
     targets = [path for path, _ in select_all(call.root, paths)]
     shifts = rename.closing_gaps(call.root, targets) if renumber and () not in targets else []
-    for change in (Remove(tuple(targets)), *shifts):
+    orders = routers.after_removal(call.root, targets) if renumber and call.follows else {}
+    for change in (*routers.following(call.root, orders), Remove(tuple(targets)), *shifts):
         call.edit.apply(change)

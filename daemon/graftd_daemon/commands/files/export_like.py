@@ -180,7 +180,8 @@ def likeness(
     base, source = _base(call, like), table_of(top, node)
     wanted = base.shapes | {repeat: base.shapes[key] for repeat, key in base.tied.items()}
     config = base.config or base.checkpoint.stored_config() or {}
-    request = plan.Request(call.root, top, wanted, config, reference_model.read_pairs(pairs))
+    lines = reference_model.read_pairs(pairs)
+    request = plan.Request(reference_model.roots(call), top, wanted, config, lines)
     is_megatron = bool(megatron.prefixes(source))
     aside = {k: w for k, w in source.items() if is_megatron and megatron.is_training_state(k)}
     table = plan.converted({k: w for k, w in source.items() if k not in aside}, request)
@@ -194,8 +195,8 @@ def likeness(
         missed = _objections(base.config, {key: weight.shape for key, weight in table.items()})
         problems = [f"transformers would miss {listed(missed)}"] if missed else []
     if problems or (unused and not lossy):
-        lines = problems + ([f"left over: {listed(unused)}"] if unused else [])
-        text = "\n  ".join([f"this would not be a model like {like}:", *lines])
+        said = problems + ([f"left over: {listed(unused)}"] if unused else [])
+        text = "\n  ".join([f"this would not be a model like {like}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
     plan.warn_of_guesses(table)
     tensors = _finished(table, base, casts)

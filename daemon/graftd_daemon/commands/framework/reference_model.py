@@ -1,7 +1,10 @@
 """What `fit` and `export --like` share: finding the model, and the user's word on its names."""
 
+import os
 from typing import Annotated
 
+from graftd_daemon.commands.framework import other_checkpoint
+from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Flag
 from graftd_daemon.compute.runners.text_file import read_text
 from graftd_daemon.core import progress, tree
@@ -27,6 +30,13 @@ def state_dict_at(path: Path, node: Node, whose: str) -> Located:
         return path, node
     progress.notice(f"{whose} weights are taken from {paths.spell(path + homes[0])}")
     return path + homes[0], tree.get(node, homes[0])
+
+
+def roots(call: Call) -> list[Node]:
+    """The session's tree, and the file in which Megatron keeps a distributed run's settings."""
+    common = os.path.join(call.session.path, "common.pt")
+    beside = [other_checkpoint.on_disk(call, common).root] if os.path.isfile(common) else []
+    return [*beside, call.root]
 
 
 def read_pairs(file: str | None) -> list[name_pairs.Line] | None:

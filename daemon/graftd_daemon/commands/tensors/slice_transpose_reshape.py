@@ -4,13 +4,19 @@ import re
 from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Arg, edit
+from graftd_daemon.commands.framework.declare import Arg, Flag, edit
+from graftd_daemon.commands.tensors import slice_parts
 from graftd_daemon.commands.tensors.targets import tensors_named
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.reshape import Reshape, Slice, Transpose
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import biases
+from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
 
 Tensors = Annotated[str, Arg("PATH", "path", "a tensor or a pattern")]
 
@@ -29,20 +35,51 @@ def _numbers(words: list[int | str], what: str) -> tuple[int, ...]:
 
 
 @edit(
-    "slice", "Tensors", "slice fc/weight[:10]", "slice 'layers/*/conv/weight' :,0:3", follows=True
+    "slice",
+    "Tensors",
+    "slice fc/weight[:10]",
+    "slice 'layers/*/conv/weight' :,0:3",
+    "slice classifier[[3,7,281]]",
+    "slice 'model/layers/*/self_attn[[0,1,4,5]]'",
+    follows=True,
 )
 def slice_tensors(
     call: Call,
     path: Annotated[str, Arg("PATH", "path", "a tensor or a pattern, perhaps with its [INDEX]")],
     index: Annotated[str | None, Arg("INDEX", "text", "as in Python, such as 0:10,::2")] = None,
+    heads: Annotated[
+        int | None, Flag("--heads", "how many an attention layer has, if no config says", "N")
+    ] = None,
 ) -> None:
-    """Keep part of a tensor. The rest is left out of the saved file."""
+    """Keep part of a tensor. The rest is left out of the saved file.
+
+    The index of a layer is that of its weight, of an attention layer it counts heads, and of a
+    mixture it counts experts. The bias follows if PATH is the layer or the index has a list.
+    """
     if index is None:
         plain, parsed = select.split_index(path)
         if parsed is None:
             raise UsageError(f"say which part to keep, as in `slice {path}[0:10]`")
         path, index = plain, path[len(plain) :]
-    call.edit.apply(Slice(_targets(call.root, path), index.removeprefix("[").removesuffix("]")))
+    if index.startswith("[") and index.endswith("]"):
+        index = index[1:-1]
+    root, found = call.root, select.select(call.root, path)
+    named = [at for at, node in found if isinstance(node.value, AnyTensor)]
+    weights = named or [biases.weight_of(at, node) for at, node in found]
+    if not all(isinstance(tree.get(root, at).value, AnyTensor) for at in weights):
+        for each in slice_parts.of_modules(root, weights, index, heads, call.follows):
+            call.edit.apply(each)
+        return
+    if done := slice_parts.already_cut(call, weights, index):
+        progress.notice(f"{listed(list(map(paths.spell, done)), 3)} has had this slice already")
+    if not (targets := tuple(at for at in weights if at not in done)):
+        return
+    call.edit.apply(change := Slice(targets, index))
+    if call.follows and (not named or "[" in index):
+        for follower in slice_parts.companions(root, change):
+            call.edit.apply(follower)
+    elif call.follows:
+        slice_parts.notice_biases(root, call.edit.root, change)
 
 
 @edit("transpose", "Tensors", "transpose fc/weight", "transpose conv/kernel 3 2 0 1", follows=True)

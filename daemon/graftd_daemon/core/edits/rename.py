@@ -1,5 +1,6 @@
 """Plan new keys, as the framework spells them, as moves."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 
 from graftd_daemon.core import tree
@@ -94,17 +95,43 @@ def closing_gaps(root: Node, removed: list[Path]) -> list[Move]:
                 f"--renumber takes numbered layers, and {paths.spell(path)} is not one"
             )
         gone.setdefault((path[:-1], found[0]), []).append(found[1])
-    moves = []
-    for (stack, stem), numbers in sorted(gone.items(), key=lambda item: -len(item[0][0])):
-        node, pairs = tree.get(root, stack), []
+    levels: dict[int, list[tuple[Path, Path]]] = {}
+    for (stack, stem), numbers in gone.items():
+        node = tree.get(root, stack)
         if isinstance(node.value, Container) and node.value.is_sequence:
             continue  # a list has no gaps
-        for name in tree.listing(node):
-            if (found := numbered(name)) and found[0] == stem and (own := found[1]) not in numbers:
-                shift = sum(number < own for number in numbers)
-                width = len(name) - len(stem) if name[len(stem)] == "0" else 0
-                if shift:
-                    pairs.append(((*stack, name), (*stack, f"{stem}{own - shift:0{width}}")))
-        if pairs:
-            moves.append(Move(tuple(pairs)))
-    return moves
+        numbers.sort()
+        for own, name in _layers(node, stem).items():
+            if (shift := bisect_left(numbers, own)) and numbers[shift : shift + 1] != [own]:
+                pair = (*stack, name), (*stack, _renumbered(name, stem, own - shift))
+                levels.setdefault(len(stack), []).append(pair)
+    return [Move(tuple(levels[depth])) for depth in sorted(levels, reverse=True)]
+
+
+def _layers(stack: Node, stem: str) -> dict[int, str]:
+    found = ((numbered(name), name) for name in tree.listing(stack))
+    return {own[1]: name for own, name in found if own and own[0] == stem}
+
+
+def _renumbered(name: str, stem: str, number: int) -> str:
+    """A layer's name with another number, padded with zeros if it was."""
+    width = len(name) - len(stem) if name[len(stem)] == "0" else 0
+    return f"{stem}{number:0{width}}"
+
+
+def making_room(root: Node, place: Path, count: int) -> tuple[list[Path], Move]:
+    """Plan new layers at a numbered place: where to add them, and the move that then sorts them."""
+    stack, node = place[:-1], tree.find(root, place[:-1])
+    stem, first = (place and numbered(place[-1])) or ("", -1)
+    if first < 0 or node is None or not (layers := _layers(node, stem)):
+        raise UsageError(
+            f"--insert takes a place among numbered layers, and not {paths.spell(place)}"
+        )
+    if first > (end := max(layers) + 1):
+        raise UsageError(f"{paths.spell(place)} would leave a gap, since the last is {end - 1}")
+    like = layers[min(layers)]
+    spare = [(*stack, _renumbered(like, stem, end + n)) for n in range(count)]
+    news = {(*stack, name): own + count for own, name in layers.items() if own >= first}
+    news |= {path: first + n for n, path in enumerate(spare)}
+    pairs = ((old, (*stack, _renumbered(like, stem, new))) for old, new in news.items())
+    return spare, Move(tuple(pair for pair in pairs if pair[0] != pair[1]))

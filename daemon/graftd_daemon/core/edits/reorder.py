@@ -26,6 +26,16 @@ def numbered(name: str) -> tuple[str, int] | None:
     return (found[1], int(found[2])) if found else None
 
 
+def peers(root: Node, path: Path) -> list[Path]:
+    """The same module in each layer that has it, of the outermost stack around `path`."""
+    depth = next((n for n, name in enumerate(path) if is_number(name)), None)
+    if depth is None:
+        return [path]
+    names = tree.get(root, path[:depth]).children
+    places = ((*path[:depth], name, *path[depth + 1 :]) for name in names)
+    return [place for place in places if tree.find(root, place)]
+
+
 def is_stack(directory: Node | None, stem: str) -> bool:
     """Whether the names with this stem lie together and count up, unlike conv1, bn1, conv2."""
     names = [numbered(name) for name in stored_names(directory)] if directory else []

@@ -1,12 +1,13 @@
 """The changes that give a tensor another shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from graftd_daemon.core import dtypes, progress
-from graftd_daemon.core.edits.change import Rewrite
+from graftd_daemon.core.edits.change import Rewrite, tensor_at
 from graftd_daemon.core.edits.literals import encode
 from graftd_daemon.core.limits import MAX_RANK, MAX_TENSOR_BYTES
 from graftd_daemon.core.tensor import geometry
@@ -16,19 +17,27 @@ from graftd_daemon.core.tensor.derived import (
     axis_of,
     concatenated,
     derived,
+    neighbours,
     packed,
+    picked,
     pieces_of,
     require_dense,
+    selected,
     unpacked,
     with_size,
 )
-from graftd_daemon.core.tensor.elements import contents, readable
-from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
+from graftd_daemon.core.tensor.elements import contents, gathered, readable
+from graftd_daemon.core.tensor.noise import Noise
+from graftd_daemon.core.tensor.tensor import AnyTensor, Shape, Tensor, contiguous_strides
+from graftd_daemon.core.tree.node import Node
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 _ELEMENTS_AT_ONCE = 1 << 19
+_MOST_REPEATS = 1 << 16
+
+Selection = tuple[Path, int, list[int]]  # a tensor, an axis, and the positions that it keeps
 
 
 class Shaping(Rewrite, frozen=True, tag="Shaping"):
@@ -50,15 +59,29 @@ class Shaping(Rewrite, frozen=True, tag="Shaping"):
 
 class Slice(Shaping, frozen=True, tag="Slice"):
     index: str
+    follows_from: Shape = ()  # the targets' old shape, if the user named something else
+
+    def kept(self, shape: Shape) -> list[list[int]] | None:
+        """The old position of each new one, for each axis, unless an axis is dropped."""
+        return geometry.positions(geometry.parse_index(self.index), shape)
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
         try:
-            return packed(geometry.indexed(tensor, geometry.parse_index(self.index)))
+            return packed(selected(tensor, geometry.parse_index(self.index)))
         except UsageError as error:
             raise UsageError(f"{paths.spell(path)}: {error}") from None
 
     def summary(self) -> str:
         return f"to [{self.index}]"
+
+
+def selections(root: Node, chosen: Iterable[Selection]) -> list[Slice]:
+    """The slices that follow from an edit: one for all tensors that are cut alike."""
+    targets: dict[tuple[str, Shape], list[Path]] = {}
+    for path, axis, kept in chosen:
+        runs = ",".join(f"{run.start}:{run.stop}" for run in neighbours(kept))
+        targets.setdefault((f"{':,' * axis}[{runs}]", tensor_at(root, path).shape), []).append(path)
+    return [Slice(tuple(own), index, shape) for (index, shape), own in targets.items()]
 
 
 class Transpose(Shaping, frozen=True, tag="Transpose"):
@@ -134,12 +157,26 @@ class MeanRows(Data, frozen=True, tag="MeanRows"):
             return (total / rows).astype(dtype).tobytes()
 
 
+def _means(tensor: Tensor, axis: int, shape: Shape) -> Data:
+    """Data of `shape` that repeats a tensor's mean along an axis."""
+    order = (axis, *(n for n in range(len(shape)) if n != axis))
+    turned = Transpose((), order if len(order) > 2 else (0, 1)).shaped(tensor, ())
+    mean = MeanRows(tensor.nbytes // tensor.shape[axis], turned, [])
+    strides = with_size(contiguous_strides(with_size(shape, axis, 1)), axis, 0)
+    return gathered(mean, dtypes.ITEM_SIZES[tensor.dtype], geometry.Box(0, shape, strides))
+
+
 class Resize(Shaping, frozen=True, tag="Resize"):
-    """Cut or add rows. `init` is mean, zeros or ones; only floating-point rows have a mean."""
+    """Cut or lengthen an axis. `init` is mean, random, repeat, zeros or ones.
+
+    Only floating-point values have a mean or are random; others get zeros.
+    """
 
     rows: int
     init: str
     axis: int = 0
+    seed: int = 0
+    is_any_axis: bool = False  # if not, only the first axis gets a mean
 
     def shaped(self, tensor: Tensor, path: Path) -> Tensor:
         axis = axis_of(tensor, self.axis, path)
@@ -150,12 +187,23 @@ class Resize(Shaping, frozen=True, tag="Resize"):
         nbytes = prod(shape) * dtypes.ITEM_SIZES[tensor.dtype]
         if nbytes > MAX_TENSOR_BYTES:
             raise UsageError(f"{paths.spell(path)} would be too large with {self.rows:,} rows")
+        if self.init == "repeat" and tensor.count:
+            length = tensor.shape[axis]
+            if self.rows // length > _MOST_REPEATS:
+                raise UsageError(f"{paths.spell(path)} would repeat over {_MOST_REPEATS:,} times")
+            runs = [range(length)] * (self.rows // length) + [range(self.rows % length)]
+            return picked(tensor, axis, runs)
+        has_floats = tensor.dtype in dtypes.FLOATS and tensor.count
         data: Data
-        if self.init == "mean" and tensor.dtype in dtypes.FLOATS and tensor.count and not axis:
+        if self.init == "mean" and has_floats and not axis:
             data = MeanRows(nbytes, tensor, [])
+        elif self.init == "mean" and has_floats and self.is_any_axis:
+            data = _means(tensor, axis, shape)
+        elif self.init == "random" and has_floats:
+            data = Noise(nbytes, tensor, (self.seed, crc32(ascii(path).encode()), self.rows), [])
         else:
             data = Repeated(nbytes, encode(int(self.init == "ones"), tensor.dtype) or b"\0")
         return concatenated([tensor, derived(tensor, data, tensor.dtype, shape)], axis)
 
     def summary(self) -> str:
-        return f"to {self.rows:,} rows"
+        return f"to {self.rows:,} " + (f"along axis {self.axis}" if self.axis else "rows")

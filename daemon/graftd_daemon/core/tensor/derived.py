@@ -6,6 +6,7 @@ from math import prod
 from msgspec.structs import replace
 
 from graftd_daemon.core.dtypes import ITEM_SIZES
+from graftd_daemon.core.tensor import geometry
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, Vouched, Wrapper, join
 from graftd_daemon.core.tensor.elements import Gathered, contents, with_contents
@@ -125,3 +126,41 @@ def pieces_of(tensor: Tensor, axis: int, sizes: Sequence[int], groups: int = 1) 
         pieces.append(derived(tensor, data, tensor.dtype, with_size(tensor.shape, axis, size)))
         start = columns.stop
     return pieces
+
+
+def picked(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:
+    """The tensor of these runs of neighbouring positions along an axis, in this order."""
+    rows, inner = prod(tensor.shape[:axis]), prod(tensor.shape[axis + 1 :])
+    size, source = ITEM_SIZES[tensor.dtype], _unvouched(tensor)
+    shape = with_size(tensor.shape, axis, sum(map(len, runs)))
+    if rows == 1 or not prod(shape):
+        step = rows * inner * size
+        data = join([source.part(run.start * step, len(run) * step) for run in runs if run])
+        return derived(tensor, data, tensor.dtype, shape)
+    tiles, left, strides = [], 0, (tensor.shape[axis] * inner, 1)
+    for run in filter(None, runs):
+        tiles.append(Tile((0, left), (rows, len(run) * inner), source, run.start * inner, strides))
+        left += len(run) * inner
+    return derived(tensor, tiled(size, (rows, left), tiles), tensor.dtype, shape)
+
+
+def neighbours(positions: Iterable[int]) -> list[range]:
+    """Positions as runs: 3, 4, 5, 9 are two."""
+    found: list[range] = []
+    for position in positions:
+        start = found.pop().start if found and found[-1].stop == position else position
+        found.append(range(start, position + 1))
+    return found
+
+
+def selected(tensor: Tensor, index: geometry.Index) -> Tensor:
+    """What indexing gives in torch: a view, or with a list a tensor of its own."""
+    view, items = geometry.indexed(tensor, index), geometry.for_each_axis(index, tensor.shape)
+    for axis, item in enumerate(items):
+        if isinstance(item, tuple):
+            runs = geometry.runs(item, axis, tensor.shape[axis])
+            if sum(map(len, runs)) > geometry.MAX_POSITIONS:
+                raise UsageError(f"the list names more than {geometry.MAX_POSITIONS:,} positions")
+            dropped = sum(isinstance(earlier, int) for earlier in items[:axis])
+            return picked(view, axis - dropped, neighbours(n for run in runs for n in run))
+    return view

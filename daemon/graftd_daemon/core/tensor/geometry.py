@@ -1,5 +1,6 @@
 """Which elements of a storage a view touches. All positions count elements."""
 
+import re
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
@@ -10,7 +11,11 @@ from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.tensor.tensor import Shape, Tensor, contiguous_strides
 from graftd_protocol.errors import UsageError
 
-Index = tuple[int | slice | None, ...]  # None is the ellipsis
+Picks = tuple[int | slice, ...]  # a list in an index
+Index = tuple[int | slice | Picks | None, ...]  # None is the ellipsis
+
+MAX_POSITIONS = 1 << 22  # that an index may list
+_ITEM = re.compile(r"(\s*\[[^][]*\]\s*|[^,]*),")
 
 
 class Box(NamedTuple):
@@ -105,45 +110,73 @@ def fits_storage(tensor: Tensor) -> bool:
     return box_of(tensor).end * ITEM_SIZES[tensor.dtype] <= tensor.storage.data.nbytes
 
 
+def _number_or_slice(text: str) -> int | slice:
+    if ":" in text:
+        return slice(*(int(n) if n.strip() else None for n in text.split(":")))
+    return int(text)
+
+
 def parse_index(text: str) -> Index:
-    """Parse the inside of an index such as `[2:4, 0]`."""
-    index: list[int | slice | None] = []
+    """Parse the inside of an index such as `[2:4, 0]` or `[:, [0, 2]]`."""
+    index: list[int | slice | Picks | None] = []
     try:
-        for item in map(str.strip, text.split(",")):
+        for item in map(str.strip, _ITEM.findall(text + ",")):
             if item == "...":
                 index.append(None)
-            elif ":" in item:
-                index.append(slice(*(int(n) if n.strip() else None for n in item.split(":"))))
+            elif item.startswith("[") and item.endswith("]"):
+                index.append(tuple(map(_number_or_slice, item[1:-1].rstrip(", ").split(","))))
             else:
-                index.append(int(item))
+                index.append(_number_or_slice(item))
     except (ValueError, TypeError):
         raise UsageError(
-            f"[{text}] is not an index such as [2:4, 0]; write \\[ for a bracket in a name"
+            f"[{text}] is not an index such as [2:4, 0] or [[3, 7]]; "
+            "write \\[ for a bracket in a name"
         ) from None
+    if sum(isinstance(item, tuple) for item in index) > 1:
+        raise UsageError("an index takes a list on one axis only; take the axes one at a time")
     return tuple(index)
 
 
-def indexed(tensor: Tensor, index: Index) -> Tensor:
-    """The view that indexing gives in torch."""
-    rank = len(tensor.shape)
-    spare = rank - sum(item is not None for item in index)
-    if spare < 0 or index.count(None) > 1:
-        raise UsageError(f"too many indices for shape {list(tensor.shape)}")
+def for_each_axis(index: Index, shape: Shape) -> list[int | slice | Picks]:
+    """An index with its ellipsis, or the axes that it leaves out, written as whole slices."""
+    items = [item for item in index if item is not None]
+    if len(items) > len(shape) or index.count(None) > 1:
+        raise UsageError(f"too many indices for shape {list(shape)}")
     gap = index.index(None) if None in index else len(index)
-    items = (*index[:gap], *[slice(None)] * spare, *index[gap + 1 :])
+    return [*items[:gap], *[slice(None)] * (len(shape) - len(items)), *items[gap:]]
+
+
+def runs(item: int | slice | Picks, axis: int, size: int) -> list[range]:
+    """The positions that an item of an index names on its axis."""
+    if isinstance(item, tuple):
+        return [run for each in item for run in runs(each, axis, size)]
+    if isinstance(item, slice):
+        if item.step is not None and item.step < 1:
+            raise UsageError("the step of a slice must be positive")
+        return [range(size)[item]]
+    if not -size <= item < size:
+        raise UsageError(f"index {item} is out of range for axis {axis}, of size {size}")
+    return [range(item % size, item % size + 1)]
+
+
+def positions(index: Index, shape: Shape) -> list[list[int]] | None:
+    """The old position of each new one, for each axis. None if an axis is dropped, or is huge."""
+    items = for_each_axis(index, shape)
+    found = [runs(item, axis, shape[axis]) for axis, item in enumerate(items)]
+    is_huge = sum(len(run) for own in found for run in own) > MAX_POSITIONS
+    if is_huge or any(isinstance(item, int) for item in items):
+        return None
+    return [[position for run in own for position in run] for own in found]
+
+
+def indexed(tensor: Tensor, index: Index) -> Tensor:
+    """The view that indexing gives in torch. No view can take a list, so its axis stays whole."""
     offset, shape, strides = tensor.offset, [], []
-    for axis, (item, size, stride) in enumerate(
-        zip(items, tensor.shape, tensor.strides, strict=True)
-    ):
-        if isinstance(item, slice):
-            if item.step is not None and item.step < 1:
-                raise UsageError("the step of a slice must be positive")
-            chosen = range(size)[item]
-            offset += chosen.start * stride
+    for axis, item in enumerate(for_each_axis(index, tensor.shape)):
+        stride = tensor.strides[axis]
+        [chosen] = runs(slice(None) if isinstance(item, tuple) else item, axis, tensor.shape[axis])
+        offset += chosen.start * stride
+        if not isinstance(item, int):
             shape.append(len(chosen))
             strides.append(stride * chosen.step if len(chosen) > 1 else stride)
-        elif item is not None:
-            if not -size <= item < size:
-                raise UsageError(f"index {item} is out of range for axis {axis}, of size {size}")
-            offset += item % size * stride
     return replace(tensor, offset=offset, shape=tuple(shape), strides=tuple(strides))

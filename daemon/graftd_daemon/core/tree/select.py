@@ -15,6 +15,7 @@ from graftd_daemon.core.limits import (
     MAX_TEXT_GROWTH,
 )
 from graftd_daemon.core.tensor import geometry
+from graftd_daemon.core.tensor.derived import selected
 from graftd_daemon.core.tensor.encoding import stand_in
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.node import Located, Node
@@ -185,6 +186,9 @@ def split_index(text: str) -> tuple[str, geometry.Index | None]:
     if not text.endswith("]") or paths.split(text, "]")[-1] or len(paths.split(text, "[")) < 2:
         return text, None
     *before, inside = paths.split(text, "[")
+    for _ in range(2):  # the index may hold a list; with two, `parse_index` refuses it
+        if before[1:] and inside.count("]") > inside.count("[") + 1:
+            inside = f"{before.pop()}[{inside}"
     return "[".join(before), geometry.parse_index(inside[:-1])
 
 
@@ -199,7 +203,7 @@ def select(root: Node, text: str) -> list[Located]:
     for choice in expand_braces(text):
         matches = _match(root, choice)
         if not matches and not has_wildcard(choice):
-            if choice.endswith("]") and _match(root, choice.rpartition("[")[0]):
+            if choice.endswith("]") and _match(root, paths.split(choice, "[")[0]):
                 raise UsageError(f"{choice} is part of a tensor, and this command takes whole ones")
             raise _missing(root, choice)
         found.update(matches)
@@ -221,7 +225,7 @@ def select_parts(root: Node, text: str) -> list[Located]:
         tensor = stand_in(node.value) if isinstance(node.value, Encoded) else node.value
         if not isinstance(tensor, Tensor):
             raise UsageError(f"{paths.spell(path)} is not a dense tensor, so it takes no index")
-        views.append((path, Node(geometry.indexed(tensor, index))))
+        views.append((path, Node(selected(tensor, index))))
     return views
 
 

@@ -1,17 +1,17 @@
 """What a Hugging Face config says of the weights, going by its settings' usual names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.change import Rewrite, tensor_at
-from graftd_daemon.core.edits.reorder import is_number
-from graftd_daemon.core.edits.reshape import Resize, Shaping
+from graftd_daemon.core.edits.reorder import is_number, peers
+from graftd_daemon.core.edits.reshape import Resize, Shaping, Slice
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy, layer_stacks
+from graftd_daemon.models import anatomy, attention_heads, layer_stacks, routers
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import layer_settings, tied_heads
 from graftd_daemon.models.layer_stacks import Restack
@@ -26,6 +26,7 @@ _POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding")
 _TYPE_TABLES = ("token_type_embeddings",)
 _OFFSET_POSITION_TABLES = ("embed_positions",)  # OPT and BART keep two more rows
 _CLASSIFIERS = ("classifier", "score", "fc", "head")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _POSITION_COUNTS = ("n_positions", "max_position_embeddings")
 
 
@@ -37,7 +38,7 @@ def config_in(root: Node) -> Config | None:
     return config if isinstance(config, dict) else None
 
 
-def _section(config: Config, path: Path) -> tuple[Path, Config]:
+def section_for(config: Config, path: Path) -> tuple[Path, Config]:
     """Find the part of a multimodal config that describes the tensor or stack at `path`."""
     text = "/".join(path)
     is_visual = "vision" in text or "visual" in text
@@ -59,7 +60,7 @@ def _count_names(section: Config, stack: Path) -> list[str]:
 def stack_settings(config: Config, trail: Trail, root: Node, change: Restack) -> Iterator[Setting]:
     """List the settings that count a stack, or speak of its layers, with their new values."""
     stack, count = change.stack, change.old_count
-    prefix, section = _section(config, stack)
+    prefix, section = section_for(config, stack)
     names = [name for name in _count_names(section, stack) if section.get(name) == count]
     if names == ["num_layers"] and section.get("num_decoder_layers") is None:
         # T5 takes its decoder to be as deep as its encoder, unless it is told.
@@ -74,7 +75,7 @@ def stack_settings(config: Config, trail: Trail, root: Node, change: Restack) ->
     if not names:
         return
     yield from (((*prefix, name), change.count) for name in names)
-    saved = _section(config_in(trail.saved) or {}, stack)[1]
+    saved = section_for(config_in(trail.saved) or {}, stack)[1]
     if lost := _inner_names(trail.before, stack) - _inner_names(root, stack):
         progress.warn(f"no layer has {listed(sorted(lost))} any more, and the model may need it")
     for name, value in layer_settings.usual(section, count, change.sources).items():
@@ -102,7 +103,7 @@ def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting
         (_OFFSET_POSITION_TABLES, _POSITION_COUNTS, 2),
     ):
         for path, old in _named(trail.before, modules):
-            prefix, section = _section(config, path)
+            prefix, section = section_for(config, path)
             if tree.find(root, path) and trail.new_path(path) == path:
                 rows = tensor_at(root, path).shape[:1]
                 for name in names if rows and rows != old.shape[:1] else ():
@@ -122,12 +123,19 @@ def _notice_misfits(section: Config, root: Node, words: int) -> None:
 
 
 def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    """List a classifier's labels. The old ones stay if rows were added or dropped at the end."""
+    """List a classifier's labels. Each stays with its row, through a `resize` or a `slice`."""
     is_resized = all(isinstance(change, Resize) for change in trail.changes)
-    for path, old, new in trail.reshaped(root):
-        *_, module, name = ("", "", *(name for name in path if not is_number(name)))
-        is_classifier = module in _CLASSIFIERS and name == "weight" and len(new.shape) == 2
-        if not is_classifier or (rows := new.shape[0]) in old.shape[:1]:
+    slices = {at: c for c in trail.changes if isinstance(c, Slice) for at in c.targets}
+    changed = {path: (old, new) for path, old, new in trail.reshaped(root)}
+    changed |= {at: (tensor_at(trail.before, at), tensor_at(root, at)) for at in slices}
+    for path, (old, new) in changed.items():
+        *_, outer, module, name = ("", "", "", *(name for name in path if not is_number(name)))
+        is_classifier = module in _CLASSIFIERS or (outer, module) == ("classifier", "out_proj")
+        if not is_classifier or name != "weight" or len(new.shape) != 2:
+            continue
+        rows, kept = new.shape[0], slices[path].kept(old.shape) if path in slices else None
+        sources = kept[0] if kept else list(range(rows))
+        if rows in old.shape[:1] and sources == list(range(rows)):
             continue
         if config.get("num_classes") == old.shape[0]:  # timm's
             yield ("num_classes",), rows
@@ -136,12 +144,50 @@ def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
         labels = labels if isinstance(labels, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
         if (len(labels),) != old.shape[:1]:
             continue
-        kept = labels if is_resized else {}
-        names = [kept.get(str(number), f"LABEL_{number}") for number in range(rows)]
+        known = labels if is_resized or kept else {}
+        names = [known.get(str(source), f"LABEL_{n}") for n, source in enumerate(sources)]
         yield ("id2label",), {str(number): name for number, name in enumerate(names)}
         yield ("label2id",), {str(name): number for number, name in enumerate(names)}
         if "num_labels" in config:
             yield ("num_labels",), rows
+
+
+def _once_per_stack(modules: Iterable[Path]) -> list[Path]:
+    return list({tuple(n for n in at if not is_number(n)): at for at in modules}.values())
+
+
+def _expert_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    reached = (at for at in trail.touched if routers.EXPERTS in at[-2:-1])
+    for experts in _once_per_stack({at[:-1] for at in reached}):
+        prefix, section = section_for(config, experts)
+        old, new = routers.count_of(trail.before, experts), routers.count_of(root, experts)
+        if None in (old, new) or old == new or not (count := routers.common_count(root, experts)):
+            continue
+        yield from (((*prefix, name), count) for name in _EXPERT_COUNTS if name in section)
+        if type(chosen := section.get("num_experts_per_tok")) is int and chosen > count:
+            progress.warn(f"each token went to {chosen} experts, and now goes to all {count}")
+            yield (*prefix, "num_experts_per_tok"), count
+        if type(groups := section.get("n_group")) is int and groups > 1:
+            progress.warn(f"n_group is still {groups}: keep as many experts, 2 or more, from each")
+
+
+def _head_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
+    """List the numbers of heads, once every layer of a stack has kept as many."""
+    cut = (at for c in trail.changes if isinstance(c, Slice) and c.follows_from for at in c.targets)
+    for path in _once_per_stack({at[:-2] for at in cut}):
+        prefix, section = section_for(config, path)
+        size = attention_heads.head_size(section)
+        if not size or not attention_heads.attention_at(root, path):
+            continue
+        layers = (attention_heads.attention_at(root, at) for at in peers(root, path))
+        counts = {(own.query_rows // size, own.key_rows // size) for own in layers if own}
+        if len(counts) == 1 and "num_attention_heads" in section:
+            [(heads, groups)] = counts
+            yield (*prefix, "num_attention_heads"), heads
+            if heads != section["num_attention_heads"]:
+                yield (*prefix, "head_dim"), size
+            if "num_key_value_heads" in section:
+                yield (*prefix, "num_key_value_heads"), groups
 
 
 def _is_tied(root: Node) -> bool | None:
@@ -162,13 +208,15 @@ def _tie_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]
             )
         return
     yield ("tie_word_embeddings",), tied
-    prefix, section = _section(config, ())
+    prefix, section = section_for(config, ())
     if "tie_word_embeddings" in section:
         yield (*prefix, "tie_word_embeddings"), tied
 
 
 def tensor_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
-    """List the settings for labels, vocabulary, positions, ties and dtype that an edit reaches."""
+    """List the settings that an edit reaches: sizes, labels, ties and dtype."""
+    yield from _expert_settings(config, trail, root)
+    yield from _head_settings(config, trail, root)
     modules = {name for path in trail.touched for name in path[-3:]}
     if modules & {*_CLASSIFIERS}:
         yield from _label_settings(config, trail, root)

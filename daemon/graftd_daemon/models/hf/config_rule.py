@@ -186,7 +186,8 @@ def _follow_names(root: Node, stack: layer_stacks.Restack, apply: Apply) -> None
 
 def follow(trail: Trail, root: Node, apply: Apply) -> None:
     entries = [name for name in settings.FILES if name in root.children]
-    if not entries or root.children.get(CONFIG) is not trail.before.children.get(CONFIG):
+    old, new = (top.children.get(CONFIG) for top in (trail.before, root))
+    if not entries or (old and old.children) is not (new and new.children):  # its rank may differ
         return
 
     def applied(change: Change) -> Node:

@@ -18,17 +18,17 @@ from graftd_protocol.units import listed
 
 
 class Request(NamedTuple):
-    root: Node  # the whole checkpoint
+    roots: list[Node]  # the whole checkpoint, and any file of settings beside it
     top: Path  # where its model is
     wanted: Shapes
     config: dict[str, Any]  # the reference's, if it has one
     pairs: list[name_pairs.Line] | None = None
 
 
-def _arguments(root: Node) -> dict[str, Any]:
+def _arguments(roots: list[Node]) -> dict[str, Any]:
     """The plain settings of a Megatron run, which it saves as `args`."""
     found = {}
-    for _, part in anatomy.parts_of(root):
+    for _, part in (part for root in roots for part in anatomy.parts_of(root)):
         for name, child in (
             part.children["args"].children.items() if "args" in part.children else ()
         ):
@@ -41,7 +41,7 @@ def converted(table: Table, request: Request) -> Table:
     """Apply the known layouts and the user's pairs. A key that none of them reaches stays."""
     wanted = request.wanted
     if megatron.prefixes(table):
-        table = megatron.convert(table, wanted, request.config, _arguments(request.root))
+        table = megatron.convert(table, wanted, request.config, _arguments(request.roots))
     table = kernels.convert(table, wanted)
     if request.pairs is not None:
         table = name_pairs.apply(table, request.pairs, wanted, request.top)

@@ -1,4 +1,4 @@
-"""A pickled Linear or Embedding states its weight's shape in two attributes."""
+"""A pickled Linear, Embedding or convolution states its weight's shape in two attributes."""
 
 from collections.abc import Callable
 
@@ -15,13 +15,19 @@ from graftd_protocol.units import listed
 _AXES = {"out_features": 0, "in_features": 1, "num_embeddings": 0, "embedding_dim": 1}
 
 
+def _channel_axes(module: Node) -> dict[str, int]:
+    stated = module.children["transposed"].value if "transposed" in module.children else None
+    outputs = int(isinstance(stated, Scalar) and bool(stated.value))
+    return {"out_channels": outputs, "in_channels": 1 - outputs}
+
+
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     sizes = {}
     for path, old, new in trail.reshaped(root):
         module = tree.get(root, path[:-1])
-        is_matrix = isinstance(new, Tensor) and len(old.shape) == len(new.shape) == 2
+        is_matrix = isinstance(new, Tensor) and len(old.shape) == len(new.shape) >= 2
         if path[-1:] == ("weight",) and is_matrix and is_kind(module, "module"):
-            for name, axis in _AXES.items():
+            for name, axis in (_AXES | _channel_axes(module)).items():
                 stated = module.children[name].value if name in module.children else None
                 if (
                     isinstance(stated, Scalar)

@@ -1,0 +1,119 @@
+"""What `slice` takes along: a layer's bias, a vocabulary's other tables, experts and heads."""
+
+from contextlib import suppress
+
+from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.change import Change, tensor_at
+from graftd_daemon.core.edits.history import newest_first
+from graftd_daemon.core.edits.reshape import Resize, Selection, Slice, selections
+from graftd_daemon.core.tensor import geometry
+from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models import anatomy, attention_heads, biases, routers
+from graftd_daemon.models.hf import config, vocabulary
+from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
+from graftd_protocol.paths import Path
+from graftd_protocol.units import listed
+
+
+def already_cut(call: Call, targets: list[Path], index: str) -> list[Path]:
+    """The tensors whose last unsaved edit gave them this very slice, as they followed another."""
+    pending, found = set(targets), []
+    for change in (c for edit in newest_first(call.history.state.unsaved) for c in edit.changes):
+        reached = [path for path in change.touched() if path in pending]
+        pending.difference_update(reached)
+        if reached and isinstance(change, Slice) and (shape := change.follows_from):
+            with suppress(UsageError):  # the index does not suit the old shape
+                found += reached if Slice((), index).kept(shape) == change.kept(shape) else []
+    return found
+
+
+def _companions(root: Node, path: Path, tensor: AnyTensor, change: Slice) -> list[Selection]:
+    if not (kept := change.kept(tensor.shape)):
+        return []
+    bias, found = biases.bias_of(root, path, tensor), list[Selection]()
+    is_cut = [list(range(size)) != own for size, own in zip(tensor.shape, kept, strict=True)]
+    if bias and not bias.is_sure and any(is_cut[:2]):
+        progress.warn(biases.doubt(path, bias))
+    if bias and bias.axis is not None and is_cut[bias.axis]:
+        found.append((bias.path, 0, kept[bias.axis]))
+    if is_cut[0] and (anatomy.is_token_table(path) or path[-2:-1] == ("lm_head",)):
+        alike = vocabulary.companions(root, Resize((path,), len(kept[0]), "zeros"))
+        found += [(at, each.axis, kept[0]) for each in alike for at in each.targets]
+        if kept[0] != list(range(len(kept[0]))):
+            progress.warn("tokens have new numbers, which the tokenizer and config do not follow")
+    return found
+
+
+def companions(root: Node, change: Slice) -> list[Slice]:
+    """The slices of the biases, and of the other tensors with a row for each token."""
+    tensors = {path: tensor_at(root, path) for path in change.targets}
+    ties = {tensor.tie for tensor in tensors.values()}
+    found = (each for path, own in tensors.items() for each in _companions(root, path, own, change))
+    chosen = {tensor_at(root, each[0]).tie: each for each in found}
+    rest = [each for tie, each in chosen.items() if tie not in ties]
+    if names := [paths.spell(at) for at, _, _ in rest if at[-1] == "bias"]:
+        progress.notice(f"{listed(names, 3)} follows")
+    return selections(root, rest)
+
+
+def notice_biases(before: Node, after: Node, change: Slice) -> None:
+    """Name the biases that fitted their weight before a slice, and no longer do."""
+    stale = []
+    for path in change.targets:
+        old, new = (biases.bias_of(root, path, tensor_at(root, path)) for root in (before, after))
+        if old and new and old.axis is not None and new.axis is None:
+            stale.append(paths.spell(new.path))
+    if stale:
+        progress.notice(
+            f"{listed(stale, 3)} is as it was; it follows a `slice` of the layer itself"
+        )
+
+
+def _kept(index: str, count: int, what: str, path: Path) -> list[int]:
+    try:
+        [kept] = geometry.positions(geometry.parse_index(index), (count,)) or [[]]
+    except UsageError as error:
+        raise UsageError(f"{paths.spell(path)} has {count} {what}: {error}") from None
+    if not kept:
+        raise UsageError(f"list the {what} to keep, as in {paths.spell(path)}[[0,2]]")
+    return kept
+
+
+def _head_size(root: Node, layer: attention_heads.Attention, heads: int | None) -> int:
+    if heads is None:
+        size = attention_heads.head_size(
+            config.section_for(config.config_in(root) or {}, layer.path)[1]
+        )
+    else:
+        size = layer.query_rows // heads if heads > 0 and not layer.query_rows % heads else None
+    if not size or layer.key_rows % size:
+        raise UsageError(
+            f"say with --heads N how many heads the {layer.query_rows:,} rows of "
+            f"{paths.spell((*layer.path, layer.names[0]))} make"
+        )
+    return size
+
+
+def of_modules(
+    root: Node, modules: list[Path], index: str, heads: int | None, follows: bool
+) -> list[Change]:
+    """The changes that keep some heads of attention layers, or some experts of mixtures."""
+    orders, rows = dict[Path, list[int]](), list[Selection]()
+    for path in modules:
+        experts = (*path, routers.EXPERTS) if tree.find(root, (*path, routers.EXPERTS)) else path
+        if count := routers.count_of(root, experts):
+            orders[experts] = _kept(index, count, "experts", experts)
+        elif layer := attention_heads.attention_at(root, path):
+            size = _head_size(root, layer, heads)
+            kept = _kept(index, layer.query_rows // size, "heads", path)
+            rows += attention_heads.keeping(root, layer, kept, size)
+        else:
+            raise UsageError(
+                f"{paths.spell(path)} is not a tensor, a layer with a weight, a mixture's experts, "
+                "or an attention layer with separate Q, K and V"
+            )
+    followers = routers.following(root, orders) if follows else []
+    return [*routers.keeping(root, orders), *followers, *selections(root, rows)]

@@ -1,0 +1,199 @@
+"""Index lists, `resize` on any axis and `cp --insert`, judged by torch and transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import graftd
+from support import tiny_models
+from support.samples import saved
+from support.tiny_llama import load_whole
+
+TOKENS = torch.tensor([tiny_models.IDS])
+
+
+def notes(result):
+    return " ".join(result["notices"])
+
+
+def assert_same_logits(folder, model):
+    torch.testing.assert_close(load_whole(folder)(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        "[3,0,-1]",
+        ":, [0,2]",
+        "..., [5,4,4]",
+        "1, :, [0,1,2]",
+        "::2, [1], 1:4",
+        "[2,3], 0",
+        "0:0, [1]",
+    ],
+)
+def test_a_list_indexes_as_in_torch(index, opened):
+    whole = torch.arange(120.0).reshape(6, 4, 5).permute(1, 2, 0)
+    ckpt, expected = opened(saved({"w": whole}, "a.pt")), eval(f"whole[{index}]")
+    assert torch.equal(ckpt[f"w[{index}]"], expected)
+    ckpt.slice("w", f"[{index}]")
+    ckpt.save()
+    assert torch.equal(torch.load("a.pt")["w"], expected)
+
+
+def test_lists_on_the_command_line(daemon):
+    saved({"w": torch.arange(12).reshape(3, 4)}, "a.pt")
+    assert "[8, 10, 11]" in " ".join(
+        daemon.out("a.pt", "cat", "w[2,", "[0,", "2:]]").split()
+    ).replace("[ ", "[")
+    for index, cause in (("[[3]]", "out of range"), ("[[0],[1]]", "one axis"), ("[[]]", "not an")):
+        assert cause in daemon.error("a.pt", "stats", f"w{index}")
+
+
+def test_labels_and_the_bias_stay_with_their_classes(opened):
+    sizes = tiny_models.SIZES | {"vocab_size": 64, "id2label": dict(enumerate("abcde"))}
+    model = tiny_models.save("RobertaForSequenceClassification", **sizes)
+    nn.init.normal_(model.classifier.out_proj.bias)
+    model.save_pretrained("m")
+    ckpt = opened("m")
+    ckpt.slice("classifier/out_proj[[4,0,2]]")
+    ckpt.slice("classifier/out_proj/weight[[1,0,2]]")
+    assert "already" in notes(ckpt.slice("classifier/out_proj/bias[[1,0,2]]"))
+    ckpt.save()
+    new = transformers.AutoModelForSequenceClassification.from_pretrained("m")
+    assert new.config.id2label == dict(enumerate("aec"))
+    torch.testing.assert_close(new(TOKENS).logits, model(TOKENS).logits[:, [0, 4, 2]])
+
+
+def test_moments_follow_classes_and_channels(opened):
+    def network(channels, classes):
+        model = nn.Sequential(nn.Conv2d(channels, 5, 2), nn.Flatten(), nn.Linear(5, classes))
+        return model, torch.optim.Adam(model.parameters())
+
+    def step(model, optimizer):
+        model(torch.randn(2, model[0].in_channels, 2, 2)).sum().backward()
+        optimizer.step()
+
+    step(*(old := network(3, 6)))
+    ckpt = opened(saved({"model": old[0].state_dict(), "optimizer": old[1].state_dict()}, "a.pt"))
+    ckpt.slice("model/2[[5,1]]")
+    ckpt.resize("model/0", 4, dim=1, init="repeat")
+    ckpt.save()
+    state, (model, optimizer) = torch.load("a.pt"), network(4, 2)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    was, now = ([each["exp_avg"] for each in o.state.values()] for o in (old[1], optimizer))
+    assert torch.equal(model[0].weight, old[0][0].weight[:, [0, 1, 2, 0]])
+    assert torch.equal(now[0], nn.functional.pad(was[0], (0, 0, 0, 0, 0, 1)))
+    assert torch.equal(now[2], was[2][[5, 1]]) and torch.equal(now[3], was[3][[5, 1]])
+    step(model, optimizer)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((4, 3), 1), ((4, 3, 2), 1), ((4, 3, 2), -1)])
+def test_the_mean_along_any_axis(shape, dim, opened):
+    ckpt = opened(saved({"w": (old := torch.randn(shape))}, "a.pt"))
+    ckpt.resize("w", shape[dim] + 2, dim=dim)
+    torch.testing.assert_close(ckpt["w"], torch.cat([old, *[old.mean(dim, True)] * 2], dim))
+
+
+def test_random_values_are_like_the_old_and_depend_on_the_seed_alone(opened):
+    ckpt = opened(saved({"w": (old := (torch.randn(300, 40) * 2 + 5).bfloat16())}, "a.pt"))
+    drawn = []
+    for seed in (1, 1, 2):
+        ckpt.resize("w", 400, dim=1, init="random", seed=seed)
+        drawn.append(ckpt["w"].clone())
+        assert torch.equal(ckpt["w[290, 350:]"], drawn[-1][290, 350:])
+        ckpt.undo()
+    assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
+    assert torch.equal(drawn[0][:, :40], old)
+    assert torch.std_mean(drawn[0][:, 40:].float()) == pytest.approx((2, 5), abs=0.1)
+
+
+def test_a_transposed_convolution_is_resized_rightly_or_asked_about(opened):
+    def layers(outputs):
+        return nn.ModuleDict({name: nn.ConvTranspose2d(4, outputs, 2) for name in ("up", "last")})
+
+    ckpt = opened(saved(layers(4).state_dict(), "a.pt"))
+    with pytest.raises(graftd.UsageError, match="--dim 1 of a transposed"):
+        ckpt.resize("up", 6)
+    assert "taken by its name" in ckpt.resize("up", 6, dim=1)["warnings"][0]
+    ckpt.resize("last", 6, dim=1, bias="follow")
+    ckpt.save()
+    layers(6).load_state_dict(torch.load("a.pt"))
+    ckpt = opened(saved(layers(4), "module.pt"))
+    ckpt.resize("last", 6, dim=1)
+    ckpt.save()
+    last = torch.load("module.pt", weights_only=False).last
+    assert last(torch.ones(4, 1, 1)).shape[0] == last.out_channels == 6
+
+
+@pytest.mark.parametrize("kept", [[0, 1, 2, 3], [7, 4, 0, 2]])
+def test_dropping_heads_is_silencing_them(kept, opened):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    model = tiny_models.save_text_model("Qwen2ForCausalLM", **heads)
+    ckpt = opened("m")
+    with pytest.raises(graftd.UsageError, match="share their keys"):
+        ckpt.slice("model/layers/*/self_attn[[0,1,4]]")
+    assert "do not fit" in notes(ckpt.slice(f"model/layers/0/self_attn[{kept}]"))
+    assert "the config follows" in notes(ckpt.slice(f"model/layers/1/self_attn[{kept}]"))
+    ckpt.save()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.view(32, 8, 4)[:, list({*range(8)} - {*kept})] = 0
+    assert_same_logits("m", model)
+
+
+@pytest.mark.parametrize(
+    ("script", "kept", "is_fused"),
+    [
+        ("rm --renumber model/layers/*/block_sparse_moe/experts/{0,2}", [1, 3], False),
+        ("slice model/layers/*/block_sparse_moe/experts[[3,0,2]]", [3, 0, 2], False),
+        ("slice model/layers/*/mlp[[3,0,2]]", [3, 0, 2], True),
+        (
+            "cd model/layers/0/block_sparse_moe/experts; cp 3 1 --insert; "
+            "cd /model/layers/1/block_sparse_moe/experts; cp 3 1 --insert",
+            [0, 3, 1, 2, 3],
+            False,
+        ),
+    ],
+)
+def test_routers_and_the_config_follow_experts(script, kept, is_fused, daemon):
+    sizes = {"num_local_experts": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    model = tiny_models.save_text_model("MixtralForCausalLM", **sizes)
+    model.save_pretrained("m", save_original_format=not is_fused)
+    said = daemon.run("m", "-c", f"{script}; save").stderr
+    assert f"the config follows: num_local_experts = {len(kept)}" in said
+    new, old = load_whole("m"), model.state_dict()
+    for key, tensor in new.state_dict().items():
+        assert torch.equal(tensor, old[key][kept] if ".mlp." in key else old[key]), key
+    assert new(TOKENS).logits.isfinite().all()
+
+
+def test_inserted_layers_run_as_copies(opened):
+    model = tiny_models.save_text_model()
+    other = tiny_models.save_text_model(folder="other", seed=1)
+    ckpt = opened("m")
+    assert "follows: num_hidden_layers = 6" in notes(
+        ckpt.cp("model/layers/{2..3}", "model/layers/1", insert=True)
+    )
+    ckpt.cp("other::model/layers/0", "model/layers/0", insert=True)
+    with pytest.raises(graftd.UsageError, match="would leave a gap"):
+        ckpt.cp("model/layers/0", "model/layers/9", insert=True)
+    ckpt.save()
+    layers = [other.model.layers[0], *(model.model.layers[n] for n in (0, 2, 3, 1, 2, 3))]
+    model.model.layers = nn.ModuleList(map(copy.deepcopy, layers))
+    model.config.num_hidden_layers, model.config.use_cache = 7, False
+    assert_same_logits("m", model)
+
+
+def test_insert_keeps_a_list_and_a_state_dict_in_order(opened):
+    blocks = {f"block_{n}.w": torch.tensor(n) for n in range(3)}
+    ckpt = opened(saved({"list": [10, 11, 12], "model": blocks}, "a.pt"))
+    ckpt.cp("list/2", "list/0", insert=True)
+    ckpt.cp("model/block_2", "model/block_1", insert=True)
+    ckpt.save()
+    state = torch.load("a.pt")
+    assert state["list"] == [12, 10, 11, 12]
+    assert list(state["model"].items()) == [(f"block_{n}.w", w) for n, w in enumerate([0, 2, 1, 2])]
