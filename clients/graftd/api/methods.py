@@ -334,6 +334,7 @@ class Methods(RunMethods):
         *,
         force: bool = False,
         recursive: bool = False,
+        insert: bool = False,
         no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
@@ -352,6 +353,7 @@ class Methods(RunMethods):
                     "destination": destination,
                     "force": force,
                     "recursive": recursive,
+                    "insert": insert,
                     "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
@@ -1137,13 +1139,16 @@ class Methods(RunMethods):
         path: str,
         rows: int,
         *,
-        init: Literal["mean", "zeros"] = "mean",
+        init: Literal["mean", "random", "repeat", "zeros"] = "mean",
         force: bool = False,
+        dim: int | None = None,
+        seed: int = 0,
+        bias: Literal["follow", "keep"] | None = None,
         no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
-        """Add rows to an embedding or a layer, or drop its last ones. Old rows stay bit-exact.
+        """Add rows or channels to a layer, or drop its last ones. The old ones stay bit-exact.
 
         Its bias follows, and for a table of tokens so do the head and the config's
         `vocab_size`.
@@ -1157,6 +1162,9 @@ class Methods(RunMethods):
                     "rows": rows,
                     "init": init,
                     "force": force,
+                    "dim": dim,
+                    "seed": seed,
+                    "bias": bias,
                     "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,
@@ -1327,11 +1335,17 @@ class Methods(RunMethods):
         path: str,
         index: str | None = None,
         *,
+        heads: int | None = None,
         no_follow: bool = False,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> results.Edited:
-        """Keep part of a tensor. The rest is left out of the saved file."""
+        """Keep part of a tensor. The rest is left out of the saved file.
+
+        The index of a layer is that of its weight, of an attention layer it counts heads, and
+        of a mixture it counts experts. The bias follows if PATH is the layer or the index has a
+        list.
+        """
         return cast(
             "results.Edited",
             self._call(
@@ -1339,6 +1353,7 @@ class Methods(RunMethods):
                 {
                     "path": path,
                     "index": index,
+                    "heads": heads,
                     "noFollow": no_follow,
                     "dryRun": dry_run,
                     "ifRevision": if_revision,

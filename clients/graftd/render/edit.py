@@ -48,9 +48,18 @@ def _folded(items: list[Json], old: str, new: str = "") -> list[tuple[str, Json]
     ]
 
 
-def _layout_changes(result: Json) -> list[Json]:
-    """Each conversion under the name of its first source."""
-    return [item | {"old": item["old"][0]} for item in result.get("conversions", ())]
+def _conversions(items: list[Json]) -> list[tuple[str, Json]]:
+    """Label conversions. A piece of a tensor, or a join of several, goes by its new name alone."""
+    from collections import Counter
+
+    uses = Counter(old for item in items for old in item["old"])
+    whole, parts = [], []
+    for item in items:
+        if len(item["old"]) == uses[item["old"][0]] == 1:
+            whole.append(item | {"old": item["old"][0]})
+        else:
+            parts.append({name: value for name, value in item.items() if name != "old"})
+    return [*_folded(whole, "old", "new"), *_folded(parts, "new")]
 
 
 def show_fit(console: Console, params: Json, result: Json) -> None:
@@ -60,11 +69,11 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
             shapes = [str(item[side]) for side in ("shape", "expected") if item[side] is not None]
             rows.append([(kind, style), label, (", and the reference has ".join(shapes), "dim")])
     console.table(rows)
-    rows = []
+    rows, conversions = [], result.get("conversions", [])
     for label, item in _folded(result["renames"], "old", "new"):
         verb = "renamed" if item["applied"] else "rename" if item["sure"] else "perhaps"
         rows.append([(verb, "green" if item["sure"] else "cyan"), label, (item["reason"], "dim")])
-    for label, item in _folded(_layout_changes(result), "old", "new"):
+    for label, item in _conversions(conversions):
         verb = "converted" if item["applied"] else "convert" if item["sure"] else "perhaps"
         rows.append([(verb, "green" if item["sure"] else "cyan"), label, (item["reason"], "dim")])
     console.table(rows)
@@ -72,8 +81,7 @@ def show_fit(console: Console, params: Json, result: Json) -> None:
     tally = "".join(f", {len(result[kind]):,} {kind}" for kind in kinds)
     verdict = console.paint(*(("fits", "green") if result["ok"] else ("does not fit", "red")))
     console.write(f"{verdict}: {result['matched']:,} matching{tally}")
-    changes = [*result["renames"], *_layout_changes(result)]
-    noun = "change" if _layout_changes(result) else "rename"
+    changes, noun = [*result["renames"], *conversions], "change" if conversions else "rename"
     if not params.get("apply") and (sure := sum(item["sure"] for item in changes)):
         console.write(f"--apply makes the {counted(sure, noun)} that it is sure of")
     if not params.get("accept") and not all(item["sure"] for item in changes):

@@ -141,12 +141,12 @@ def restacked(trail: Trail, root: Node) -> list[Restack]:
     return found
 
 
-def namesakes(root: Node, stack: Path) -> list[Path]:
-    """Find the other stacks that have the same last name, such as a vision tower's `layers`."""
+def stacks_named(root: Node, name: str) -> list[Path]:
+    """Find the stacks that have this last name, such as a text and a vision tower's `layers`."""
     found = {
         path[: n + 1]
         for path, _ in tree.tensors(root)
         for n in range(len(path) - 1)
-        if path[n] == stack[-1] and is_number(path[n + 1])
+        if path[n] == name and is_number(path[n + 1])
     }
-    return sorted(found - {stack})
+    return sorted(found)

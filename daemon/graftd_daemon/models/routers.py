@@ -31,6 +31,11 @@ def count_of(root: Node, experts: Path) -> int | None:
     return tensors[0].shape[0] if is_fused else None
 
 
+def has_router(root: Node, stack: Path) -> bool:
+    beside = tree.get(root, stack[:-1]).children
+    return stack[-1] == EXPERTS and any(name in beside for name in _ROUTERS)
+
+
 def _routers(root: Node, experts: Path) -> list[Path]:
     home, count = experts[:-1], count_of(root, experts)
     beside = tree.get(root, home).children

@@ -122,7 +122,7 @@ def _shortfalls(table: Table, base: _Base, accept: bool) -> list[str]:
     lines, absent = [], [key for key in base.shapes if key not in table]
     absent = [key for key in absent if not base.ignored.search(".".join(key))]
     if absent:
-        lines.append(f"missing: {listed(list(map(spell, absent)))}")
+        lines.append(f"missing: {listed(list(map(spell, absent)), 4)}")
     own = {key: table[key] for key in base.shapes if key in table}
     if wrong := [key for key, weight in own.items() if weight.shape != base.shapes[key]]:
         said = [f"{spell(k)} is {list(own[k].shape)}, not {list(base.shapes[k])}" for k in wrong]
@@ -137,7 +137,7 @@ def _spell_unused(key: Key, weight: Weight, base: _Base) -> str:
     source = paths.spell(weight.sources[0])
     if key in base.tied:
         return f"{source} (BASE ties it to {spell(base.tied[key])}, from which it differs)"
-    return f"{source} (its part {spell(key)})" if weight.is_rearranged else source
+    return f"{source} (as {spell(key)})" if weight.is_rearranged else source
 
 
 def _finished(table: Table, base: _Base, casts: bool) -> dict[str, AnyTensor]:
@@ -161,7 +161,7 @@ def _finished(table: Table, base: _Base, casts: bool) -> dict[str, AnyTensor]:
 def _report(source: Table, table: Table, spare: list[str], unused: list[str]) -> None:
     reasons = Counter(why for w in table.values() for why in w.reason.split("; ") if why)
     if reasons:
-        progress.notice(", ".join(f"{why} ({count:,})" for why, count in reasons.items()))
+        progress.notice("; ".join(f"{why} ({count:,})" for why, count in reasons.items()))
     if spare:
         progress.notice(f"not weights, and left out: {listed(spare, 3)}")
     if unused:
@@ -195,11 +195,12 @@ def likeness(
         missed = _objections(base.config, {key: weight.shape for key, weight in table.items()})
         problems = [f"transformers would miss {listed(missed)}"] if missed else []
     if problems or (unused and not lossy):
-        said = problems + ([f"left over: {listed(unused)}"] if unused else [])
-        text = "\n  ".join([f"this would not be a model like {like}:", *said])
+        name = paths.printable(like.removesuffix("::/"))
+        said = problems + ([f"left over: {listed(unused, 4)}"] if unused else [])
+        text = "\n  ".join([f"this would not be a model like {name}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
     plan.warn_of_guesses(table)
     tensors = _finished(table, base, casts)
     _report(source, table, [paths.spell(weight.sources[0]) for weight in aside.values()], unused)
     root = build(new_dict(), (leaf(*item) for item in tensors.items()))
-    return Likeness(root, base.checkpoint, unused)
+    return Likeness(root, base.checkpoint._replace(root=root), unused)

@@ -26,13 +26,13 @@ def _companions(root: Node, change: Resize, bias: Bias | None) -> Iterator[Resiz
     [path] = change.targets
     if bias and not bias.is_sure:
         progress.warn(f"{biases.doubt(path, bias)}; --bias follow or --bias keep says otherwise")
-    if change.axis == 0 and (bias is None or bias.axis == 0):
+    if change.axis == 0 and (bias is None or bias.axis in (0, None)):
         yield from vocabulary.companions(root, change)
     elif bias and bias.axis == change.axis:
         progress.notice(f"{paths.spell(bias.path)} follows: {counted(change.rows, 'row')}")
         yield replace(change, targets=(bias.path,), axis=0)
     elif bias and bias.axis is None:
-        progress.notice(f"{paths.spell(bias.path)} is left as it is")
+        progress.notice(f"{paths.spell(bias.path)} has the length of no axis, and is left as it is")
     elif bias and change.axis == 0:
         progress.notice(f"these are the layer's inputs; --dim {bias.axis} resizes its outputs")
 
@@ -72,10 +72,11 @@ def resize(
     axis = axis_of(require_dense(tensor, at), dim or 0, at)
     old, own = tensor.shape[axis], biases.bias_of(call.root, at, tensor)
     if own and bias:
-        own = Bias(own.path, axis if bias == "follow" else None)
+        own = Bias(own.path, axis)
+    follows = call.follows and not (own and bias == "keep")
     if rows == old:
         return
-    if own and not own.is_sure and dim is None and call.follows:
+    if own and not own.is_sure and dim is None and follows:
         raise UsageError(
             f"{paths.spell(at)} has as many channels in as out, so say which axis is meant: the "
             "outputs are --dim 0 of a convolution, and --dim 1 of a transposed one"
@@ -90,5 +91,5 @@ def resize(
             f"--init random needs floating point, and {paths.spell(at)} is {tensor.dtype}"
         )
     change = Resize((at,), rows, init, axis, seed, is_any_axis=dim is not None)
-    for each in [change, *(_companions(call.root, change, own) if call.follows else ())]:
+    for each in [change, *(_companions(call.root, change, own) if follows else ())]:
         call.edit.apply(each)

@@ -67,9 +67,7 @@ def notice_biases(before: Node, after: Node, change: Slice) -> None:
         if old and new and old.axis is not None and new.axis is None:
             stale.append(paths.spell(new.path))
     if stale:
-        progress.notice(
-            f"{listed(stale, 3)} is as it was; it follows a `slice` of the layer itself"
-        )
+        progress.notice(f"{listed(stale, 3)} is as it was; it follows if you `slice` the layer")
 
 
 def _kept(index: str, count: int, what: str, path: Path) -> list[int]:

@@ -78,7 +78,7 @@ def slice_tensors(
     if call.follows and (not named or "[" in index):
         for follower in slice_parts.companions(root, change):
             call.edit.apply(follower)
-    elif call.follows:
+    if call.follows:
         slice_parts.notice_biases(root, call.edit.root, change)
 
 

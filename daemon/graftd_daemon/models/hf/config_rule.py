@@ -14,7 +14,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import layer_stacks, quantized
+from graftd_daemon.models import layer_stacks, quantized, routers
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import architecture, module_names, settings
 from graftd_daemon.models.hf import config as usual
@@ -176,9 +176,11 @@ def _follow_config(
         progress.warn(f"the config names layers in a way that no build can confirm: {doubt}")
 
 
-def _follow_names(root: Node, stack: layer_stacks.Restack, apply: Apply) -> None:
+def _follow_names(
+    root: Node, stack: layer_stacks.Restack, namesakes: list[Path], apply: Apply
+) -> None:
     found: dict[str, dict[Path, object]] = {}
-    for (entry, *path), value in module_names.updates(root, stack):
+    for (entry, *path), value in module_names.updates(root, stack, namesakes):
         found.setdefault(entry, {})[tuple(path)] = value
     for entry, values in found.items():
         progress.notice(f"{settings.FILES[entry]} now has {_put(entry, values, apply)}")
@@ -196,11 +198,17 @@ def follow(trail: Trail, root: Node, apply: Apply) -> None:
         return root
 
     stacks = layer_stacks.restacked(trail, root)
+    named = {name: layer_stacks.stacks_named(root, name) for name in {s.stack[-1] for s in stacks}}
     for stack in stacks:
-        _follow_names(root, stack, applied)
+        _follow_names(root, stack, named[stack.stack[-1]], applied)
     if settings.ADAPTER_CONFIG in entries and CONFIG not in entries:
         return  # an adapter need not have every layer
     for stack in stacks:
         stack.notice_gaps()
+    if experts := [paths.spell(s.stack) for s in stacks if routers.has_router(root, s.stack)]:
+        progress.warn(
+            f"the router of {listed(experts, 2)} is as it was, and no longer suits these experts; "
+            "it follows `slice`, `rm --renumber` and `cp --insert`"
+        )
     if config := config_in(root):
         _follow_config(config, trail, root, stacks, apply)

@@ -9,7 +9,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models.hf import layer_settings, settings
-from graftd_daemon.models.layer_stacks import Restack, namesakes
+from graftd_daemon.models.layer_stacks import Restack
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -85,9 +85,9 @@ def _numbers(entry: str, config: dict[str, Any], change: Restack, is_alone: bool
     return new
 
 
-def updates(root: Node, change: Restack) -> Iterator[tuple[Path, Any]]:
+def updates(root: Node, change: Restack, namesakes: list[Path]) -> Iterator[tuple[Path, Any]]:
     """List the settings that follow a stack's layers, and warn of those that cannot."""
-    rivals = namesakes(root, change.stack)
+    rivals = [stack for stack in namesakes if stack != change.stack]
     for entry, file in settings.FILES.items():
         config, renamer = None, _Renamer(change, rivals)
         with suppress(keys.NotLiteralError):

@@ -177,7 +177,7 @@ def _unpadded(weight: Weight, config: Settings, arguments: Settings) -> Weight:
         raise LayoutError(f"it was trained with {stated:,} tokens, and the config has {words:,}")
     progress.notice(
         f"the last {counted(weight.shape[0] - words, 'row')} of {paths.spell(weight.sources[0])} "
-        f"are left out as padding, since the config's vocab_size is {words:,}"
+        f"are taken for padding, since the config's vocab_size is {words:,}"
     )
     return weight.at(f":{words}").because("padding cut")
 
@@ -192,7 +192,7 @@ def convert(table: Table, wanted: Shapes, config: Settings, arguments: Settings)
     _check_arguments(arguments, config, heads, groups)
     result: Table = {}
     for key, weight in table.items():
-        text, named = ".".join(key), weight.because("Megatron")
+        text, named = ".".join(key), weight.because("from Megatron")
         name = text.removeprefix(prefix) if text.startswith(prefix) else ""
         if name in _OUTER:
             made = [(_OUTER[name], _unpadded(named, config, arguments))]
