@@ -23,7 +23,7 @@ from graftd_daemon.core.values import (
 )
 from graftd_daemon.formats import flat_table
 from graftd_daemon.formats.api import Job
-from graftd_daemon.models.state_dicts import nested_dicts
+from graftd_daemon.models.state_dicts import has_only_tensors, nested_dicts
 from graftd_protocol.paths import Path
 
 _SAFE_CALLS = ("torch.Size", "torch.device", "__builtin__.set", "builtins.set")
@@ -62,7 +62,9 @@ def flat(job: Job) -> Node:
 
 def weights_only(job: Job) -> Node:
     """The same values in the plain types that torch's safe loader takes."""
-    progress.notice("objects became dicts, and NumPy values became tensors and numbers")
+    has_arrays = any(tensor.traits.family == "numpy" for _, tensor in tree.tensors(job.root))
+    if has_arrays or not has_only_tensors(job.root):
+        progress.notice("objects became dicts, and NumPy values became tensors and numbers")
     return _plain(job, (), job.root) or build(new_dict(), ())
 
 
