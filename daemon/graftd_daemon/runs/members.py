@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
@@ -20,7 +21,10 @@ from graftd_protocol.errors import CancelledError, Error, SourceChangedError
 _NOT_ITS_OWN = ("runs", "logs", "wandb")
 _SETTLING_SECONDS = 2
 
-_Counters = tuple[int | None, int | None]  # the step and the epoch
+
+class _Counters(NamedTuple):
+    step: int | None
+    epoch: int | None
 
 
 def _files_under(path: str) -> Iterator[str]:
@@ -101,14 +105,14 @@ class Member:
             return known
         try:
             with self.opened() as checkpoint:
-                found = (
+                found = _Counters(
                     metrics.counter(checkpoint, metrics.STEPS, context),
                     metrics.counter(checkpoint, ("epoch",), context),
                 )
             self.require_unchanged()
         except (Error, OSError) as error:
             self.fail(error)
-            return None, None
+            return _Counters(None, None)
         mix = versions.mix_in(checkpoint)
         oddities = list(filter(None, [*checkpoint.problems, mix and mix.warning()]))
         for text in oddities:
