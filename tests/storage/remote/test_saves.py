@@ -395,3 +395,22 @@ def test_a_folder_of_ranks_goes_from_bucket_to_bucket_with_its_other_files(gs):
     gs.download(f"{gs.top}/b", "got")
     assert Path("got/params.json").read_text() == "{}"
     assert torch.equal(*torch.load("got/consolidated.01.pth").values(), -halves[1])
+
+
+def test_a_rollback_that_cannot_run_says_so_and_the_next_open_does_it(gs):
+    checkpoint = edited_llama(gs)
+    before, steps, is_down = gs.contents(gs.top), itertools.count(), threading.Event()
+
+    def meddle(request):
+        if publishes(request) and next(steps) == 4:
+            is_down.set()
+        return is_down.is_set() and request.name != "token" and request.reply(*DENIED)
+
+    gs.meddle = meddle
+    with pytest.raises(graftd.DiskError, match="failed halfway"):
+        checkpoint.save()
+    gs.meddle = lambda _: False
+    checkpoint.reload()
+    assert gs.contents(gs.top) == before
+    checkpoint.save()
+    assert_is_edited(gs)

@@ -107,6 +107,10 @@ class _Cache:
             del self._spans[oldest]
         return span
 
+    def forget(self, owner: object, offset: int) -> None:
+        if span := self.find(owner, offset):
+            del self._spans[span]
+
     def drop(self, owner: object) -> None:
         with self.lock:
             self._spans = {span: None for span in self._spans if span.owner is not owner}
@@ -214,6 +218,7 @@ class RemoteFile(SourceFile):
                 span = self._fetch(offset, min(max(wanted, least), _LARGEST))
             # Two large ranges in a row are a scan, which should not wait for each round trip.
             if span.end - span.start == _LARGEST and _cache.find(self._owner, span.start - 1):
+                _cache.forget(self._owner, span.start - _LARGEST - 1)  # it will not come back
                 last = span
                 for _ in range(_AHEAD):
                     if last.end < self.size:
