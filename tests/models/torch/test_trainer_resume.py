@@ -49,6 +49,7 @@ def edited(daemon, script):
         ("tied", "rm model/layers/0; mv model/layers/2 model/layers/0", [2, 1]),
         ("tied", "cp model/layers/0 model/layers/3", [0, 1, 2, 0]),
         ("tied", "rename mlp ffn; rm --renumber model/layers/1; rename ffn mlp", [0, 2]),
+        ("tied", "cp model/layers/2 model/layers/0 --insert", [2, 0, 1, 2]),
         ("experts", "rm --renumber model/layers/0", [1, 2]),
     ],
 )
@@ -67,6 +68,15 @@ def test_new_tokens(daemon, trained, name):
     edited(daemon, "resize model/embed_tokens 44")
     for key in {"model.embed_tokens.weight", "lm_head.weight"} & old.keys():
         old[key] = torch.cat([old[key], torch.zeros(4, 8)])
+    assert_same(trainers.resume("new").first, old)
+
+
+def test_pruned_neurons(daemon, trained):
+    old, mlp = dict(trained("tied")), "model/layers/*/mlp"
+    rows, columns = f"{mlp}/{{gate,up}}_proj/weight[[7,0,5]]", f"{mlp}/down_proj/weight[:,[7,0,5]]"
+    edited(daemon, f"slice '{rows}'; slice '{columns}'")
+    for name in (name for name in old if ".mlp." in name):
+        old[name] = old[name][:, [7, 0, 5]] if "down" in name else old[name][[7, 0, 5]]
     assert_same(trainers.resume("new").first, old)
 
 
