@@ -22,7 +22,7 @@ NOTICE = "Generated from the command table by `make generate`. Do not edit."
 Schema = dict[str, Any]
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
-_WRITTEN_BY_HAND = ("py", "exit")
+_WRITTEN_BY_HAND = ("browse", "py", "exit")
 
 
 def python_type(schema: Schema, prefix: str = "", sequence: str = "list") -> str:

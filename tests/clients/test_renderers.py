@@ -18,7 +18,7 @@ def test_every_renderer_is_for_a_command_of_its_group(group):
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_query_has_a_renderer(group):
     queries = {command.name for command in GROUPS[group] if command.kind == "query"}
-    assert queries - set(render.renderers(group)) <= {"cd", "exit", "py"}
+    assert queries - set(render.renderers(group)) <= {"browse", "cd", "exit", "py"}
 
 
 def test_one_group_is_imported_alone():

@@ -137,6 +137,17 @@ class Checkpoint(Methods):
         with self._warning(), self._editing:
             python_lines.run(self._attachment, code, self._variables, lambda: None, capture=False)
 
+    def browse(self, path: str = ".") -> None:
+        """Open the full-screen browser on this session, in a terminal."""
+        from graftd.language.interpreter import Interpreter
+
+        attachment = self._attachment
+        own = attachment.on_notice, attachment.progress
+        try:
+            Interpreter(attachment).browse(path)
+        finally:
+            attachment.on_notice, attachment.progress = own
+
     def exit(self) -> None:
         """Detach. A later call attaches again."""
         for watch in list(self._watches):

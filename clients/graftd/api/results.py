@@ -1084,6 +1084,12 @@ class Shown(TypedDict):
     value: Any
 
 
+class Start(TypedDict):
+    notices: list[str]
+    warnings: list[str]
+    entry: Entry
+
+
 class Statistics(TypedDict):
     """`min`, `max`, `mean` and `std` are of the finite values, and null if there are none.
 

@@ -51,7 +51,8 @@ def _work_on(file: str, words: list[str], switches: set[str]) -> int:
     is_shell = not words and sys.stdin.isatty()
     program = "shell" if is_shell else "command line"
     private, whole = "--private" in switches, "--whole" in switches
-    attachment = Attachment(file, program, private, shared=is_shell, whole=whole)
+    is_live = is_shell or words[:1] == ["browse"]  # it hears of others' edits as they come
+    attachment = Attachment(file, program, private, shared=is_live, whole=whole)
     interpreter = Interpreter(attachment, "--json" in switches)
     if words and words[0] != "-c" and words[0] not in interpreter.table.commands:
         from graftd.cli import several_files

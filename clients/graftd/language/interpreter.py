@@ -10,7 +10,7 @@ from graftd import render
 from graftd.language import arguments, grammar
 from graftd.render.console import Console
 from graftd.transport.attachment import Attachment
-from graftd_protocol.errors import Error, ExistsError
+from graftd_protocol.errors import Error, ExistsError, UsageError
 from graftd_protocol.table import Table
 from graftd_protocol.units import counted
 
@@ -89,6 +89,9 @@ class Interpreter:
         if command.name == "help":
             text = self.table.help(next(map(str, params.values()), None))
             result = {"text": text, "notices": [], "warnings": []}
+        elif command.name == "browse" and not as_json:
+            self.browse(str(params.get("path", ".")))
+            return
         elif command.name == "each":
             from graftd.language import run_commands
 
@@ -111,6 +114,23 @@ class Interpreter:
             self.console.write(json.dumps(result, separators=(",", ":")))
         else:
             render.show(self.console, command, params, result)
+
+    def browse(self, path: str) -> None:
+        if self._is_script or not (sys.stdin.isatty() and sys.stdout.isatty()):
+            raise UsageError("`browse` needs a terminal to itself; `tree` and `du` print the tree")
+        from graftd.browser.screen import browse
+
+        browse(self, self.attachment.absolute("path", path))
+
+    def execute_on(self, console: Console, line: str) -> None:
+        """Run a line that prints to another console, and cannot ask questions."""
+        own = self.console, self._confirm
+        self.console, self._confirm = console, lambda _: False
+        try:
+            for statement in grammar.statements(line, self.table.commands):
+                self.execute(statement)
+        finally:
+            self.console, self._confirm = own
 
     def _mention_escapes(self, words: list[str], value: object) -> None:
         """Note an escape that `set` decoded, since pasted text may hold one by accident."""

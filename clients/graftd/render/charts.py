@@ -32,7 +32,7 @@ def _distinct_labels(values: list[float]) -> list[str]:
     return labels
 
 
-def _bar(console: Console, share: float, width: int) -> str:
+def bar(console: Console, share: float, width: int) -> str:
     """Draw a bar. Any share above zero is visible, so that a lone outlier is seen."""
     if not console.unicode:
         return "#" * max(round(share * width), share > 0)
@@ -48,6 +48,8 @@ def histogram(console: Console, result: Json, logarithmic: bool) -> None:
         ends = _distinct_labels(edges)
         widest = max(map(len, ends), default=0)
         labels = [f"{ends[n]} .. {ends[n + 1]:>{widest}}" for n in range(len(counts))]
+        if console.width < 2 * widest + 32:  # each bin then goes by its lower edge
+            labels = ends[:-1]
     rows = [(label, count, "cyan") for label, count in zip(labels, counts, strict=True)]
     if result["below"]:
         rows.insert(0, ("below", result["below"], "yellow"))
@@ -61,7 +63,7 @@ def histogram(console: Console, result: Json, logarithmic: bool) -> None:
             [
                 (label, "dim" if style == "cyan" else style),
                 f"{count:,}",
-                (_bar(console, scale(count) / scale(most), width), style),
+                (bar(console, scale(count) / scale(most), width), style),
             ]
             for label, count, style in rows
         ],
@@ -71,11 +73,7 @@ def histogram(console: Console, result: Json, logarithmic: bool) -> None:
 
 def heatmap_room(console: Console) -> list[int]:
     """The rows and columns of cells that fit. With colour, a character shows two."""
-    try:
-        lines = os.get_terminal_size().lines or 24
-    except OSError:
-        lines = 40
-    rows = min(max(lines - 7, 4), 48) * (2 if console.colour and console.unicode else 1)
+    rows = min(max(console.height - 7, 4), 48) * (2 if console.colour and console.unicode else 1)
     return [rows, min(max(console.width - _LABEL_WIDTH - 2, 8), 200)]
 
 

@@ -61,6 +61,13 @@ class Console:
         except (OSError, ValueError):
             return 80
 
+    @property
+    def height(self) -> int:
+        try:
+            return os.get_terminal_size().lines or 24
+        except OSError:
+            return 40
+
     def paint(self, text: str, style: str) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.colour and style and text else text
 

@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from queue import SimpleQueue
+    from threading import Thread
     from typing import Any
 
     Json = dict[str, Any]
@@ -149,10 +150,12 @@ class SharedConnection(Connection):
 
     def __init__(self, peer: socket.socket, on_event: Events | None = None) -> None:
         import threading
+        from weakref import WeakKeyDictionary
 
         super().__init__(peer, on_event)
         self._lock = threading.Lock()
         self._waiting: dict[int, SimpleQueue[Json | None]] = {}
+        self._latest: WeakKeyDictionary[Thread, int] = WeakKeyDictionary()
         threading.Thread(target=self._listen, name="graftd events", daemon=True).start()
 
     def _encode(self, message: Json) -> bytes:
@@ -175,11 +178,21 @@ class SharedConnection(Connection):
 
     def _new_id(self) -> int:
         from queue import SimpleQueue
+        from threading import current_thread
 
         with self._lock:
             identifier = super()._new_id()
             self._waiting[identifier] = SimpleQueue()
+            self._latest[current_thread()] = identifier
         return identifier
+
+    def cancel(self, thread: Thread) -> None:
+        """Ask the daemon to stop the call that another thread is waiting for."""
+        if (identifier := self._latest.get(thread)) in self._waiting:
+            try:  # noqa: SIM105
+                self._send({"method": "$/cancelRequest", "params": {"id": identifier}})
+            except DaemonError:
+                pass  # that thread hears of it
 
     def _await(self, identifier: int) -> Json | None:
         replies = self._waiting[identifier]

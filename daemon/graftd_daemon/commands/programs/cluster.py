@@ -46,6 +46,12 @@ def cluster_state() -> ClusterState | None:
     )
 
 
+def _require_text(*given: str) -> None:
+    for text in given:
+        if not text.isprintable() or len(text) > 4096:
+            raise UsageError(f"{text[:200]!r} is not an address or the name of a file")
+
+
 @service("clusterStart", None, ordered=True, since="0.2.0")
 def cluster_start(
     call: Call,
@@ -58,6 +64,7 @@ def cluster_start(
     """Start a scheduler and workers, and attach to them once they are ready."""
     if scheduler_file and not os.path.isabs(scheduler_file):
         raise UsageError(f"{scheduler_file!r} is not an absolute path on the daemon's disk")
+    _require_text(listen, scheduler_file or "")
     CLUSTER.start(thread_count() if workers is None else workers, listen, scheduler_file)
     return AttachedCluster(cluster=cluster_state())
 
@@ -67,6 +74,7 @@ def cluster_attach(
     call: Call, scheduler: Annotated[str, Param("its address, or the absolute path of its file")]
 ) -> AttachedCluster:
     """Run large scans and saves on a cluster that is already running."""
+    _require_text(scheduler)
     CLUSTER.attach(scheduler)
     return AttachedCluster(cluster=cluster_state())
 

@@ -1,0 +1,1 @@
+"""`browse`: a full-screen client of the session."""

@@ -1,0 +1,79 @@
+"""The tree's rows as text: a size or a change, its bar, and the name."""
+
+from math import inf
+
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.utils import get_cwidth
+
+from graftd.browser.changes import Changes
+from graftd.browser.outline import Entry, Outline, weight_path
+from graftd.render import charts
+from graftd.render.console import Console
+from graftd_protocol import paths
+from graftd_protocol.units import format_size
+
+_FIGURE, _BAR = 8, 6
+_SHADES = ("ansigreen", "ansiyellow", "ansired")
+
+
+def fitted(text: str, width: int) -> str:
+    """Pad or cut text to a width. A name loses its middle, since both of its ends tell it apart."""
+    if get_cwidth(text) > width:
+        kept = max(width - 2, 0)
+        while get_cwidth(cut := text[: kept // 2] + ".." + text[::-1][: kept // 2][::-1]) > width:
+            if not kept:
+                break
+            kept -= 1
+        text = cut
+    return text + " " * (width - get_cwidth(text))
+
+
+def _gauge(entry: Entry, changes: Changes | None, whole: int) -> tuple[str, float, str]:
+    """The figure, the share of its bar, and its colour."""
+    if changes is None:
+        nbytes = entry.get("bytes", 0)
+        return format_size(nbytes) if nbytes else "", min(nbytes / (whole or 1), 1), "ansicyan"
+    size = changes.sizes.get(weight_path(entry))
+    if not size or size == inf:
+        return ("", 0, "") if size is None else ("differs", 1 if size else 0, "ansimagenta")
+    share = size / changes.peak
+    return f"{size:.2e}", share, _SHADES[min(int(share * len(_SHADES)), len(_SHADES) - 1)]
+
+
+def draw(
+    console: Console,
+    outline: Outline,
+    shown: range,
+    width: int,
+    changes: Changes | None,
+    damaged: set[str],
+) -> StyleAndTextTuples:
+    """Draw some rows. A bar shows a size beside the largest on the screen."""
+    signs = "▸▾" if console.unicode else "+-"
+    top, rows = len(paths.parse(outline.top)), outline.rows[shown.start : shown.stop]
+    whole = max((entry.get("bytes", 0) for entry in rows), default=0)
+    pieces: StyleAndTextTuples = []
+    for number, entry in zip(shown, rows, strict=False):
+        figure, share, colour = _gauge(entry, changes, whole)
+        path, depth = entry["path"], len(paths.parse(entry["path"])) - top - 1
+        sign = signs[path in outline.opened] if entry["directory"] else " "
+        flag = "*" if entry.get("changed") else " "
+        flag = "!" if weight_path(entry) in damaged else flag
+        flag = ">" if path in outline.marks else flag
+        style = "ansiblue bold" if entry["directory"] else ""
+        style = colour if changes else style
+        style = {"!": "ansired bold", ">": "ansimagenta bold"}.get(flag, style)
+        name = entry["name"] + (f" = {entry['preview']}" if "preview" in entry else "")
+        room = width - _FIGURE - _BAR - 3
+        label = f"{' ' * min(depth, room // 3)}{sign} "
+        name = name[: room - len(label)] if "preview" in entry else name
+        line = [
+            (style, flag),
+            ("", figure.rjust(_FIGURE) + " "),
+            (colour, charts.bar(console, share, _BAR).ljust(_BAR) + " "),
+            (style, label + fitted(name, room - len(label))),
+        ]
+        if number == outline.cursor:
+            line = [("reverse" if n != 2 else style, text) for n, (style, text) in enumerate(line)]
+        pieces += [*line, ("", "\n")]
+    return pieces
