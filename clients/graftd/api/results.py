@@ -1266,3 +1266,22 @@ class WaitingEdits(TypedDict):
     unsaved: int
     host: str | None
     editing: bool
+
+
+class Written(TypedDict):
+    """`bytes` counts what was written, which leaves out shards that no edit touched.
+
+    The lists hold absolute paths; one that ends in / is a whole folder. `leftBehind` is what the
+    source's folder holds and the destination does not get. A dry run writes 0 bytes."""
+
+    notices: list[str]
+    warnings: list[str]
+    file: str
+    format: str
+    bytes: int
+    dryRun: bool
+    written: list[str]
+    kept: list[str]
+    removed: list[str]
+    leftBehind: list[str]
+    spaceNeeded: int

@@ -68,7 +68,8 @@ class Screen:
         self._app: Application[None] | None = None
         self.browser = browser = Browser(interpreter, path, self.post)
         self._outline, self._first_row, self._scroll = browser.outline, 0, 0
-        self._question, self._on_answer = "", self._ignore
+        self._question = ""
+        self._on_answer: Callable[[str], None] = browser.say
         completer = ThreadedCompleter(ShellCompleter(browser.attachment, interpreter.table))
         self._line = Buffer(
             multiline=False,
@@ -96,10 +97,6 @@ class Screen:
         self._posted.put(action)
         if self._app:
             self._app.invalidate()
-
-    @staticmethod
-    def _ignore(_: str) -> None:
-        pass
 
     # Drawing
 

@@ -30,7 +30,9 @@ def attention_at(root: Node, path: Path) -> Attention | None:
     node = tree.find(root, path)
     for names in _NAMES if node and not node.is_leaf else ():
         weights = [tree.find(root, (*path, name, "weight")) for name in names]
-        shapes = [getattr(weight and weight.value, "shape", ()) for weight in weights]
+        shapes: list[tuple[int, ...]] = [
+            getattr(weight and weight.value, "shape", ()) for weight in weights
+        ]
         if all(len(shape) == 2 for shape in shapes):
             query, key, value, out = shapes
             if key[0] == value[0] and query[0] == out[1] and key[0] and not query[0] % key[0]:

@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -60,7 +60,7 @@ class StagedFile(NamedTuple):
         return Receipt(self.name, path, Stamp.of(os.stat(path)), result=result)
 
 
-def write_all(files: list[tuple[Staged, Writer]], context: ReadContext) -> list[Receipt]:
+def write_all(files: Sequence[tuple[Staged, Writer]], context: ReadContext) -> list[Receipt]:
     """Write files, and return their receipts in order.
 
     Portable ones go to the executor. The rest are written here in turn, since an index may be made

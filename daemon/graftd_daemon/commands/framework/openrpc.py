@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 import graftd_protocol
-from graftd_daemon.commands.framework.declare import Arg, Command, Flag, Parameter, Record
+from graftd_daemon.commands.framework.declare import Arg, Command, Flag, Parameter, Record, Result
 from graftd_daemon.core import dtypes
 from graftd_daemon.formats.registry import FORMATS
 
@@ -46,7 +46,11 @@ def _describe_parameter(parameter: Parameter, schema: dict[str, Any]) -> dict[st
 def document(commands: dict[str, Command]) -> dict[str, Any]:
     ordered = sorted(commands.values(), key=lambda command: command.name)
     types = [kind for c in ordered for kind in (c.result, *(p.type for p in c.parameters))]
-    found, components = msgspec.json.schema_components([*types, Change], ref_template=_REFERENCE)
+    # A result keeps its name when a method moves on to a subclass of it, since programs use it.
+    bases = [b for c in ordered for b in c.result.__bases__ if issubclass(b, Result)]
+    found, components = msgspec.json.schema_components(
+        [*types, *bases, Change], ref_template=_REFERENCE
+    )
     schemas = iter(found)
     methods = []
     for command in ordered:

@@ -50,8 +50,7 @@ async def _schedule(file: str, listen: str) -> None:
     security, address = scheduler_file.new_keys(file), None
     try:
         scheduler = await Scheduler(
-            host=listen,
-            port=None if ":" in listen.rpartition("]")[2] else 0,
+            host=listen if ":" in listen.rpartition("]")[2] else f"{listen}:0",
             protocol="tls",
             security=security,
             dashboard=False,
@@ -72,7 +71,7 @@ async def _schedule(file: str, listen: str) -> None:
 async def _work(file: str, threads: int, is_child: bool) -> None:
     """Serve until the scheduler is gone. A worker that was dropped for silence joins again."""
     from distributed import Worker
-    from distributed.comm import get_address_host
+    from distributed.comm.addressing import get_address_host
     from distributed.utils import get_ip
 
     from graftd_daemon.compute.cluster import scheduler_file

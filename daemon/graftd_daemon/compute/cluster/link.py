@@ -48,7 +48,7 @@ class Link:
         self.tasks: Counter[str] = Counter()  # those done, by the worker's address
         self.lost: str | None = None
         self._topic = f"graftd-{uuid.uuid4().hex}"
-        self._listeners: dict[str, Callable[[int], None]] = {}
+        self._listeners: dict[object, Callable[[int], None]] = {}
         self._loop = asyncio.new_event_loop()
         # Each failure becomes an error for the user, and Dask would log its traceback too.
         for name in ("distributed", "tornado"):

@@ -45,7 +45,7 @@ def security_for(address: str, file: str | None) -> Security:
             raise ClusterError(f"cannot read {keys}: the cluster is another user's")
         return _mutual(keys)
     security = Security(require_encryption=True)
-    if not security.tls_ca_file:
+    if not security.get_tls_config_for_role("client")["ca_file"]:
         place = _keys_of(file) if file else "its scheduler file"
         raise ClusterError(f"there are no keys for {address}; they come with {place}")
     return security
