@@ -67,6 +67,10 @@ class Bench:
             tiny.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
             self.graftd(tiny, "export", "/", tiny.with_suffix(".pt"), "--dtype", "float16", "-f")
 
+    def copy(self, source, target):
+        subprocess.run(["cp", self.file(source), self.file(target)], check=True)
+        subprocess.run(["sync", self.file(target)], check=True)
+
     def remove(self, *names):
         for name in names:
             with contextlib.suppress(FileNotFoundError):

@@ -57,8 +57,8 @@ def many_tensors(bench):
     _, peak = bench.memory(lambda: bench.graftd(bench.file("many.pt"), "ls"))
     bench.limit("the daemon's peak with many.pt open", peak, 400, "MB")
     for name, peer, code, target in (
-        ("many.pt", "`torch.load`", LOAD, 0.25),
-        ("many.safetensors", "safetensors listing shapes", LIST_SHAPES, 1.5),
+        ("many.pt", "`torch.load`", LOAD, 0.1),
+        ("many.safetensors", "safetensors listing shapes", LIST_SHAPES, 0.8),
     ):
         path = bench.file(name)
         bench.compare(

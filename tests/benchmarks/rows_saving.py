@@ -1,6 +1,5 @@
 """Saving and converting, synced to the disk on both sides."""
 
-import subprocess
 import threading
 
 from benchmarks.harness import row, timed
@@ -26,15 +25,11 @@ def save(bench):
     bench.limit("memory added by opening and saving dense.pt", added, 150, "MB")
     bench.limit("the daemon's peak while saving dense.pt", peak, 250, "MB")
 
-    def copy():
-        subprocess.run(["cp", bench.file("dense.pt"), bench.file("out.pt")], check=True)
-        subprocess.run(["sync", bench.file("out.pt")], check=True)
-
     bench.compare(
         "rename and save dense.pt",
         lambda: _rename_and_save(bench),
         "`cp` and `sync`",
-        copy,
+        lambda: bench.copy("dense.pt", "out.pt"),
         1.15,
         before=lambda: bench.remove("out.pt"),
         runs=9,  # a disk's speed varies more than anything else here

@@ -45,7 +45,7 @@ def scans(bench):
             "`diff` dense.pt with tuned.pt",
             "`torch.equal`",
             lambda: _equal(loaded, other),
-            0.7,
+            0.5,
         ),
     ):
         bench.restart(worker=True)

@@ -1,5 +1,7 @@
 """Casting and averaging, saved and synced, and long chains of edits."""
 
+from functools import partial
+
 import numpy as np
 
 import graftd
@@ -43,6 +45,10 @@ def cast_and_average(bench):
             1,
             before=lambda: bench.remove("out.pt"),
         )
+        if code is CAST:
+            clear = partial(bench.remove, "out.pt")
+            copy = partial(bench.copy, "dense.pt", "out.pt")
+            bench.compare(f"{title} and save", ours, "`cp` and `sync`", copy, 1.5, before=clear)
         bench.limit(f"memory added by {title}", added, 150, "MB")
     bench.remove("out.pt")
 

@@ -10,7 +10,7 @@ from graftd_daemon.core import tree
 from graftd_daemon.core.dtypes import ITEM_SIZES
 from graftd_daemon.core.limits import MAX_HEADER_BYTES, MAX_RANK
 from graftd_daemon.core.stored import fresh
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, Tensor, dense
+from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Shape, Storage, Tensor, dense
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.build import Entry, build, leaf, nested
 from graftd_daemon.core.tree.node import ANNOTATION, ITEM, NO_CHILDREN, Node
@@ -57,7 +57,7 @@ class Description(msgspec.Struct, gc=False):
 
 
 _decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_description = msgspec.json.Decoder(Description).decode
+_decode_descriptions = msgspec.json.Decoder(list[Description]).decode
 
 
 def header_text(file: SourceFile, start: int = 0) -> bytes:
@@ -92,7 +92,8 @@ def _parse(text: bytes) -> tuple[dict[str, Description], dict[str, str] | None, 
     try:
         raw = _decode_header(text)
         stated = bytes(raw.pop(METADATA, b"null"))
-        descriptions = {key: _decode_description(entry) for key, entry in raw.items()}
+        entries = _decode_descriptions(b"[%b]" % b",".join(raw.values()))
+        descriptions = dict(zip(raw, entries, strict=True))
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise FormatError(f"the safetensors header is damaged: {error}") from None
     try:
@@ -127,13 +128,30 @@ def described(file: SourceFile, base: int, key: str, description: Description) -
     return Encoded(fresh(), "packed", _NARROW[code][0], shape, (packed,), (code,))
 
 
+def _all_described(
+    file: SourceFile, base: int, descriptions: dict[str, Description]
+) -> dict[str, AnyTensor]:
+    """Tensors of one dtype, shape and size are checked once, and share their tuples."""
+    tensors: dict[str, AnyTensor] = {}
+    models: dict[tuple[str, Shape, int], AnyTensor] = {}
+    for key, entry in descriptions.items():
+        begin, end = entry.data_offsets
+        like = models.get(kind := (entry.dtype, entry.shape, end - begin))
+        if type(like) is Tensor and begin >= 0:
+            storage = Storage(identity := fresh(), Extent(end - begin, file, base + begin))
+            tensors[key] = Tensor(identity, storage, like.dtype, like.shape, like.strides)
+        else:
+            tensors[key] = models[kind] = described(file, base, key, entry)
+    return tensors
+
+
 def read_tensors(
     file: SourceFile, start: int = 0
 ) -> tuple[dict[str, AnyTensor], dict[str, str] | None, tuple[str, ...]]:
     """The tensors, the metadata, and the problems of the file from `start` on."""
     text = header_text(file, start)
     (descriptions, metadata, repeated), base = _parse(text), start + 8 + len(text)
-    tensors = {key: described(file, base, key, entry) for key, entry in descriptions.items()}
+    tensors = _all_described(file, base, descriptions)
     position = used = 0
     for begin, end in sorted(entry.data_offsets for entry in descriptions.values()):
         if begin < position and end > begin:

@@ -6,8 +6,9 @@ import pytest
 
 from graftd_daemon.core import tree
 from graftd_daemon.core.tree import keys, select
-from graftd_daemon.core.tree.build import from_python
+from graftd_daemon.core.tree.build import build, from_python, leaf, nested
 from graftd_daemon.core.tree.children import differing, updated
+from graftd_daemon.core.values import Scalar, new_dict
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from support.trees import awkward_key, literal, seeded, state_dict
@@ -76,3 +77,14 @@ def test_a_large_directory_changes_as_a_dict_does(chance):
         assert (dict(children), len(children)) == (expected, len(expected))
         changed = {name for name in changes if before.get(name) is not expected.get(name)}
         assert set(differing(before, children)) == changed
+
+
+def test_many_keys_split_as_they_do_among_few():
+    """Many keys take a shortcut, which one odd key must turn off."""
+    plain = [leaf(f"layers.{n}.w", Scalar(n)) for n in range(40)]
+    inner = nested("inner", from_python({"a": 1}))
+    for odd in ("a.b", ".a", "a.", "a..b", "inner.x", "in\0ner.x", "a." * 70 + "b"):
+        own = [inner, leaf(odd, Scalar(0))]
+        few, many = (build(new_dict(), entries) for entries in (own, own + plain))
+        expected = [path for path, _ in tree.walk(few)]
+        assert [path for path, _ in tree.walk(many) if path[:1] != ("layers",)] == expected

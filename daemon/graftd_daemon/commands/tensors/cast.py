@@ -1,5 +1,6 @@
 """`cast`: another dtype. The values are converted as they are saved."""
 
+from functools import cache
 from math import inf
 from typing import Annotated
 
@@ -25,6 +26,7 @@ _CONSTANT_BYTES = 64 << 10
 _CASTABLE = dtypes.FLOATS | dtypes.INTEGERS | {"bool", "complex64", "complex128"}
 
 
+@cache
 def _range(dtype: str) -> tuple[float, float] | None:
     import ml_dtypes
 

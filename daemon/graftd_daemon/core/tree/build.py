@@ -1,6 +1,7 @@
 """Turn a container's keys and values into a node: every reader ends here."""
 
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from graftd_daemon.core.values import Container, Scalar, Value, new_dict
 Entry = tuple[str, Value | None, Mapping[str, Node], Slot]
 
 _EMPTY_KEY = Node(Scalar(""))
+_MANY = 32
 
 
 def key_name(key: Node) -> str:
@@ -33,6 +35,7 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
     directories: dict[str, dict[str, Node]] = {}
     late: list[tuple[int, Entry]] = []
     irregular = False
+    all_split = _all_split([entry[0] for entry in entries], separator, closed)
 
     def directory(prefix: str) -> dict[str, Node]:
         assert separator
@@ -50,7 +53,7 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
             continue
         siblings, name = top, key
         if separator and separator in key:
-            if _splits(key, separator, closed):
+            if all_split or _splits(key, separator, closed):
                 prefix, _, name = key.rpartition(separator)
                 siblings = directories.get(prefix) or directory(prefix)
             else:
@@ -82,6 +85,16 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
             slot = replace(slot, key=slot.key or Node(Scalar(key)))
         top[name] = Node(value, children, rank, slot)
     return Node(replace(container, irregular=True) if irregular else container, top)
+
+
+def _all_split(keys: list[str], separator: str | None, closed: set[str]) -> bool:
+    """Whether `_splits` holds for every one of many keys, found in a few passes over their text."""
+    if not separator or len(keys) < _MANY or len(closed) > _MANY:
+        return False
+    text = "\0".join(["", *keys, ""])
+    signs = (separator * 2, separator + "\0", *(f"\0{start}{separator}" for start in ("", *closed)))
+    deepest = max(map(str.count, keys, repeat(separator)))
+    return deepest < MAX_KEY_SEGMENTS and not any(sign in text for sign in signs)
 
 
 def _splits(key: str, separator: str, closed: set[str]) -> bool:

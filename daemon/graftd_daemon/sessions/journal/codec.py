@@ -42,7 +42,8 @@ def encode(value: object, external: External) -> list[Any]:
             plain = value.isascii() or value.isprintable()
             return value if plain else ["s", value.encode("utf-8", "surrogatepass")]
         if isinstance(value, tuple):
-            return ["t", *[visit(item) for item in value]]
+            # Most are paths, and an edit may have a million: spare each name a call.
+            return ["t", *[v if type(v) is str and v.isascii() else visit(v) for v in value]]
         if isinstance(value, list):
             return ["l"]
         if isinstance(value, complex):
