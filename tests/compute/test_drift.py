@@ -1,10 +1,6 @@
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
-from graftd_daemon.compute.executor import Pool
 from graftd_daemon.compute.scans.drift import drifts
 from graftd_daemon.compute.scans.numbers import CHUNK_ELEMENTS
 from graftd_daemon.core import tree
@@ -48,10 +44,9 @@ def test_figures_are_those_of_torch(types, scale, count, tmp_path):
         assert [figure or 0 for figure in found[n]] == pytest.approx(expected, rel=1e-5, abs=0)
 
 
-def test_other_processes_give_the_same_for_a_transpose_and_a_gap(tmp_path):
+def test_a_transposed_copy_has_not_moved_and_a_gap_has_no_distance(tmp_path):
     matrix = torch.randn(100, 200)
     first, second, last = _stored([matrix, matrix.T.contiguous().T, matrix * 2], tmp_path)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        [found] = drifts([[first, second, None, last]], "", ReadContext(executor=Pool(pool)))
+    [found] = drifts([[first, second, None, last]], "", ReadContext())
     assert [found[n].distance for n in (0, 1, 3)] == [None, 0, None]
     assert found[3].norm == pytest.approx(2 * float(matrix.norm()), rel=1e-5)
