@@ -22,13 +22,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: .venv/.ready
 
-.venv/.ready: pyproject.toml
+# .venv/.runs has what graftd needs to run, and .venv/.ready also what its tests need.
+.venv/.ready: EXTRAS := [dev]
+.venv/.runs .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".$(EXTRAS)"
 	$(BIN)/python -m compileall -q protocol daemon clients
-	touch $@
+	touch .venv/.runs $@
 
-demo: setup
+demo: .venv/.runs
 	$(BIN)/graftd demo
 
 quick: setup
