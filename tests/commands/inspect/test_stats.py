@@ -138,6 +138,15 @@ def test_heatmap_cells_pool_their_elements(opened, shape):
             assert cell == float(matrix[down[y] : down[y + 1], across[x] : across[x + 1]].max())
 
 
+def test_a_marked_cell_names_its_first_nan_or_else_its_first_inf(opened):
+    tensor = torch.zeros(4, 500, 1000)
+    tensor[0, 3, 7] = tensor[0, 4, 2] = tensor[3, 498, 1] = math.inf
+    tensor[3, 499, 5] = tensor[3, 499, 9] = math.nan
+    picture = opened(saved({"w": tensor}, "a.pt")).heatmap("/w", rows=10, columns=10)
+    firsts = [tensor.isinf().flatten().nonzero()[0], tensor.isnan().flatten().nonzero()[0]]
+    assert picture["flaggedAt"] == [int(first) for first in firsts]
+
+
 def test_one_nan_among_millions_is_marked_and_pictures_open(opened):
     tensor = torch.rand(2000, 1000)
     tensor[1999, 0] = math.nan

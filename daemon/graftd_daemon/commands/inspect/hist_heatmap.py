@@ -114,8 +114,9 @@ class Heatmap(Result, kw_only=True):
 
     Cell (i, j) covers rows `rowEdges[i]` up to `rowEdges[i + 1]`, and columns likewise. Its value
     is the `pool` of its finite elements, or null if it has none. `flagged` lists the cells that
-    hold NaN or Inf, as [i, j, NaN count, Inf count]. `low` and `high` are the ends of the colour
-    scale. If the picture was saved to `file`, `values` and `flagged` are empty.
+    hold NaN or Inf, as [i, j, NaN count, Inf count], and `flaggedAt` has for each the flat index
+    of its first NaN, or else of its first Inf. `low` and `high` are the ends of the colour scale.
+    If the picture was saved to `file`, `values`, `flagged` and `flaggedAt` are empty.
     """
 
     path: str
@@ -127,6 +128,7 @@ class Heatmap(Result, kw_only=True):
     pool: str
     values: list[list[float | None]]
     flagged: list[tuple[int, int, int, int]]
+    flagged_at: list[int]
     low: float
     high: float
     nan: int
@@ -184,11 +186,12 @@ def heatmap(
     )
     shown = cells.values[~np.isnan(cells.values)] if moments.finite else np.zeros(1)
     low, high = _ends(min, max, *colours.scale(float(shown.min()), float(shown.max())))
-    values, flagged = [], []
+    values, flagged, flagged_at = [], [], []
     if output is None:
         values = [[v if v == v else None for v in line] for line in cells.values.tolist()]
         ys, xs = np.nonzero(cells.nan + cells.inf)
         flagged = np.stack([ys, xs, cells.nan[ys, xs], cells.inf[ys, xs]], 1).tolist()
+        flagged_at = (cells.first[ys, xs] % tensor.count).tolist()
     else:
         from graftd_daemon.compute.pictures import charts
 
@@ -204,6 +207,7 @@ def heatmap(
         pool=how,
         values=values,
         flagged=flagged,
+        flagged_at=flagged_at,
         low=low,
         high=high,
         nan=moments.nan,

@@ -27,11 +27,16 @@ _SPAN_ELEMENTS = 32 * CHUNK_ELEMENTS
 
 
 class Cells(NamedTuple):
-    """A heatmap's cells. A value is NaN where its cell has no finite element."""
+    """A heatmap's cells. A value is NaN where its cell has no finite element.
+
+    `first` is the flat index of a cell's first NaN, or else the tensor's count plus that of its
+    first Inf.
+    """
 
     values: Any
     nan: Any
     inf: Any
+    first: Any
 
 
 def row_axes(shape: Shape) -> int:
@@ -70,15 +75,17 @@ def pool(
     `rows` and `columns` are the cells' edges, and `peak` is the largest finite magnitude.
     """
     (join, start), shape = _JOINS[how], (len(rows) - 1, len(columns) - 1)
-    cells = Cells(np.full(shape, start), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
+    nowhere = 2 * tensor.count
+    cells = Cells(*(np.full(shape, value) for value in (start, 0, 0, nowhere)))
     down, across = np.array(rows), np.array(columns)
     scale = peak if peak and not 1e-100 < peak < 1e100 else 1.0  # keeps squares in range
     data, job = readable(tensor, context), progress.current()
     lock = threading.Lock()
 
     def add(top: int, left: int, height: int, width: int) -> None:
+        offset = top * columns[-1] + left
         operand = context.for_thread(Scratch).read(
-            data, tensor.dtype, top * columns[-1] + left, height * width, context
+            data, tensor.dtype, offset, height * width, context
         )
         block = real(np, operand).reshape(height, width)
         (ys, y_cuts), (xs, x_cuts) = _cuts(down, top, height), _cuts(across, left, width)
@@ -89,8 +96,13 @@ def pool(
                 function(into[ys, xs], part, out=into[ys, xs])
 
         if not (finite := np.isfinite(block)).all():
+            is_inf = np.isinf(block)
             gather(np.isnan(block), cells.nan, np.add)
-            gather(np.isinf(block), cells.inf, np.add)
+            gather(is_inf, cells.inf, np.add)
+            places = np.arange(offset, offset + block.size).reshape(block.shape)
+            places[is_inf] += tensor.count
+            places[finite] = nowhere
+            gather(places, cells.first, np.minimum)
             block[~finite] = start
         if scale != 1:
             block /= scale
