@@ -588,8 +588,9 @@ class Heatmap(TypedDict):
 
     Cell (i, j) covers rows `rowEdges[i]` up to `rowEdges[i + 1]`, and columns likewise. Its value
     is the `pool` of its finite elements, or null if it has none. `flagged` lists the cells that
-    hold NaN or Inf, as [i, j, NaN count, Inf count]. `low` and `high` are the ends of the colour
-    scale. If the picture was saved to `file`, `values` and `flagged` are empty."""
+    hold NaN or Inf, as [i, j, NaN count, Inf count], and `flaggedAt` has for each the flat index
+    of its first NaN, or else of its first Inf. `low` and `high` are the ends of the colour scale.
+    If the picture was saved to `file`, `values`, `flagged` and `flaggedAt` are empty."""
 
     notices: list[str]
     warnings: list[str]
@@ -602,6 +603,7 @@ class Heatmap(TypedDict):
     pool: str
     values: list[list[float | None]]
     flagged: list[list[int]]
+    flaggedAt: list[int]
     low: float
     high: float
     nan: int
