@@ -207,12 +207,17 @@ class Methods(RunMethods):
             ),
         )
 
-    def cat(self, path: str | None = None) -> results.Printed:
+    def cat(
+        self, path: str | None = None, *more: str | Sequence[str], width: int | None = None
+    ) -> results.Printed:
         """Print a value as Python would, or a directory as a dict.
 
         Only the elements that are shown are read.
         """
-        return cast("results.Printed", self._call("cat", {"path": path}))
+        return cast(
+            "results.Printed",
+            self._call("cat", {"path": path, "more": _many(more), "width": width}),
+        )
 
     def cd(self, path: str | None = None) -> results.Directory:
         """Change the current directory.
@@ -417,12 +422,15 @@ class Methods(RunMethods):
         rtol: float = 0.0,
         all: bool = False,
         raw: bool = False,
+        sort: Literal["cos", "count", "max", "name", "nan", "rel", "size"] | None = None,
+        top: int | None = None,
+        map: bool = False,
     ) -> results.Differences:
         """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
         Renames are found by content. NaNs in the same place are equal. Of two model folders,
         the other files are compared too, such as the tokenizer. It exits with 1 if anything
-        differs.
+        differs. --top alone ranks by rel, the norm of the change over that of the old tensor.
         """
         return cast(
             "results.Differences",
@@ -435,17 +443,26 @@ class Methods(RunMethods):
                     "rtol": rtol,
                     "all": all,
                     "raw": raw,
+                    "sort": sort,
+                    "top": top,
+                    "map": map,
                 },
             ),
         )
 
-    def du(self, path: str | None = None) -> results.DiskUsage:
+    def du(
+        self,
+        path: str | None = None,
+        *,
+        sort: Literal["absmax", "count", "name", "nan", "size", "std"] | None = None,
+        top: int | None = None,
+    ) -> results.DiskUsage:
         """Show the bytes that each entry's tensors take, with shared bytes counted once.
 
         Unreachable bytes are the rest of a storage of which only a slice was saved. A save
-        leaves them out.
+        leaves them out. --top alone ranks by size.
         """
-        return cast("results.DiskUsage", self._call("du", {"path": path}))
+        return cast("results.DiskUsage", self._call("du", {"path": path, "sort": sort, "top": top}))
 
     def eval(
         self,
@@ -561,7 +578,10 @@ class Methods(RunMethods):
         long: bool = False,
         limit: int | None = None,
     ) -> results.Matches:
-        """Search at any depth by name, dtype or size."""
+        """Search at any depth by name, dtype or size.
+
+        In a graph, the name of a value finds the node that gives it.
+        """
         return cast(
             "results.Matches",
             self._call(
@@ -718,7 +738,10 @@ class Methods(RunMethods):
         )
 
     def info(self, path: str | None = None, *, raw: bool = False) -> results.Summary:
-        """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
+        """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata.
+
+        Of a graph, it also shows the inputs, outputs, operator sets and IR version.
+        """
         return cast("results.Summary", self._call("info", {"path": path, "raw": raw}))
 
     def link(
@@ -794,8 +817,13 @@ class Methods(RunMethods):
         prefix: str = "",
         offset: int = 0,
         limit: int | None = None,
+        sort: Literal["absmax", "count", "name", "nan", "size", "std"] | None = None,
+        top: int | None = None,
     ) -> results.Listing:
-        """List a directory, or what a pattern matches, in natural order."""
+        """List a directory, or what a pattern matches, in natural order.
+
+        --sort ranks a directory by all the tensors below it. --top alone ranks by size.
+        """
         return cast(
             "results.Listing",
             self._call(
@@ -808,6 +836,8 @@ class Methods(RunMethods):
                     "prefix": prefix,
                     "offset": offset,
                     "limit": limit,
+                    "sort": sort,
+                    "top": top,
                 },
             ),
         )
@@ -1397,13 +1427,28 @@ class Methods(RunMethods):
             ),
         )
 
-    def stats(self, path: str | None = None, *, raw: bool = False) -> results.Measured:
+    def stats(
+        self,
+        path: str | None = None,
+        *more: str | Sequence[str],
+        raw: bool = False,
+        sort: Literal[
+            "absmax", "count", "max", "mean", "min", "name", "nan", "size", "std", "zeros"
+        ]
+        | None = None,
+        top: int | None = None,
+    ) -> results.Measured:
         """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
 
         Every element is read. The results are kept until the file changes, so asking again is
-        free.
+        free. --top alone ranks by absmax.
         """
-        return cast("results.Measured", self._call("stats", {"path": path, "raw": raw}))
+        return cast(
+            "results.Measured",
+            self._call(
+                "stats", {"path": path, "more": _many(more), "raw": raw, "sort": sort, "top": top}
+            ),
+        )
 
     def status(self) -> results.Status:
         """List the unsaved changes, and the other files that they still need."""

@@ -7,7 +7,7 @@ from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tree.children import differing, updated
 from graftd_daemon.core.tree.node import ITEM, NO_CHILDREN, Node, Slot
 from graftd_daemon.core.values import Container, Scalar, Value
-from graftd_daemon.graph.model import Dialect, Operation, operation_of
+from graftd_daemon.graph.model import METADATA, Dialect, Operation, operation_of
 from graftd_protocol.paths import Path
 
 _NOTHING = Node(None)
@@ -83,6 +83,8 @@ def differences(before: Node, after: Node) -> tuple[dict[Path, Value], dict[Path
     arrived: dict[Path, Value] = {}
     pending: list[tuple[Path, Node, Node]] = [((), before, after)]
     for path, old, new in pending:
+        if path == (METADATA,) and old.slot.hidden:
+            continue
         if path and old.value is not new.value:
             gone.update({} if old.value is None else {path: old.value})
             arrived.update({} if new.value is None else {path: new.value})

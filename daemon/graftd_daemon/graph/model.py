@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from graftd_daemon.core.edits.conventions import Conventions
 from graftd_daemon.core.stored import Stored
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor, Traits
+from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Value
 from graftd_daemon.graph.signals import Signal
 from graftd_protocol.paths import Path
@@ -16,6 +17,7 @@ Fields = tuple[tuple[int, Any], ...]  # a format's own, which only its dialect l
 
 INPUT, CONSTANT = "input", "constant"
 OUTPUT, HINT = "output", "hint"
+METADATA = "__metadata__"  # a hidden entry of the root, which is no part of the graph
 
 
 class Declaration(Stored, frozen=True, tag="Declaration"):
@@ -106,6 +108,13 @@ class Dialect(Conventions, frozen=True, tag="Dialect"):
     separator: ClassVar[str]
     numbers_outputs: ClassVar[bool]  # and so declares no outputs: any node can be fetched
     loop_ops: ClassVar[tuple[str, ...]] = ()  # a cycle through one of these is a loop
+
+    def ir_version(self, root: Node) -> int | None:
+        return None
+
+    def opsets(self) -> list[tuple[str, int]]:
+        """The domain and version of each operator set that the file imports."""
+        return []
 
     def name_at(self, path: Path, like: str = "") -> str:
         """The name for a path, in the style of another name. Raises if it would not be legal."""

@@ -10,7 +10,15 @@ from graftd_daemon.core.tensor.elements import contents
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Value
-from graftd_daemon.graph.model import CONSTANT, INPUT, OUTPUT, Dialect, Operation, operation_of
+from graftd_daemon.graph.model import (
+    CONSTANT,
+    INPUT,
+    METADATA,
+    OUTPUT,
+    Dialect,
+    Operation,
+    operation_of,
+)
 from graftd_daemon.graph.signals import UNKNOWN, Signal, refined
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -78,6 +86,8 @@ class Wiring:
         pending: list[tuple[Path, Mapping[str, Node]]] = [((), children)]
         for prefix, siblings in pending:
             for name, child in siblings.items():
+                if name == METADATA and not prefix and child.slot.hidden:
+                    continue
                 value, path = child.value, (*prefix, name)
                 if value is not None:
                     operation = value if type(value) is Operation else operation_of(value)

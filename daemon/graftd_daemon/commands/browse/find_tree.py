@@ -11,6 +11,9 @@ from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.graph import address
+from graftd_daemon.graph.model import operation_of
+from graftd_daemon.graph.view import dialect_of, graph_of
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import parse_size
@@ -46,7 +49,10 @@ def find(
     long: Annotated[bool, Flag("-l --long", "with type, shape, size and device")] = False,
     limit: Annotated[int | None, Param("the most entries to return")] = None,
 ) -> Matches:
-    """Search at any depth by name, dtype or size."""
+    """Search at any depth by name, dtype or size.
+
+    In a graph, the name of a value finds the node that gives it.
+    """
     task, patterns = progress.current(), []
     for choice in select.expand_braces(name or "*"):
         task.advance()
@@ -63,6 +69,15 @@ def find(
         )
         return name is None or any(matches(tail) for matches in patterns for tail in tails)
 
+    def named_value(node: Node) -> str | None:
+        """The name of one of an operation's values, if the pattern matches it."""
+        operation = operation_of(node.value)
+        if operation is None or name is None:
+            return None
+        values = operation.outputs or ([f"{operation.name}:0"] if ":" in name else [])
+        named = (v for v in values if v and any(m(v) or m(v.split("/")[-1]) for m in patterns))
+        return next(named, None)
+
     def is_wanted(node: Node) -> bool:
         if isinstance(value := node.value, Tensor | Encoded):
             is_sized = low <= value.nbytes <= high
@@ -70,13 +85,21 @@ def find(
         return not only_tensors and kind in (None, "value" if node.is_leaf else "directory")
 
     is_pattern = select.is_pattern(path)
+    if dialect_of(call.root):
+        starts = [(at, tree.get(call.root, at)) for at in address.locate(graph_of(call.root), path)]
+    else:
+        starts = select.select(call.root, path)
     found = [
         (at, node)
-        for start in select.outermost(select.select(call.root, path))
+        for start in select.outermost(starts)
         for at, node in select.descendants(*start)
-        if (at != start[0] or node.is_leaf or is_pattern) and is_wanted(node) and is_named(at)
+        if (at != start[0] or node.is_leaf or is_pattern)
+        if is_wanted(node) and (is_named(at) or named_value(node))
     ]
     listed = [entries.describe(call, *match, sizes=long) for match in found[:limit]]
+    for entry, (at, node) in zip(listed, found, strict=False):
+        if (value := named_value(node)) and not is_named(at):
+            entry.value = paths.printable(value)
     return Matches(entries=listed, total=len(found))
 
 

@@ -29,7 +29,8 @@ class Quantized(Record, kw_only=True):
 class Entry(Record, kw_only=True, omit_defaults=True):
     """A tensor may also be a directory, of the longer keys that start with its own.
 
-    `op` is set on the nodes of a graph, which `node` describes.
+    `op` is set on the nodes of a graph, which `node` describes. `value` is the name of the
+    node's output by which `find` matched it. `figure` is what `--sort` ranked it by.
     """
 
     name: str
@@ -49,6 +50,8 @@ class Entry(Record, kw_only=True, omit_defaults=True):
     quantized: Quantized | None = None
     preview: str | None = None
     note: str | None = None
+    value: str | None = None
+    figure: int | float | None = None
     hidden: bool = False
     changed: bool = False
 

@@ -1,4 +1,4 @@
-"""One node of a graph, with its edges."""
+"""One node of a graph with its edges, and the two ends of the whole graph."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from graftd_daemon.commands.framework.declare import Arg, Record, Result, query
 from graftd_daemon.core import tree
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.graph import address
-from graftd_daemon.graph.model import Operation
+from graftd_daemon.graph.model import INPUT, Operation
 from graftd_daemon.graph.signals import UNKNOWN, Signal
 from graftd_daemon.graph.view import Graph, Port, Vertex, dialect_of, graph_of
 from graftd_protocol import wire
@@ -64,6 +64,27 @@ class GraphNode(Result, kw_only=True):
     attributes: list[GraphAttribute]
     is_graph_output: bool
     text: str
+
+
+class GraphEnd(Flow, kw_only=True):
+    """An input or an output of the graph. `path` is the node that gives it."""
+
+    path: str
+
+
+class Opset(Record, kw_only=True):
+    domain: str
+    version: int
+
+
+class GraphSummary(Record, kw_only=True):
+    """A GraphDef declares no outputs, so there they are the computed values that nothing uses."""
+
+    nodes: int
+    inputs: list[GraphEnd]
+    outputs: list[GraphEnd]
+    ir_version: int | None
+    opsets: list[Opset]
 
 
 def _flow(name: str, signal: Signal) -> dict[str, Any]:
@@ -158,6 +179,23 @@ def _described(graph: Graph, vertex: Vertex) -> GraphNode:
     )
     node.text = _text(node)
     return node
+
+
+def graph_summary(root: Node) -> GraphSummary | None:
+    if not dialect_of(root):
+        return None
+    graph = graph_of(root)
+
+    def ends(ports: list[Port]) -> list[GraphEnd]:
+        return [GraphEnd(**_flow(p.name, graph.signal(p)), path=str(p.vertex)) for p in ports]
+
+    return GraphSummary(
+        nodes=len(graph.vertices),
+        inputs=ends([Port(v) for v in graph.vertices if v.operation.kind == INPUT]),
+        outputs=ends(graph.results()),
+        ir_version=graph.dialect.ir_version(root),
+        opsets=[Opset(domain=printable(d), version=v) for d, v in graph.dialect.opsets()],
+    )
 
 
 def text(root: Node, path: Path) -> str | None:

@@ -11,8 +11,11 @@ from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Record, Result, query
 from graftd_daemon.commands.framework.other_checkpoint import on_disk
+from graftd_daemon.commands.framework.ranking import Top
 from graftd_daemon.commands.framework.weights import Raw
+from graftd_daemon.commands.inspect.diff_map import ChangeMap, MapCell, State, change_map
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.tensor import elements
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree.display import brief, tensor_summary
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 Tolerance = Annotated[float, Meta(ge=0)]
 Aspect = Literal["shape", "dtype", "device", "values", "value", "attributes"]
+Key = Literal["rel", "max", "cos", "size", "count", "nan", "name"]
 
 _PREVIEW = 100
 
@@ -43,7 +47,8 @@ class Difference(Record, kw_only=True, omit_defaults=True):
 
     A changed tensor of one shape has `changed` of its `count` elements outside the tolerance.
     `maxAbs`, `relativeNorm` (|after - before| / |before|) and `cosine` are over the positions that
-    are finite on both sides, and are left out where they are undefined.
+    are finite on both sides, and are left out where they are undefined. A tensor of one element
+    also has `oldValue` and `newValue`.
     """
 
     path: str
@@ -60,6 +65,9 @@ class Difference(Record, kw_only=True, omit_defaults=True):
     max_abs: float | None = None
     relative_norm: float | None = None
     cosine: float | None = None
+    old_value: str | None = None
+    new_value: str | None = None
+    bytes: int | None = None
 
 
 class FileDifference(Record, kw_only=True):
@@ -71,7 +79,10 @@ class FileDifference(Record, kw_only=True):
 
 
 class Differences(Result, kw_only=True):
-    """From `before` to `after`, which is this session. `ok` means that nothing differs."""
+    """From `before` to `after`, which is this session. `ok` means that nothing differs.
+
+    `omitted` differences were cut by `top`. The `map` shows them all.
+    """
 
     ok: bool
     before: str
@@ -79,6 +90,8 @@ class Differences(Result, kw_only=True):
     differences: list[Difference]
     unchanged: int
     files: list[FileDifference]
+    omitted: int
+    map: ChangeMap | None
 
 
 class _Base(NamedTuple):
@@ -171,7 +184,53 @@ def _changed(path: str, old: Node, new: Node, *aspects: Aspect) -> Difference:
         before=_describe(old),
         after=_describe(new),
         aspects=aspects,
+        bytes=_bytes(new),
     )
+
+
+def _bytes(node: Node) -> int | None:
+    return node.value.nbytes if isinstance(node.value, Tensor | Encoded) else None
+
+
+def _only_value(tensor: Tensor, context: ReadContext) -> str:
+    """The one element of a tensor, with the digits that tell it from its neighbours."""
+    import numpy as np
+
+    value = elements.to_array(tensor, context).ravel()
+    if tensor.dtype == "complex32":
+        value = value.view(np.float16).astype(np.float32).view(np.complex64)
+    is_native = value.dtype.type.__module__ == "numpy"
+    return str((value if is_native else value.astype(np.float32))[0])
+
+
+def _rank(difference: Difference, key: Key) -> tuple[bool, bool, float]:
+    """What a difference is ranked by. A new NaN or Inf is the largest change there is."""
+    alarms = (difference.new_nan or 0) + (difference.new_inf or 0)
+    if key in ("size", "count", "nan"):
+        figures = {"size": difference.bytes, "count": difference.changed, "nan": alarms}
+        return False, difference.tensor, figures[key] or 0
+    if difference.count is None:
+        return False, difference.tensor, -inf
+    if key == "cos":  # undefined if a side is all zeros
+        return alarms > 0, True, -(difference.cosine or 0.0)
+    figure = difference.relative_norm if key == "rel" else difference.max_abs
+    return alarms > 0, True, inf if figure is None else figure
+
+
+def _map(found: list[Difference], paired: list[str]) -> ChangeMap:
+    cells = {path: MapCell(path=path, state="same", relative_norm=0.0) for path in paired}
+    # A name that was both removed and given to another tensor shows what it holds now.
+    for each in sorted(found, key=lambda difference: difference.kind != "removed"):
+        state: State = each.kind
+        if each.new_nan or each.new_inf:
+            state = "nan"
+        elif state == "changed" and each.relative_norm is None:
+            state = "unmeasured"
+        if each.tensor:
+            cells[each.path] = MapCell(
+                path=each.path, state=state, relative_norm=each.relative_norm
+            )
+    return change_map(cells.values())
 
 
 def _without(node: Node, entries: Collection[str]) -> Node:
@@ -245,6 +304,10 @@ def _tensor_changes(
             if distance:
                 change.count = measurable[number][0].count
                 _figures(change, distance)
+                if change.count == 1 and aspects["values"]:
+                    change.old_value, change.new_value = (
+                        _only_value(side, context) for side in measurable[number]
+                    )
     return found
 
 
@@ -255,6 +318,8 @@ def _tensor_changes(
     "diff base.safetensors --atol 1e-6",
     "diff last.pt::state_dict model",
     "diff ::ema model",
+    "diff base/ --sort rel --top 10",
+    "diff base/ --map",
 )
 def diff(
     call: Call,
@@ -269,11 +334,17 @@ def diff(
     ] = 0.0,
     all: Annotated[bool, Flag("-a --all", "list every layer, instead of folding repeats")] = False,
     raw: Raw = False,
+    sort: Annotated[Key | None, Flag("--sort", "put the largest change first", "KEY")] = None,
+    top: Top = None,
+    map: Annotated[
+        bool, Flag("--map", "draw layers by kinds of tensor, shaded by relative change")
+    ] = False,
 ) -> Differences:
     """Show what changed from another checkpoint to this one, or else the unsaved changes.
 
     Renames are found by content. NaNs in the same place are equal. Of two model folders, the other
-    files are compared too, such as the tokenizer. It exits with 1 if anything differs.
+    files are compared too, such as the tokenizer. It exits with 1 if anything differs. --top alone
+    ranks by rel, the norm of the change over that of the old tensor.
     """
     from graftd_daemon.compute.scans.pairs import match_tensors, side_of, take_pairs
 
@@ -304,32 +375,48 @@ def diff(
             is_alike and _is_other_class(was, now, other is None)
         ):
             found.append(_changed(paths.spell(at + relative), before, after, "value"))
+    arrivals = new.leaves | {pair[2]: pair[3] for pair in tensors}
     matched = match_tensors(old.leaves, new.leaves, tensors, call.context)
     changes = _tensor_changes(at, matched, atol, rtol, other is None, is_alike, call.context)
     found += changes
     for source, target in matched.renames:
         was_at = paths.spell(base.path + source)
-        found.append(
-            Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
-        )
+        moved = Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
+        moved.bytes = _bytes(arrivals[target])
+        found.append(moved)
     for relative, leaf in old.leaves.items():
         is_tensor, spelled = (
             isinstance(leaf.value, Tensor | Encoded),
             paths.spell(base.path + relative),
         )
         found.append(
-            Difference(path=spelled, kind="removed", tensor=is_tensor, before=_describe(leaf))
+            Difference(
+                path=spelled,
+                kind="removed",
+                tensor=is_tensor,
+                before=_describe(leaf),
+                bytes=_bytes(leaf),
+            )
         )
     for relative, leaf in new.leaves.items():
         is_tensor, spelled = isinstance(leaf.value, Tensor | Encoded), paths.spell(at + relative)
         found.append(
-            Difference(path=spelled, kind="added", tensor=is_tensor, after=_describe(leaf))
+            Difference(
+                path=spelled,
+                kind="added",
+                tensor=is_tensor,
+                after=_describe(leaf),
+                bytes=_bytes(leaf),
+            )
         )
     if other is None and not found and not at and call.history.state.unsaved:
         progress.notice(
             "the unsaved edits leave names and values as they were; `status` lists them"
         )
     found.sort(key=lambda difference: tree.natural(difference.path))
+    if (key := sort or ("rel" if top else "name")) != "name":
+        found.sort(key=lambda difference: _rank(difference, key), reverse=True)
+    paired = matched.identical + matched.differing
     files = (
         _file_differences(base.whole, call.session.checkpoint) if base.whole and is_alike else []
     )
@@ -337,7 +424,9 @@ def diff(
         ok=not found and not files,
         before=base.label,
         after=_label(call.session.path, at),
-        differences=found,
-        unchanged=len(matched.identical) + len(matched.differing) - len(changes),
+        differences=found[:top],
+        unchanged=len(paired) - len(changes),
         files=files,
+        omitted=len(found) - len(found[:top]),
+        map=_map(found, [paths.spell(at + pair[2]) for pair in paired]) if map else None,
     )

@@ -1,13 +1,14 @@
 """A tensor's statistics, and pages of its values. NumPy is imported at first need."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
-from graftd_daemon.commands.framework import weights
+from graftd_daemon.commands.framework import ranking, weights
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Here, Param, Record, Result, query
+from graftd_daemon.commands.framework.declare import Arg, Flag, Here, Param, Record, Result, query
+from graftd_daemon.commands.framework.ranking import Top
 from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor import elements, geometry
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
 _MOST_GRID_CELLS = 1 << 18
 
 Position = Annotated[int, Meta(ge=0)]
+Key = Literal["size", "count", "std", "absmax", "min", "max", "mean", "zeros", "nan", "name"]
 
 
 class Statistics(Record, kw_only=True):
-    """`min`, `max`, `mean` and `std` are of the finite values, and null if there are none.
+    """`min`, `max`, `absmax`, `mean` and `std` are of the finite values, and null if none is.
 
     `std` is that of the population. Complex numbers count by their magnitude.
     """
@@ -37,6 +39,7 @@ class Statistics(Record, kw_only=True):
     count: int
     min: int | float | None
     max: int | float | None
+    absmax: int | float | None
     mean: float | None
     std: float | None
     zeros: int
@@ -45,10 +48,14 @@ class Statistics(Record, kw_only=True):
 
 
 class Measured(Result, kw_only=True):
-    """`total` takes all the values together, those of tied tensors once."""
+    """`total` takes all the values together, those of tied tensors once.
+
+    `omitted` tensors were cut by `top`, and count in `total`.
+    """
 
     tensors: list[Statistics]
     total: Statistics
+    omitted: int
 
 
 def described(path: str, moments: "Moments", tensor: Tensor | Encoded | None) -> Statistics:
@@ -60,6 +67,7 @@ def described(path: str, moments: "Moments", tensor: Tensor | Encoded | None) ->
         count=finite + nan + infinite,
         min=low + 0 if finite else None,  # adding turns -0.0 into 0.0
         max=high + 0 if finite else None,
+        absmax=ranking.absmax(moments),
         mean=mean if finite else None,
         std=std if finite else None,
         zeros=zeros,
@@ -105,22 +113,43 @@ def one_tensor(call: Call, path: str, raw: bool) -> tuple[str, Tensor]:
     return paths.spell(at), values
 
 
-@query("stats", "Inspect", "stats model/layers/0", "stats 'embed/weight[:100]'")
-def statistics(call: Call, path: Here = "/", raw: Raw = False) -> Measured:
+@query(
+    "stats",
+    "Inspect",
+    "stats model/layers/0",
+    "stats 'embed/weight[:100]'",
+    "stats --sort absmax --top 5",
+)
+def statistics(
+    call: Call,
+    path: Here = "/",
+    more: Annotated[tuple[str, ...], Arg("MORE", "path", "further nodes or patterns")] = (),
+    raw: Raw = False,
+    sort: Annotated[Key | None, Flag("--sort", "put the largest first", "KEY")] = None,
+    top: Top = None,
+) -> Measured:
     """Show each tensor's range, mean and spread, and count its zeros, NaN and Inf.
 
     Every element is read. The results are kept until the file changes, so asking again is free.
+    --top alone ranks by absmax.
     """
     from graftd_daemon.compute.scans.statistics import merged, moments_of
 
-    found = numbers_at(call, path, raw)
+    by_path = {each[0]: each for text in (path, *more) for each in numbers_at(call, text, raw)}
+    found = list(by_path.values())
     results = list(
         zip(found, moments_of([values for _, _, values in found], call.context), strict=True)
     )
     distinct = {tensor.tie: moments for (_, tensor, _), moments in results}
+    key = sort or ("absmax" if top else "name")
+    if key == "size":
+        results = ranking.ranked(results, lambda row: row[0][1].nbytes)
+    elif key != "name":
+        results = ranking.ranked(results, lambda row: ranking.place(row[1], key))
     return Measured(
-        tensors=[described(at, moments, tensor) for (at, tensor, _), moments in results],
-        total=described(path, merged(list(distinct.values())), None),
+        tensors=[described(at, moments, tensor) for (at, tensor, _), moments in results[:top]],
+        total=described(" ".join((path, *more)), merged(list(distinct.values())), None),
+        omitted=len(results) - len(results[:top]),
     )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from msgspec.structs import asdict
 
-from graftd_daemon.commands.framework import weights
+from graftd_daemon.commands.framework import ranking, weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Here, Record, Result, query
+from graftd_daemon.commands.framework.ranking import NodeSort, Top
 from graftd_daemon.commands.framework.weights import Raw
+from graftd_daemon.commands.graphs.node import GraphSummary, graph_summary
 from graftd_daemon.core import tree
 from graftd_daemon.core.tensor.compaction import by_storage, compact
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
@@ -21,17 +23,24 @@ from graftd_protocol.paths import Path
 
 
 class Usage(Record, kw_only=True):
-    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them."""
+    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them.
+
+    `figure` is what `--sort` ranked it by, if that is not `bytes`.
+    """
 
     path: str
     bytes: int
     unreachable: int
     tensors: int
+    figure: int | float | None = None
 
 
 class DiskUsage(Result, kw_only=True):
+    """`omitted` entries were cut by `top`, and count in `total`."""
+
     entries: list[Usage]
     total: Usage
+    omitted: int
 
 
 class _Storages:
@@ -49,22 +58,29 @@ class _Storages:
         return Usage(path=path, bytes=reached, unreachable=unreachable, tensors=len(tensors))
 
 
-@query("du", "Measure", "du model")
-def disk_usage(call: Call, path: Here = "/") -> DiskUsage:
+@query("du", "Measure", "du model", "du '**/weight' --top 5")
+def disk_usage(call: Call, path: Here = "/", sort: NodeSort = None, top: Top = None) -> DiskUsage:
     """Show the bytes that each entry's tensors take, with shared bytes counted once.
 
     Unreachable bytes are the rest of a storage of which only a slice was saved. A save leaves
-    them out.
+    them out. --top alone ranks by size.
     """
     matches, storages = select.outermost(select.select(call.root, path)), _Storages(call.root)
     parts, label = matches, path
     if len(matches) == 1:
         (at, node), label = matches[0], paths.spell(matches[0][0])
         parts = [((*at, name), node.children[name]) for name in tree.listing(node)]
-    groups = ((at, [tensor for _, tensor in tree.tensors(node)]) for at, node in parts)
-    usages = [storages.usage(paths.spell(at), tensors) for at, tensors in groups if tensors]
+    key, usages = sort or ("size" if top else "name"), []
+    # Sizes are ranked afterwards, since shared bytes count once here.
+    for (at, node), figure in ranking.ranked_nodes(call, parts, "name" if key == "size" else key):
+        if tensors := [tensor for _, tensor in tree.tensors(node)]:
+            usages.append(usage := storages.usage(paths.spell(at), tensors))
+            usage.figure = figure
+    if key == "size":
+        usages = ranking.ranked(usages, lambda usage: usage.bytes)
     everything = [tensor for _, node in matches for _, tensor in tree.tensors(node)]
-    return DiskUsage(entries=usages, total=storages.usage(label, everything))
+    total, shown = storages.usage(label, everything), usages[:top]
+    return DiskUsage(entries=shown, total=total, omitted=len(usages) - len(shown))
 
 
 class Share(Record, kw_only=True):
@@ -102,6 +118,7 @@ class Summary(Result, kw_only=True):
     hidden: list[str]
     problems: list[str]
     unsaved: int
+    graph: GraphSummary | None
 
 
 def _shares(tensors: list[AnyTensor], name_of: Callable[[AnyTensor], str]) -> list[Share]:
@@ -141,7 +158,10 @@ def _classes(node: Node) -> list[str]:
 
 @query("info", "Measure", "info")
 def summarise(call: Call, path: Here = "/", raw: Raw = False) -> Summary:
-    """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata."""
+    """Summarise the checkpoint: format, sizes, dtypes, devices, ties, classes and metadata.
+
+    Of a graph, it also shows the inputs, outputs, operator sets and IR version.
+    """
     at, node = weights.one(call.root, path, raw)
     found, checkpoint = tree.tensors(node, at), call.session.checkpoint
     tensors = [tensor for _, tensor in found]
@@ -177,4 +197,5 @@ def summarise(call: Call, path: Here = "/", raw: Raw = False) -> Summary:
         ],
         problems=list(checkpoint.problems),
         unsaved=call.history.state.unsaved_count,
+        graph=None if at else graph_summary(call.root),
     )

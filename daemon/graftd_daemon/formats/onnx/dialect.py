@@ -1,13 +1,15 @@
 """What the shared graph model needs to know of ONNX's nodes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
+from graftd_daemon.core.edits.change import Change
 from graftd_daemon.core.tensor.tensor import AnyTensor
-from graftd_daemon.formats.onnx import constants, inference, schema, subgraphs
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.formats.onnx import constants, inference, ir_version, schema, subgraphs
 from graftd_daemon.formats.protobuf import wire
 from graftd_daemon.graph.model import CONSTANT, HINT, INPUT, Declaration, Fields, Operation
 from graftd_daemon.graph.rules import GraphConventions
@@ -29,6 +31,17 @@ class OnnxDialect(GraphConventions, frozen=True, tag="OnnxDialect"):
     model: Fields = ()
     graph: Fields = ()
     opset: int = 1
+
+    def follow(self, before: Node, after: Node, change: Change) -> Iterable[Change]:
+        yield from super().follow(before, after, change)
+        ir_version.check(before, after, self.model, self.opset)
+
+    def ir_version(self, root: Node) -> int:
+        return ir_version.of(root) or int(wire.last(self.model, schema.IR_VERSION, 0))
+
+    def opsets(self) -> list[tuple[str, int]]:
+        imports = map(wire.parse, wire.every(self.model, schema.OPSET))
+        return [(schema.name_of(i) or "ai.onnx", wire.last(i, wire.number(2), 1)) for i in imports]
 
     def name_at(self, path: Path, like: str = "") -> str:
         if not all(part.isprintable() for part in path):

@@ -8,7 +8,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.values import Value
 from graftd_daemon.formats.api import Candidate, Checkpoint
-from graftd_daemon.formats.onnx import constants, external, schema, subgraphs
+from graftd_daemon.formats.onnx import constants, external, ir_version, schema, subgraphs
 from graftd_daemon.formats.onnx.dialect import OnnxDialect
 from graftd_daemon.formats.protobuf import wire
 from graftd_daemon.graph import layout, validity
@@ -140,7 +140,7 @@ def read(candidate: Candidate) -> Checkpoint:
         graph=wire.without(graph, (1, 5, 11, 12, 13, 15)),
         opset=_opset(model),
     )
-    root = layout.plant(dialect, entries)
+    root = ir_version.attach(layout.plant(dialect, entries), wire.last(model, schema.IR_VERSION, 0))
     sources = (candidate.file, *files.files.values())
     return Checkpoint(
         root, "onnx", candidate.path, sources, files.nbytes, validity.problems_of(root)

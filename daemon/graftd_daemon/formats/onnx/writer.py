@@ -80,6 +80,11 @@ def _declarations(vertex: Vertex, dialect: OnnxDialect) -> Iterator[Declaration]
 def _model(graph: Graph, spills: bool, context: ReadContext) -> Fields:
     dialect = graph.dialect
     assert isinstance(dialect, OnnxDialect)
+    version = dialect.ir_version(graph.root)
+    model = tuple((tag, version if tag == schema.IR_VERSION else v) for tag, v in dialect.model)
+    if version and not wire.every(model, schema.IR_VERSION):
+        model = ((schema.IR_VERSION, version), *model)
+    dialect = replace(dialect, model=model)
     ordered = graph.ordered(graph.vertices)[0]
     entries = [
         _entry(vertex, spills, context) for vertex in ordered if vertex.operation.kind != INPUT
