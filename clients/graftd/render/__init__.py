@@ -51,6 +51,8 @@ def prepare(console: Console, command: Command, params: Json) -> None:
         from graftd.render.charts import heatmap_room
 
         params["room"] = heatmap_room(console)
+    elif command.name == "cat" and console.is_terminal:
+        params["width"] = console.width
 
 
 def show(console: Console, command: Command, params: Json, result: Json) -> None:

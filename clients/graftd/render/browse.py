@@ -33,6 +33,7 @@ def details(entry: Json) -> list[Cell]:
         remarks = [_quantization(weight, entry.get("type") == weight["scheme"])]
     remarks += [entry["device"]] if entry.get("device", "cpu") != "cpu" else []
     remarks += [f"resident on {entry['resident']}"] if "resident" in entry else []
+    remarks += [f"gives {entry['value']}"] if "value" in entry else []
     remarks += [entry.get("note", "")]
     remark = ", ".join(filter(None, remarks)), "magenta"
     if entry["kind"] == "tensor":
@@ -49,23 +50,35 @@ def details(entry: Json) -> list[Cell]:
     return [kind, (counted(entry.get("children", 0), "entry"), "dim"), (size, "dim"), remark]
 
 
-def _entries(console: Console, entries: list[Json], whole_paths: bool, long: bool) -> None:
-    if not long:
-        console.lines(console.paint(*_name(entry, whole_paths)) for entry in entries)
+def ranked_figure(entry: Json, params: Json) -> Cell:
+    """The figure by which `--sort` ranked an entry, unless that is its size."""
+    if (figure := entry.get("figure")) is None:
+        return ""
+    text = f"{figure:,}" if isinstance(figure, int) else f"{figure:.4g}"
+    return f"{params['sort']} {text}", "bold"
+
+
+def _entries(console: Console, params: Json, entries: list[Json], whole_paths: bool) -> None:
+    is_ranked = params.get("top") or params.get("sort", "name") != "name"
+    if not (params.get("long") or (is_ranked and console.is_terminal)):
+        console.lines((console.paint(*_name(e, whole_paths)) for e in entries), wraps=False)
         return
     rows: list[list[Cell]] = []
     for entry in entries:
         mark = "*" if entry.get("changed") else ""
-        rows.append([(mark, "yellow"), _name(entry, whole_paths), *details(entry)])
-    console.table(rows, right=[4])
+        name = _name(entry, whole_paths)
+        rows.append([(mark, "yellow"), name, ranked_figure(entry, params), *details(entry)])
+    console.table(rows, right=[5], spare=[3])
 
 
 def show_ls(console: Console, params: Json, result: Json) -> None:
-    _entries(console, result["entries"], result["directory"] is None, params.get("long", False))
+    _entries(console, params, result["entries"], result["directory"] is None)
+    if console.is_terminal and (omitted := result["total"] - len(result["entries"])):
+        console.write(console.paint(f"and {omitted:,} more", "dim"))
 
 
 def show_find(console: Console, params: Json, result: Json) -> None:
-    _entries(console, result["entries"], True, params.get("long", False))
+    _entries(console, params, result["entries"], True)
 
 
 def show_tree(console: Console, params: Json, result: Json) -> None:
@@ -101,7 +114,7 @@ def show_cat(console: Console, params: Json, result: Json) -> None:
     for node in result["nodes"]:
         if len(result["nodes"]) > 1:
             console.write(console.paint(node["path"] + ":", "bold"))
-        console.write(node["text"])
+        console.lines([node["text"]], wraps=False)
 
 
 def show_shape(console: Console, params: Json, result: Json) -> None:

@@ -84,7 +84,7 @@ def _code(colour: colours.Colour) -> str:
     return f"5;{16 + 36 * red + 6 * green + blue}"
 
 
-class _Painter:
+class Painter:
     """Draws a heatmap's cells: each a place on the scale from 0 to 1, N (NaN) or I (Inf)."""
 
     def __init__(self, console: Console, diverging: bool) -> None:
@@ -131,7 +131,7 @@ def heatmap(console: Console, result: Json) -> None:
     ]
     for y, x, nan, _ in result["flagged"]:
         cells[y][x] = "N" if nan else "I"
-    painter, (room_down, room_across) = _Painter(console, low < 0 < high), heatmap_room(console)
+    painter, (room_down, room_across) = Painter(console, low < 0 < high), heatmap_room(console)
     zoom = min(max(room_across // len(cells[0]), 1), 4)
     step = (
         1 if zoom > 1 and len(cells) * painter.rows_per_line <= room_down else painter.rows_per_line

@@ -31,6 +31,9 @@ _STYLES = {
 }
 # The daemon's first report comes after 0.3 s, so the bar appears on work that passes a second.
 _BAR_DELAY_SECONDS = 0.6
+_LEAST_ROOM = 36  # with less than this left for a row's last cell, it goes on the next line
+_BELOW = " " * 5
+_LONG_CELL = 56
 
 
 def _has_colour(stream: TextIO) -> bool:
@@ -44,6 +47,25 @@ def width_of(text: str) -> int:
 
     wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
     return len(text) + wide - sum(unicodedata.combining(character) > 0 for character in text)
+
+
+def _styled(rows: Sequence[Sequence[Cell]]) -> list[list[tuple[str, str]]]:
+    return [[cell if isinstance(cell, tuple) else (cell, "") for cell in row] for row in rows]
+
+
+def _column_widths(rows: list[list[tuple[str, str]]]) -> list[int]:
+    """The width of each column. A cell that is far longer than is usual there runs on."""
+    columns: list[list[int]] = [[] for _ in range(max(map(len, rows), default=0))]
+    for row in rows:
+        # So does the last cell of a short row, which is a long value.
+        for column, (text, _) in enumerate(row if len(row) == len(columns) else row[:-1]):
+            if text:
+                columns[column].append(width_of(text))
+    widths = []
+    for sizes in map(sorted, columns):
+        most = max(_LONG_CELL, sizes[(len(sizes) - 1) // 2] * 3 // 2) if sizes else 0
+        widths.append(max((size for size in sizes if size <= most), default=0))
+    return widths
 
 
 class Console:
@@ -79,38 +101,77 @@ class Console:
             here = "\0"
         return printable(path.removeprefix(here) if here != "/" else path)
 
-    def write(self, text: str) -> None:
+    def emit(self, text: str) -> None:
+        """Print text as it is."""
         sys.stdout.write(text + "\n")
         sys.stdout.flush()
 
-    def lines(self, lines: Iterable[str]) -> None:
-        if lines := list(lines):
-            self.write("\n".join(lines))
+    def _wrapped(self, text: str, indent: int | None = None) -> str:
+        width, lines = self.width, text.split("\n")
+        if all(len(line) <= width and line.isascii() for line in lines):
+            return text
+        from graftd.render.word_wrap import wrapped
 
-    def table(self, rows: Sequence[Sequence[Cell]], right: Sequence[int] = ()) -> None:
-        """Print aligned columns, with those in `right` flush right. Omit empty columns."""
-        cells = [[cell if isinstance(cell, tuple) else (cell, "") for cell in row] for row in rows]
-        widths = [0] * max(map(len, cells), default=0)
+        return "\n".join(part for line in lines for part in wrapped(line, width, indent))
+
+    def write(self, text: str) -> None:
+        """Print text, which on a terminal wraps at words."""
+        self.emit(self._wrapped(text) if self.is_terminal else text)
+
+    def lines(self, lines: Iterable[str], wraps: bool = True) -> None:
+        if lines := list(lines):
+            (self.write if wraps else self.emit)("\n".join(lines))
+
+    def fits(self, rows: Sequence[Sequence[Cell]]) -> bool:
+        widths = _column_widths(_styled(rows))
+        return not self.is_terminal or sum(w + 2 for w in widths if w) - 2 <= self.width
+
+    def table(
+        self, rows: Sequence[Sequence[Cell]], right: Sequence[int] = (), spare: Sequence[int] = ()
+    ) -> None:
+        """Print aligned columns, with those in `right` flush right. Omit empty columns.
+
+        A narrow terminal loses the `spare` columns, in that order. Then a row's last cell wraps.
+        """
+        cells = _styled(rows)
+        for column in spare:
+            if self.fits(cells):
+                break
+            for row in cells:
+                row[column : column + 1] = [("", "")]
+        widths, lines, room = _column_widths(cells), [], self.width
         for row in cells:
-            # A row's last cell may run on, so that a long value does not push the columns apart.
-            for column, (text, _) in enumerate(row):
-                if column < len(row) - 1 or len(row) == len(widths):
-                    widths[column] = max(widths[column], width_of(text))
-        lines = []
-        for row in cells:
-            parts = []
+            line, head, last, used, start, end = "", "", "", 0, 0, 0
             for column, (text, style) in enumerate(row):
-                gap, painted = " " * (widths[column] - width_of(text)), self.paint(text, style)
+                size = width_of(text)
+                gap, painted = " " * (widths[column] - size), self.paint(text, style)
+                if text:
+                    last = gap + painted if column in right else painted
+                    start, head, end = (
+                        used,
+                        line,
+                        used + size + (len(gap) if column in right else 0),
+                    )
                 if widths[column] or text:
-                    parts.append(gap + painted if column in right else painted + gap)
-            lines.append("  ".join(parts).rstrip())
-        self.lines(lines)
+                    line += (gap + painted if column in right else painted + gap) + "  "
+                    used += len(gap) + size + 2
+            if not (self.is_terminal and end > room):
+                lines.append(line.rstrip())
+            elif room - start >= _LEAST_ROOM:
+                lines.append(self._wrapped(head + last, start))
+            else:
+                lines += [
+                    self._wrapped(head.rstrip()),
+                    self._wrapped(_BELOW + last.lstrip(), len(_BELOW)),
+                ]
+        self.lines(lines, wraps=False)
 
     def _aside(self, label: str, style: str, text: str) -> None:
         self.end_progress()
         label = f"\x1b[{_STYLES[style]}m{label}\x1b[0m" if _has_colour(sys.stderr) else label
         safe = "\n".join(map(printable, text.split("\n")))
-        print(label, safe, file=sys.stderr, flush=True)
+        line = f"{label} {safe}"
+        print(self._wrapped(line) if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
 
     def note(self, text: str) -> None:
         self._aside("note:", "yellow", text)

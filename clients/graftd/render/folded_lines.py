@@ -39,14 +39,19 @@ def _fold_once(groups: list[Group], likeness: Callable[[Json], Hashable], back: 
         key = "\n".join(map("".join, pieces)), shift, likeness(group[1][0])
         joined.setdefault(key, []).append((numbers, group))
     folded = []
-    for (label, _, _), members in joined.items():
-        if len(members) < 2 or "\0" not in label:
+    for (text, _, _), members in joined.items():
+        if len(members) < 2 or "\0" not in text:
             folded += [group for _, group in members]
             continue
         for side in zip(*(numbers for numbers, _ in members), strict=True):
-            label = label.replace("\0", _ranges(list(side)), 1)
-        folded.append((label, [item for _, group in members for item in group[1]]))
+            text = text.replace("\0", _ranges(list(side)), 1)
+        folded.append((text, [item for _, group in members for item in group[1]]))
     return folded
+
+
+def label(text: str, group: list[Json]) -> str:
+    """A group's label on one line, with its size."""
+    return text.replace("\n", " -> ") + (f" ({len(group):,})" if len(group) > 1 else "")
 
 
 def fold(items: Sequence[Json], likeness: Callable[[Json], Hashable] | None) -> list[Group]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graftd_protocol.units import counted, format_size, listed
+from graftd.render.browse import ranked_figure
+from graftd_protocol.units import counted, format_size, listed, shortened
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from graftd.transport.connection import Json
 
 _BAR_WIDTH = 16
+_MOST_ENDS = 20
 
 
 def show_parameters(console: Console, params: Json, result: Json) -> None:
@@ -18,11 +20,12 @@ def show_parameters(console: Console, params: Json, result: Json) -> None:
 
 
 def show_hash(console: Console, params: Json, result: Json) -> None:
-    console.lines(
+    lines = (
         f"{t['sha256'] or t['denseSha256'] or '-' * 64}  {t['path']}"
         + ("  (of its dense values)" if t["denseSha256"] else "")
         for t in result["tensors"]
     )
+    console.lines(lines, wraps=False)
 
 
 def show_du(console: Console, params: Json, result: Json) -> None:
@@ -33,8 +36,25 @@ def show_du(console: Console, params: Json, result: Json) -> None:
         bar = "█" * share if console.is_terminal and console.unicode and usage is not total else ""
         waste = f"+ {format_size(usage['unreachable'])} unreachable" if usage["unreachable"] else ""
         size, style = format_size(usage["bytes"]), "bold" if usage is total else ""
-        rows.append([(size, style), (bar, "cyan"), (usage["path"], style), (waste, "yellow")])
-    console.table(rows, right=[0])
+        rows.append([(size, style), (bar, "cyan"), (usage["path"], style)])
+        rows[-1] += [ranked_figure(usage, params), (waste, "yellow")]
+    if result["omitted"]:
+        rows.insert(-1, ["", "", (f"and {result['omitted']:,} more", "dim")])
+    console.table(rows, right=[0], spare=[1])
+
+
+def _graph_facts(graph: Json | None) -> dict[str, list[str]]:
+    if graph is None:
+        return {}
+    versions = [f"IR version {graph['irVersion']}"] if graph["irVersion"] else []
+    return {
+        "graph": [", ".join([counted(graph["nodes"], "node"), *versions])],
+        "opsets": [f"{each['domain']} {each['version']}" for each in graph["opsets"]],
+        **{
+            ends: shortened([f"{end['name']}: {end['type']}" for end in graph[ends]], _MOST_ENDS)
+            for ends in ("inputs", "outputs")
+        },
+    }
 
 
 def show_info(console: Console, params: Json, result: Json) -> None:
@@ -45,6 +65,7 @@ def show_info(console: Console, params: Json, result: Json) -> None:
         "file": [console.disk_path(result["file"])],
         "format": [f"{result['format']}, {format_size(result['fileBytes'])}{files}"],
         "path": [result["path"]] if result["path"] != "/" else [],
+        **_graph_facts(result["graph"]),
         "tensors": [
             f"{result['tensors']:,}, with {counted(result['parameters'], 'parameter')} "
             f"in {format_size(result['bytes'])}{waste}"
