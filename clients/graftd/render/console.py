@@ -68,6 +68,10 @@ def _column_widths(rows: list[list[tuple[str, str]]]) -> list[int]:
     return widths
 
 
+class Verbatim(str):
+    """Text that is never wrapped, because it is data or is laid out already."""
+
+
 class Console:
     def __init__(self) -> None:
         self.is_terminal = sys.stdout.isatty()
@@ -101,11 +105,6 @@ class Console:
             here = "\0"
         return printable(path.removeprefix(here) if here != "/" else path)
 
-    def emit(self, text: str) -> None:
-        """Print text as it is."""
-        sys.stdout.write(text + "\n")
-        sys.stdout.flush()
-
     def _wrapped(self, text: str, indent: int | None = None) -> str:
         width, lines = self.width, text.split("\n")
         if all(len(line) <= width and line.isascii() for line in lines):
@@ -116,11 +115,14 @@ class Console:
 
     def write(self, text: str) -> None:
         """Print text, which on a terminal wraps at words."""
-        self.emit(self._wrapped(text) if self.is_terminal else text)
+        wraps = self.is_terminal and not isinstance(text, Verbatim)
+        sys.stdout.write((self._wrapped(text) if wraps else text) + "\n")
+        sys.stdout.flush()
 
     def lines(self, lines: Iterable[str], wraps: bool = True) -> None:
         if lines := list(lines):
-            (self.write if wraps else self.emit)("\n".join(lines))
+            text = "\n".join(lines)
+            self.write(text if wraps else Verbatim(text))
 
     def fits(self, rows: Sequence[Sequence[Cell]]) -> bool:
         widths = _column_widths(_styled(rows))
