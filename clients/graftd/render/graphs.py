@@ -50,7 +50,7 @@ def _shortened(text: str, room: int) -> str:
 def show_graph(console: Console, params: Json, result: Json) -> None:
     nodes = {node["index"]: node for node in result["nodes"]}
     if params.get("connections") or params.get("dot"):
-        console.lines(_dot(nodes) if params.get("dot") else _connections(nodes))
+        console.lines(_dot(nodes) if params.get("dot") else _connections(nodes), wraps=False)
         return
     folds = not params.get("all") and any(n["inside"] and not n["static"] for n in nodes.values())
     sources: dict[int, list[int]] = {}
