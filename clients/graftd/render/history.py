@@ -42,7 +42,7 @@ def show_status(console: Console, params: Json, result: Json) -> None:
 
 def show_log(console: Console, params: Json, result: Json) -> None:
     if params.get("script"):
-        console.lines(result["script"])
+        console.lines(result["script"], wraps=False)
         return
     console.table(
         [
