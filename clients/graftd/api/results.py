@@ -65,6 +65,14 @@ class Change(TypedDict):
     client: int | None
 
 
+class ChangeMap(TypedDict):
+    """The stacks in which something changed. `others` are changed tensors outside any stack."""
+
+    grids: list[MapGrid]
+    others: list[MapCell]
+    largest: float
+
+
 class Chunk(TypedDict):
     """`data` is base64 in JSON. `bytes` is the size of the whole tensor."""
 
@@ -179,7 +187,8 @@ class Difference(TypedDict):
 
     A changed tensor of one shape has `changed` of its `count` elements outside the tolerance.
     `maxAbs`, `relativeNorm` (|after - before| / |before|) and `cosine` are over the positions that
-    are finite on both sides, and are left out where they are undefined."""
+    are finite on both sides, and are left out where they are undefined. A tensor of one element
+    also has `oldValue` and `newValue`."""
 
     path: str
     kind: Literal["added", "changed", "removed", "renamed"]
@@ -195,10 +204,15 @@ class Difference(TypedDict):
     maxAbs: NotRequired[float]
     relativeNorm: NotRequired[float]
     cosine: NotRequired[float]
+    oldValue: NotRequired[str]
+    newValue: NotRequired[str]
+    bytes: NotRequired[int]
 
 
 class Differences(TypedDict):
-    """From `before` to `after`, which is this session. `ok` means that nothing differs."""
+    """From `before` to `after`, which is this session. `ok` means that nothing differs.
+
+    `omitted` differences were cut by `top`. The `map` shows them all."""
 
     notices: list[str]
     warnings: list[str]
@@ -208,6 +222,8 @@ class Differences(TypedDict):
     differences: list[Difference]
     unchanged: int
     files: list[FileDifference]
+    omitted: int
+    map: ChangeMap | None
 
 
 class Digest(TypedDict):
@@ -234,10 +250,13 @@ class Directory(TypedDict):
 
 
 class DiskUsage(TypedDict):
+    """`omitted` entries were cut by `top`, and count in `total`."""
+
     notices: list[str]
     warnings: list[str]
     entries: list[Usage]
     total: Usage
+    omitted: int
 
 
 class Drawing(TypedDict):
@@ -309,7 +328,8 @@ class Edited(TypedDict):
 class Entry(TypedDict):
     """A tensor may also be a directory, of the longer keys that start with its own.
 
-    `op` is set on the nodes of a graph, which `node` describes."""
+    `op` is set on the nodes of a graph, which `node` describes. `value` is the name of the
+    node's output by which `find` matched it. `figure` is what `--sort` ranked it by."""
 
     name: str
     path: str
@@ -328,6 +348,8 @@ class Entry(TypedDict):
     quantized: NotRequired[Quantized]
     preview: NotRequired[str]
     note: NotRequired[str]
+    value: NotRequired[str]
+    figure: NotRequired[int | float]
     hidden: NotRequired[bool]
     changed: NotRequired[bool]
 
@@ -507,6 +529,16 @@ class GraphEdge(TypedDict):
     output: int
 
 
+class GraphEnd(TypedDict):
+    """An input or an output of the graph. `path` is the node that gives it."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    type: str
+    path: str
+
+
 class GraphNode(TypedDict):
     """`name` is as the file has it. `dtype` and `shape` are those of the first output."""
 
@@ -523,6 +555,16 @@ class GraphNode(TypedDict):
     attributes: list[GraphAttribute]
     isGraphOutput: bool
     text: str
+
+
+class GraphSummary(TypedDict):
+    """A GraphDef declares no outputs, so there they are the computed values that nothing uses."""
+
+    nodes: int
+    inputs: list[GraphEnd]
+    outputs: list[GraphEnd]
+    irVersion: int | None
+    opsets: list[Opset]
 
 
 class Grid(TypedDict):
@@ -739,6 +781,28 @@ class Loss(TypedDict):
     reason: str
 
 
+class MapCell(TypedDict):
+    """One tensor. `nan` means a new NaN or Inf, and `unmeasured` a change with no relative size.
+
+    `shade` is `relativeNorm` as a share of the map's largest."""
+
+    path: str
+    state: Literal["added", "changed", "nan", "removed", "renamed", "same", "unmeasured"]
+    relativeNorm: float | None
+    shade: float | None
+
+
+class MapGrid(TypedDict):
+    """The layers below `path`. `cells[layer][kind]` is null where a layer has no such tensor.
+
+    A layer's experts are one kind, and their cell is that of the most changed."""
+
+    path: str
+    layers: list[str]
+    kinds: list[str]
+    cells: list[list[MapCell | None]]
+
+
 class Matches(TypedDict):
     notices: list[str]
     warnings: list[str]
@@ -762,12 +826,15 @@ class Mean(TypedDict):
 
 
 class Measured(TypedDict):
-    """`total` takes all the values together, those of tied tensors once."""
+    """`total` takes all the values together, those of tied tensors once.
+
+    `omitted` tensors were cut by `top`, and count in `total`."""
 
     notices: list[str]
     warnings: list[str]
     tensors: list[Statistics]
     total: Statistics
+    omitted: int
 
 
 class Memory(TypedDict):
@@ -849,6 +916,11 @@ class Opened(TypedDict):
     file: str
     format: str
     unsaved: int
+
+
+class Opset(TypedDict):
+    domain: str
+    version: int
 
 
 class Outcomes(TypedDict):
@@ -1093,7 +1165,7 @@ class Start(TypedDict):
 
 
 class Statistics(TypedDict):
-    """`min`, `max`, `mean` and `std` are of the finite values, and null if there are none.
+    """`min`, `max`, `absmax`, `mean` and `std` are of the finite values, and null if none is.
 
     `std` is that of the population. Complex numbers count by their magnitude."""
 
@@ -1103,6 +1175,7 @@ class Statistics(TypedDict):
     count: int
     min: int | float | None
     max: int | float | None
+    absmax: int | float | None
     mean: float | None
     std: float | None
     zeros: int
@@ -1184,6 +1257,7 @@ class Summary(TypedDict):
     hidden: list[str]
     problems: list[str]
     unsaved: int
+    graph: GraphSummary | None
 
 
 class Suspect(TypedDict):
@@ -1247,12 +1321,15 @@ class Uploading(TypedDict):
 
 
 class Usage(TypedDict):
-    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them."""
+    """`unreachable` bytes are in these tensors' storages, and no tensor of the tree sees them.
+
+    `figure` is what `--sort` ranked it by, if that is not `bytes`."""
 
     path: str
     bytes: int
     unreachable: int
     tensors: int
+    figure: int | float | None
 
 
 View = list[Any]
