@@ -54,7 +54,7 @@ def heatmap(
     scale: tuple[float, float],
 ) -> bytes:
     """Draw a heatmap of (values, NaN counts, Inf counts), for a matrix of `size` elements."""
-    (values, nan, inf), (low, high) = cells, scale
+    (values, nan, inf, _), (low, high) = cells, scale
     palette = np.array([colours.colour(n / 255, low < 0 < high) for n in range(256)], np.uint8)
     span = high / 2 - low / 2
     along = (np.nan_to_num(values) / 2 - low / 2) / span if span else np.full(values.shape, 0.5)
