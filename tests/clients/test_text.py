@@ -102,6 +102,11 @@ def test_the_text_outlives_its_file_and_the_daemon(new_daemon, file):
     assert torch.load(file)["note"] == torch.load("b.pt")["note"] == FILE_TEXT
 
 
+def test_text_comes_through_a_pipe(daemon, file):
+    daemon.run(file, "-c", "set note --from /dev/stdin; save", stdin=FILE_TEXT.encode())
+    assert torch.load(file)["note"] == FILE_TEXT
+
+
 def test_a_file_that_is_not_plain_text_is_named(opened, file):
     checkpoint = opened(file)
     Path("wide.txt").write_text("text", "utf-16")

@@ -7,7 +7,7 @@ import re
 import sys
 
 from graftd import render
-from graftd.language import arguments, grammar
+from graftd.language import arguments, grammar, piped_files
 from graftd.render.console import Console
 from graftd.transport.attachment import Attachment
 from graftd_protocol.errors import Error, ExistsError, UsageError
@@ -104,7 +104,8 @@ class Interpreter:
         else:
             if not as_json:
                 render.prepare(self.console, command, params)
-            result = self._call(command, params)
+            with piped_files.spooled(command, params) as readable:
+                result = self._call(command, readable)
             if command.name == "set" and not self._is_script:
                 self._mention_escapes(words, params.get("value"))
         self.console.end_progress()
