@@ -107,7 +107,17 @@ def test_help_needs_no_file_and_every_example_parses(daemon):
                     compile(statement[0], "example", "exec")
 
 
-def test_demo_writes_a_checkpoint_once(daemon):
+def test_demo_writes_a_checkpoint_once_and_tours_it(daemon, terminal):
+    played = daemon.run("demo")
+    assert "/optimizer follows" in played.stderr and "/ema follows" in played.stderr
+    assert "1 NaN among 160 values, the first at [3, 5]" in played.stdout
+    shell = terminal(daemon, "demo")
+    for step, shown in (("tree model", "classifier/"), ("hist model", "Cut out a layer")):
+        shell.wait_for(f"> {step}")
+        shell.type("\r")
+        shell.wait_for(shown)
+    shell.enter("exit")
+    assert shell.wait_for_exit() == 0
     assert "optimizer/" in daemon.out("demo", stdin="ls")
     saved(training_state(), "graftd-demo.pt")
     assert daemon.out("demo", "cat", "epoch") == "3\n"

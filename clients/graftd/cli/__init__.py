@@ -15,14 +15,14 @@ from graftd_protocol.errors import Error, UsageError, from_os_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
 
 USAGE = """\
 usage: graftd FILE                                   the shell; with piped input, a script
        graftd [--json] [--private] [--whole] FILE COMMAND ARG...
        graftd [--json] [--private] [--whole] FILE -c 'COMMAND; COMMAND'
        graftd [--json] RUN table|timeline|each ...   a folder of checkpoints, a glob, or files
-       graftd demo                                   write a small checkpoint and open it
+       graftd demo                                   a tour of a small checkpoint, in the shell
        graftd daemon start|stop [-f]|status|run|stdio
        graftd daemon cluster start|attach|stop       run large scans and saves on Dask workers
        graftd daemon worker --scheduler-file F       work for such a cluster
@@ -39,15 +39,21 @@ Exit status: 0 fine, 1 a finding, 2 an error."""
 _SWITCHES = ("--json", "--private", "--whole")
 
 
+def _piped_bytes() -> io.BufferedReader:
+    assert isinstance(sys.stdin.buffer, io.BufferedReader)
+    return sys.stdin.buffer
+
+
 def _piped_lines() -> Iterator[str]:
     """Read lines from standard input: UTF-8 or UTF-16, with any line ending or byte order mark."""
-    source = sys.stdin.buffer
-    assert isinstance(source, io.BufferedReader)
+    source = _piped_bytes()
     is_wide = source.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
     yield from io.TextIOWrapper(source, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
 
 
-def _work_on(file: str, words: list[str], switches: set[str]) -> int:
+def _work_on(
+    file: str, words: list[str], switches: set[str], tour: Sequence[tuple[str, str]] = ()
+) -> int:
     is_shell = not words and sys.stdin.isatty()
     program = "shell" if is_shell else "command line"
     private, whole = "--private" in switches, "--whole" in switches
@@ -67,7 +73,7 @@ def _work_on(file: str, words: list[str], switches: set[str]) -> int:
         if is_shell:
             from graftd.shell.loop import Shell
 
-            Shell(interpreter).run()
+            Shell(interpreter, tour).run()
             return 0
         if not words:
             interpreter.run_script(_piped_lines())
@@ -119,8 +125,12 @@ def _run(words: list[str]) -> int:
     if first == "demo":
         from graftd.cli import demo
 
-        first = demo.write()
-    elif first.startswith("-"):
+        file = demo.write()
+        if rest or switches or sys.stdin.isatty() or _piped_bytes().peek(1):
+            return _work_on(file, rest, switches, demo.TOUR)
+        demo.play(Interpreter(Attachment(file, "demo", private=True)))
+        return 0
+    if first.startswith("-"):
         raise UsageError(f"unknown option {first}; the checkpoint comes first. See `graftd --help`")
     return _work_on(first, rest, switches)
 

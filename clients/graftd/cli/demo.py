@@ -1,16 +1,32 @@
-"""A small training checkpoint to try things on."""
+"""A small training checkpoint to try things on, and a tour of it."""
 
 import os
-import sys
 from collections import OrderedDict
 
+from graftd.language import grammar
+from graftd.language.interpreter import Interpreter
 from graftd.render.console import Console
 
 NAME = "graftd-demo.pt"
+# Each step is a caption and a line to run. The tour leaves the checkpoint as it found it.
+_PRINTED = (
+    ("A training run's weights, with repeated layers folded", "tree model"),
+    ("The values of four layers at once", "hist model/features/*/conv/weight --bins 12"),
+    (
+        "Cut out a layer. Its Adam moments and its averaged copy go with it",
+        "rm --renumber model/features/1",
+    ),
+    ("Nothing is written until `save`, and `undo` takes an edit back", "undo"),
+    ("Break one value, as a diverging run would", "py model.classifier.weight[3, 5] = torch.nan"),
+    ("`check` reads every byte, unsaved edits included", "check"),
+    ("Take that back too", "undo"),
+)
+TOUR = (*_PRINTED, ("Last, the full-screen browser: `?` lists its keys, and `q` leaves", "browse"))
 
 
 def _train() -> dict[str, object]:
     import argparse
+    import copy
 
     import torch
     from torch import nn
@@ -31,16 +47,20 @@ def _train() -> dict[str, object]:
     )
     model = nn.Sequential(layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    average = copy.deepcopy(model)
     images, labels = torch.randn(32, 3, 12, 12), torch.randint(10, (32,))
     for _ in range(20):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(images), labels)
         torch.autograd.backward(loss)
         optimizer.step()
+        for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+            mean.data.lerp_(weight.data, 0.1)
     return {
         "epoch": 20,
         "loss": loss.item(),
         "model": model.state_dict(),
+        "ema": average.state_dict(),
         "optimizer": optimizer.state_dict(),
         "args": argparse.Namespace(arch="tiny", lr=3e-3, batch_size=32),
     }
@@ -48,12 +68,17 @@ def _train() -> dict[str, object]:
 
 def write() -> str:
     """Write the demo checkpoint in the current folder, unless it is there. Return its name."""
-    console = Console()
     if not os.path.exists(NAME):
-        console.note(f"training a tiny model, and writing {NAME}")
+        Console().note(f"training a tiny model, and writing {NAME}")
         import torch
 
         torch.save(_train(), NAME)
-    if sys.stdin.isatty():
-        console.note("try: tree -L 3, ls -l model, cat model/classifier/bias, rm optimizer, undo")
     return NAME
+
+
+def play(interpreter: Interpreter) -> None:
+    """Print the tour with its output, where there is no terminal to step through it."""
+    for caption, line in _PRINTED:
+        interpreter.console.write(f"\n# {caption}\n{NAME}:/> {line}")
+        for statement in grammar.statements(line, interpreter.table.commands):
+            interpreter.execute(statement)

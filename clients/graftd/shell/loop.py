@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from prompt_toolkit import PromptSession
@@ -27,6 +28,7 @@ _STYLE = Style.from_dict(
     {
         "file": "ansigreen",
         "directory": "ansiblue bold",
+        "step": "italic",
         "bottom-toolbar": "noreverse bg:#303030 #d0d0d0",
         "bottom-toolbar unsaved": "#ffd75f bold",
     }
@@ -39,7 +41,9 @@ class _History(FileHistory):
 
 
 class Shell:
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Interpreter, tour: Sequence[tuple[str, str]] = ()) -> None:
+        """A tour is captions and lines. Each line waits at the prompt in turn, for Enter."""
+        self._tour = list(tour)
         self._interpreter = interpreter
         self._attachment = attachment = interpreter.attachment
         self._console = interpreter.console
@@ -130,13 +134,29 @@ class Shell:
             finally:
                 self._at_prompt.clear()
 
+    def _next_line(self) -> str:
+        """Read a line. During a tour, an empty one is the next step, and any other ends it."""
+        steps, self._tour = self._tour, []
+        if not steps:
+            return self._read()
+        caption, line = steps[0]
+        self._console.write(self._console.paint(f"\n{caption}. [Enter]", "cyan"))
+        self._prompt.placeholder = [("class:step", line)]
+        try:
+            if typed := self._read().strip():
+                return typed
+        finally:
+            self._prompt.placeholder = None
+        self._tour = steps[1:]
+        return line
+
     def run(self) -> None:
         interpreter = self._interpreter
         self._greet()
         threading.Thread(target=self._report_events, daemon=True).start()
         while not interpreter.has_exited:
             try:
-                for line in self._read().splitlines():
+                for line in self._next_line().splitlines():
                     for statement in grammar.statements(line, interpreter.table.commands):
                         if statement == ("clear", False):  # or it would be taken for `close`
                             clear()
