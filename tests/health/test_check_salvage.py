@@ -221,6 +221,27 @@ def test_salvage_is_not_advised_where_it_would_refuse(daemon, make):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+def test_check_validates_the_indices_of_sparse_tensors(opened):
+    unchecked = {"check_invariants": False}
+    dense = torch.arange(24.0).reshape(2, 4, 3)
+    bad = {
+        "coo": torch.sparse_coo_tensor([[0, 5]], [1.0, 2], (3,), **unchecked),
+        "negative": torch.sparse_coo_tensor([[-1]], [7], (3,), **unchecked),
+        "csr": torch.sparse_csr_tensor([0, 1, 2], [2, 1], [1.0, 2], (2, 2), **unchecked),
+        "offsets": torch.sparse_csc_tensor([0, 2, 1], [0, 1], [1, 2], (2, 2), **unchecked),
+    }
+    good = {
+        "hybrid": dense.to_sparse(2),
+        "scalar": torch.tensor(3.0).to_sparse(),
+        "empty": torch.zeros(3, 3).to_sparse_csr(),
+        "blocks": (dense + 1).to_sparse_bsr((2, 3)),
+        "vast": torch.sparse_coo_tensor([[5], [7]], [1.0], (1 << 30, 1 << 30), **unchecked),
+    }
+    findings = opened(saved(bad | good, "a.pt")).check()["findings"]
+    assert sorted(finding["path"][1:] for finding in findings) == sorted(bad)
+    assert all("indices are damaged" in finding["message"] for finding in findings)
+
+
 def test_salvage_leaves_out_a_sparse_tensor_that_check_blames(daemon):
     bad = torch.sparse_csr_tensor([0, 1, 2], [2, 1], [math.nan, 2], (2, 2), check_invariants=False)
     file = saved({"bad": bad, "good": torch.ones(2)}, "a.pt")

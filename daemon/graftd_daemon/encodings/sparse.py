@@ -22,10 +22,9 @@ class Sparse(Encoding, frozen=True, tag="Sparse"):
         import numpy as np
 
         if not data.cache:
-            try:
-                positions, values = _scatter(data.tensor, context)
-            except (ValueError, IndexError, ZeroDivisionError) as error:
-                raise FormatError(f"a sparse tensor's indices are damaged: {error}") from None
+            cells, inner = stored_cells(data.tensor, context)
+            positions = (np.reshape(cells, (-1, 1)) * inner + np.arange(inner)).ravel()
+            values = whole_part(data.tensor.parts[-1], context).ravel()
             order = np.argsort(positions, kind="stable")
             data.cache[:] = positions[order], values[order]
         positions, values = data.cache
@@ -35,16 +34,26 @@ class Sparse(Encoding, frozen=True, tag="Sparse"):
         return target
 
 
-def _scatter(tensor: Encoded, context: ReadContext) -> tuple["NDArray[Any]", "NDArray[Any]"]:
+def stored_cells(tensor: Encoded, context: ReadContext) -> tuple["NDArray[Any]", int]:
+    """The cells that the indices name, and the values in each. Damaged indices are an error."""
+    try:
+        return _cells(tensor, context)
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        raise FormatError(f"a sparse tensor's indices are damaged: {error}") from None
+
+
+def _cells(tensor: Encoded, context: ReadContext) -> tuple["NDArray[Any]", int]:
     import numpy as np
 
-    *indices, values = (whole_part(part, context) for part in tensor.parts)
-    shape = tensor.shape
-    if not (values.size or indices[-1].size or indices[0].any()):
-        return np.zeros(0, np.int64), values.ravel()
+    indices = [whole_part(part, context) for part in tensor.parts[:-1]]
+    values, shape = tensor.parts[-1], tensor.shape
+    if not (values.count or indices[-1].size or indices[0].any()):
+        return np.zeros(0, np.int64), 1
     if tensor.encoding == "sparse_coo":
         rank = len(indices[0])
-        cells = np.ravel_multi_index(tuple(indices[0]), shape[:rank])
+        cells = np.zeros(indices[0].shape[1], np.int64)
+        for index, size in zip(indices[0], shape[:rank], strict=True):
+            cells = cells * size + _within(index, size)
     else:
         bounds, minor = (index.reshape(prod(index.shape[:-1]), -1) for index in indices)
         rank = indices[0].ndim + 1
@@ -54,16 +63,21 @@ def _scatter(tensor: Encoded, context: ReadContext) -> tuple["NDArray[Any]", "ND
         major = np.stack([np.repeat(np.arange(len(row) - 1), np.diff(row)) for row in bounds])
         rows, columns = (major, minor) if tensor.encoding.endswith("r") else (minor, major)
         height, width = values.shape[rank - 1 : rank + 1] if "_bs" in tensor.encoding else (1, 1)
-        if rows.size * height * width > values.size:
+        if rows.size * height * width > values.count:
             raise ValueError("there are more of them than values")
-        for index, size in ((rows, shape[rank - 2] // height), (columns, shape[rank - 1] // width)):
-            if index.min() < 0 or index.max() >= size:
-                raise ValueError("one lies outside its shape")
+        rows = _within(rows, shape[rank - 2] // height)
+        columns = _within(columns, shape[rank - 1] // width)
         rows = rows[:, :, None, None] * height + np.arange(height)[:, None]
         columns = columns[:, :, None, None] * width + np.arange(width)
         batch = np.arange(len(bounds))[:, None, None, None]
         cells = (batch * shape[rank - 2] + rows) * shape[rank - 1] + columns
     inner = prod(shape[rank:])
-    if np.size(cells) * inner != values.size:
+    if np.size(cells) * inner != values.count:
         raise ValueError("they do not match its values in number")
-    return (np.reshape(cells, (-1, 1)) * inner + np.arange(inner)).ravel(), values.ravel()
+    return cells, inner
+
+
+def _within(index: "NDArray[Any]", size: int) -> "NDArray[Any]":
+    if ((index < 0) | (index >= size)).any():
+        raise ValueError("one lies outside its shape")
+    return index

@@ -16,6 +16,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Blob, Container, NumpyScalar, Scalar
+from graftd_daemon.encodings import sparse
 from graftd_daemon.graph.model import CONSTANT, Operation
 from graftd_daemon.health import attachments
 from graftd_daemon.health.findings import Finding
@@ -83,12 +84,13 @@ def _zeros(path: Path) -> Finding:
 def _to_count(tensor: AnyTensor, context: ReadContext) -> Tensor | None:
     """Return the values to scan. A sparse tensor is made dense only if it stores NaN or Inf."""
     values = numeric(tensor)
-    if values is None or kind_of(values.dtype) == "integer":
-        return None
+    has_floats = values is not None and kind_of(values.dtype) != "integer"
     if isinstance(tensor, Encoded) and tensor.encoding.startswith("sparse"):
-        [stored] = statistics.computed([tensor.parts[-1]], "counting", context)
-        return values if stored.nan or stored.inf else None
-    return values
+        sparse.stored_cells(tensor, context)
+        if has_floats:
+            [stored] = statistics.computed([tensor.parts[-1]], "counting", context)
+            return values if stored.nan or stored.inf else None
+    return values if has_floats else None
 
 
 def _counted(suspects: list[tuple[Path, AnyTensor]], context: ReadContext) -> list[Finding]:
