@@ -45,6 +45,12 @@ def test_unsaved_edits_are_held_against_the_architecture_and_folded(daemon):
     assert "against LlamaForCausalLM: 4 missing, 1 misshapen, 1 extra" in text
 
 
+def test_a_tensor_that_only_training_reads_is_a_warning(daemon):
+    folder = tiny("wav2vec2", lambda state: {k: v for k, v in state.items() if "masked" not in k})
+    [(severity, kind, path)] = found(daemon, folder, status=0)
+    assert (severity, kind) == ("warning", "missing") and path.endswith("/masked_spec_embed")
+
+
 def _old_bert(state):
     spelled = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
     for new, old in spelled.items():

@@ -61,7 +61,7 @@ def blamed(folder):
     return {
         finding["path"][1:].replace("/", ".")
         for finding in findings
-        if finding["severity"] == "damage" and finding["kind"] in ("missing", "shape")
+        if finding["kind"] in ("missing", "shape")
     }
 
 

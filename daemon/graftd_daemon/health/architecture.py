@@ -135,7 +135,10 @@ def _findings(found: Misfit, severity: Severity) -> list[Finding]:
     findings = []
     for key, shape in found.missing.items():
         text = f"missing: {found.name} needs {list(shape)}"
-        findings.append(Finding(severity, "missing", text, at(key)))
+        if key.endswith(architecture.ONLY_FOR_TRAINING):
+            findings.append(Finding("warning", "missing", f"{text}, but only to train", at(key)))
+        else:
+            findings.append(Finding(severity, "missing", text, at(key)))
     for key, wrong in found.misshapen.items():
         text = f"is {list(wrong.stored)}, and {found.name} needs {list(wrong.expected)}"
         if wrong.stored[::-1] == wrong.expected:

@@ -16,6 +16,8 @@ from graftd_protocol.errors import Error
 
 Shapes = dict[str, tuple[int, ...]]
 
+# Healthy models are published without these, since inference does not read them.
+ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")
 _KEYS_PER_SECOND = 1000  # the loader does several times as many
 
 HELPER = Helper(

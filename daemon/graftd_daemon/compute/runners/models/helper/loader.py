@@ -14,13 +14,12 @@ from transformers import modeling_utils
 from graftd_daemon.compute.runners.models.helper.memory import Blocks
 from graftd_daemon.compute.runners.models.requests import Model
 from graftd_daemon.core import progress, tree
-from graftd_daemon.models.hf.architecture import UnknownArchitectureError
+from graftd_daemon.models.hf.architecture import ONLY_FOR_TRAINING, UnknownArchitectureError
 from graftd_daemon.models.hf.helper import meta_model
 from graftd_protocol.errors import DeviceError, Error, UsageError
 from graftd_protocol.units import counted, format_size, listed
 
 _PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")
 _MOST_MISSING_VALUES = 1 << 28  # the loader would allocate these before it reports them
 
 
@@ -73,7 +72,7 @@ def _check_before_loading(spec: Model, outline: Any) -> None:
 
 
 def _check_report(spec: Model, module: Any, report: dict[str, Any]) -> None:
-    missing = [key for key in report["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING)]
+    missing = [key for key in report["missing_keys"] if not key.endswith(ONLY_FOR_TRAINING)]
     faults = [f"it lacks {_names(missing)}"] if missing else []
     if misshapen := sorted(report["mismatched_keys"]):
         shapes = [f"{k} is {list(got)} and should be {list(due)}" for k, got, due in misshapen]
