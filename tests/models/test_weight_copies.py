@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-import graftd
 from support.networks import Net, assert_same, moments, step, with_layers
 
 EDITS = [
@@ -76,13 +75,93 @@ def test_a_value_edit_names_the_copy(opened):
     assert not checkpoint.set("**/layers/1/bias", 7)["warnings"]
 
 
-def test_the_edit_is_not_made_twice(opened):
+BY_HAND = [
+    ["rm --renumber {}/layers/0", "rm --renumber {}/layers/0"],
+    ["mv {}/head {}/out", "rename layers blocks {}", "cp {}/blocks/0 {}/blocks/3"],
+    ["resize {}/embed 12", "rm --renumber {}/layers/0", "transpose {}/layers/0/weight"],
+    ["slice {}/embed/weight[2:]", "slice {}/embed/weight[2:]"],
+    ["transpose {}/layers/0/weight", "mv {}/layers/0 {}/x", "mv {}/layers/1 {}/layers/0"],
+    ["split {}/head/weight {}/a {}/b", "concat {}/b {}/a {}/c", "reshape {}/c -1"],
+    ["cp b.pt::/{}/layers/1 {}/layers/3", "rm {}/layers/0"],
+]
+
+
+@pytest.mark.parametrize("lines", BY_HAND)
+def test_a_script_that_edits_both_sides_makes_each_edit_once(daemon, lines):
+    for name in ("a.pt", "b.pt"):
+        torch.save({"model": Net().state_dict(), "ema": Net().state_dict(), "epoch": 1}, name)
+    model, ema = ([line.replace("{}", side) for line in lines] for side in ("model", "ema"))
+    orders = [
+        [*model, "set epoch 2", *ema],
+        [*ema, "set epoch 2", *model],
+        [line for pair in zip(model, ema, strict=True) for line in pair],
+    ]
+    old = torch.load("a.pt")
+    for side, own in (("model", model), ("ema", ema)):
+        torch.save({side: old[side]}, f"{side}.pt")
+        daemon.run(f"{side}.pt", "-c", "; ".join([*own, "save"]))
+    for number, order in enumerate(orders):
+        daemon.run("a.pt", "-c", "; ".join([*order, f"save {number}.pt"]))
+        for side in ("model", "ema"):
+            assert_same(torch.load(f"{number}.pt")[side], torch.load(f"{side}.pt")[side])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{model}; rm --renumber ema/module/layers/0",
+        "{model}; save; rm --renumber ema/module/layers/0",
+        "{model}; unwrap ema; rm --renumber --no-follow ema/layers/0",
+        "{model}; rm ema/module/layers/0; rename 'layers.1' layers.0 ema; "
+        "rename 'layers.2' layers.1 ema",
+        "rm --renumber ema/module/layers/0; save; {model}",
+        "rm --renumber 'ema/*/layers/0'; save; {model}",
+        "rm ema/n_averaged; {model}",
+        "{model}; mv ema kept; rm --renumber kept/module/layers/0; mv kept ema",
+        "cp ema kept --no-follow; rm kept/n_averaged; {model}; rm ema; mv kept ema; "
+        "rm --renumber ema/module/layers/0",
+    ],
+)
+def test_the_edit_is_not_made_twice(daemon, script):
+    old = averaged()
+    daemon.run("a.pt", "-c", script.format(model="rm --renumber model/layers/0") + "; save")
+    ema = {name.removeprefix("module."): value for name, value in torch.load("a.pt")["ema"].items()}
+    ema.pop("n_averaged", None)
+    assert_same(ema, with_layers(old, [1, 2]))
+
+
+def test_a_repeat_warns_and_a_second_one_is_made(opened):
     old, checkpoint = averaged(), opened("a.pt")
     checkpoint.rm(["model/layers/0"], renumber=True)
-    with pytest.raises(graftd.UsageError, match="already has"):
+    for _ in range(2):
+        [said] = checkpoint.rm(["ema/module/layers/0"], renumber=True)["warnings"]
+        assert "nothing was done" in said
+        checkpoint.undo()
+    for _ in range(2):
         checkpoint.rm(["ema/module/layers/0"], renumber=True)
     checkpoint.save()
-    assert_same(loaded(layers=2), with_layers(old, [1, 2]))
+    assert_same(loaded(layers=1), with_layers(old, [2]))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "rm --renumber model/layers/0; set @/layers/1/bias 0; rm --renumber @/layers/0",
+        "cp model/layers/0 model/layers/3; set @/layers/0/bias 0; cp @/layers/0 @/layers/3",
+        "rm --renumber model/layers/0; rename layers blocks; rm --renumber @/blocks/0",
+        "rm --renumber model/layers/0; save; rm --renumber 'ema/*/layers/0'",
+    ],
+)
+def test_a_repeat_whose_result_is_in_doubt_is_refused(daemon, script):
+    averaged()
+    assert "followed `" in daemon.error("a.pt", "-c", script.replace("@", "ema/module"))
+
+
+def test_a_program_cuts_each_side_s_own_values(opened):
+    old, checkpoint = averaged(), opened("a.pt")
+    for path in ("model/head/weight", "ema/module/head/weight"):
+        checkpoint[path] = checkpoint[path][:5]
+    assert torch.equal(checkpoint["ema/module/head/weight"], old["head.weight"][:5])
 
 
 def test_removing_or_moving_the_model_leaves_the_average(opened):

@@ -6,14 +6,22 @@ from msgspec.structs import replace
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Change, Copy, Move, Remove, Retag
+from graftd_daemon.core.edits.graft import Graft
 from graftd_daemon.core.edits.reshape import Shaping
 from graftd_daemon.core.edits.split_concat import Regroup
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy, weight_copies
-from graftd_daemon.models.weight_copies import TRAINED, Layout, bare, is_within, layout, locate
+from graftd_daemon.models.weight_copies import (
+    TRAINED,
+    bare,
+    differences,
+    is_below_any,
+    is_within,
+    layout,
+    locate,
+)
 from graftd_protocol import paths
-from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import counted, listed
 
@@ -21,14 +29,23 @@ Apply = Callable[[Change], Node]
 STRUCTURAL = Remove | Move | Copy | Shaping | Regroup
 
 
-def _is_rearranged(old: Layout, new: Layout) -> bool:
-    """Whether names or shapes differ, or a tensor now has another's name."""
+def restructured(trail: Trail, root: Node, home: Path, other: Path) -> set[Path]:
+    """The names in a directory that an edit removed, added, reshaped or gave to another tensor."""
+    old, new = differences(trail.before, root, home, other)
+    if not (old or new):
+        return set()
+    own = Trail(trail.before, trail.saved)
+    own.applied = list(trail.applied)  # a trail that has been asked for heirs cannot grow
     places = {tensor.identity: name for name, (_, tensor) in old.items()}
-    return old.keys() != new.keys() or any(
-        tensor.shape != old[name][1].shape
-        or (tensor.identity != old[name][1].identity and tensor.identity in places)
-        for name, (_, tensor) in new.items()
-    )
+    found = old.keys() ^ new.keys()
+    for name in old.keys() & new.keys():
+        (path, was), (_, now) = old[name], new[name]
+        is_moved = was.identity != now.identity and now.identity in places
+        if was.shape != now.shape or is_moved or any(heir.by for heir in own.heirs(path)):
+            found.add(name)
+    copies = (change for change in trail.changes if isinstance(change, Copy))
+    targets = {to for change in copies for at, to in change.pairs if is_within(at, home)}
+    return found | {name for name, (path, _) in new.items() if is_below_any(path, targets)}
 
 
 class _Mirror:
@@ -74,7 +91,7 @@ class _Mirror:
 
 
 def _spread(trail: Trail, root: Node, source: Path, target: Path, apply: Apply) -> Node:
-    old, new = layout(trail.before, source, target), layout(root, source, target)
+    old, new = differences(trail.before, root, source, target)
     mirror, had = _Mirror(source, target, root), layout(root, target, source)
     start = root
     for before, change in trail.applied:
@@ -82,13 +99,16 @@ def _spread(trail: Trail, root: Node, source: Path, target: Path, apply: Apply) 
             mirror.root = root = apply(image)
     # What no change of the copy's own tensors can give: those that came or went by another way.
     now = layout(root, target, source)
-    if gone := tuple(path for name, (path, _) in now.items() if name in old and name not in new):
+    if gone := tuple(now[name][0] for name in old if name in now and name not in new):
         root = apply(Remove(gone))
-    unheld = {heir.path for name in old.keys() - had.keys() for heir in trail.heirs(old[name][0])}
+    unheld = {heir.path for name in old if name not in had for heir in trail.heirs(old[name][0])}
+    # A program that assigns a tensor of another shape may go on to read the copy's own.
+    is_assigned = not any(isinstance(change, STRUCTURAL | Graft) for change in trail.changes)
     fresh = [
         (path, locate(root, target, name))
         for name, (path, tensor) in new.items()
-        if path not in unheld and (name not in now or now[name][1].shape != tensor.shape)
+        if path not in unheld
+        if name not in now or (now[name][1].shape != tensor.shape and not is_assigned)
     ]
     if fresh:
         root = apply(Copy(tuple(fresh), overwrite=True))
@@ -98,25 +118,11 @@ def _spread(trail: Trail, root: Node, source: Path, target: Path, apply: Apply) 
     return root
 
 
-def _refuse_repeat(trail: Trail, root: Node, model: Path, copy: Path) -> None:
-    """Refuse to edit a copy alone once it has followed, as by making the model's edit again."""
-    saved, old, new = (layout(top, copy) for top in (trail.saved, trail.before, root))
-    is_kept = len(new) > 1 and not new.keys().isdisjoint(old)
-    if saved and is_kept and _is_rearranged(saved, old) and _is_rearranged(old, new):
-        raise UsageError(
-            f"{paths.spell(copy)} already has the unsaved edits of {paths.spell(model)}, since it "
-            "follows them; add --no-follow to edit it alone"
-        )
-
-
-def _has_heirs(trail: Trail, home: Path, old: Layout) -> bool:
-    """Whether a tensor was rearranged or copied over another, which shapes need not show."""
-    return any(
-        heir.by or bare(heir.path[len(home) :]) != name
-        for name, (path, _) in old.items()
-        for heir in trail.heirs(path)
-        if is_within(heir.path, home)
-    )
+def _has_caught_up(trail: Trail, root: Node, source: Path, target: Path) -> bool:
+    """Whether a removal gave the model the names of a copy that was saved without those tensors."""
+    model, copy = layout(root, source, target), layout(root, target, source)
+    gone = differences(trail.before, root, source, target)[0].keys() - model.keys()
+    return bool(gone) and copy.keys().isdisjoint(gone) and model.keys() <= copy.keys()
 
 
 def follow(trail: Trail, root: Node, apply: Apply) -> None:
@@ -124,30 +130,27 @@ def follow(trail: Trail, root: Node, apply: Apply) -> None:
     own.applied = list(trail.applied)  # the trail grows by what is applied here
     for pair in weight_copies.copies_in(trail.before).pairs:
         sides = (pair.model, pair.copy), (pair.copy, pair.model)
-        layouts = {a: (layout(own.before, a, b), layout(root, a, b)) for a, b in sides}
-        if not pair.follows or not all(new for _, new in layouts.values()):
-            continue
-        edited = [
-            home
-            for home, (old, new) in layouts.items()
-            if _is_rearranged(old, new) or _has_heirs(own, home, old)
-        ]
-        if edited == [pair.copy]:
-            _refuse_repeat(own, root, pair.model, pair.copy)
+        edited = [a for a, b in sides if pair.follows and restructured(own, root, a, b)]
         for source, target in pair.directions:
-            if edited == [source]:
-                root = _spread(own, root, source, target, apply)
+            if edited != [source] or target in trail.held_back or not layout(root, source, target):
+                continue
+            start = root
+            if _has_caught_up(own, root, source, target):
+                progress.notice(
+                    f"{paths.spell(target)} has these names already, and is left as it is"
+                )
+            elif (root := _spread(own, root, source, target, apply)) is not start:
+                trail.followers.append((source, target))
 
 
 def _notice_pair(
     trail: Trail, root: Node, source: Path, target: Path, rewritten: set[Path]
 ) -> None:
-    old, new = layout(trail.before, target, source), layout(root, target, source)
-    label, edited = paths.spell(target), layout(root, source, target)
+    label, held = paths.spell(target), layout(root, target, source)
+    changed = differences(trail.before, root, target, source)[1]
     if any(
-        name in old and name in new and old[name][1] is new[name][1]
-        for name, (path, _) in edited.items()
-        if any(path[:depth] in rewritten for depth in range(len(path) + 1))
+        name in held and name not in changed and is_below_any(path, rewritten)
+        for name, (path, _) in differences(trail.before, root, source, target)[1].items()
     ):
         harm = ", and Lightning resumes training from it" if target[-1:] == (TRAINED,) else ""
         progress.warn(
@@ -165,10 +168,11 @@ def review(trail: Trail, root: Node) -> None:
     rewritten |= {target for change in overwrites for _, target in change.pairs}
     for pair in copies.pairs:
         model, copy = layout(root, pair.model, pair.copy), layout(root, pair.copy)
-        had = layout(trail.before, pair.model, pair.copy).keys() - layout(trail.before, pair.copy)
-        if not model or not copy:
+        had = layout(trail.before, pair.model, pair.copy), layout(trail.before, pair.copy)
+        if not model or not copy or (model is had[0] and copy is had[1]):
             continue
-        if not weight_copies.is_copy(copy, model) or (not had and model.keys() - copy.keys()):
+        is_short = not model.keys() <= copy.keys() and had[0].keys() <= had[1].keys()
+        if is_short or not weight_copies.is_copy(copy, model):
             progress.warn(
                 f"{paths.spell(pair.copy)} had the keys and shapes of {paths.spell(pair.model)}, "
                 "and no longer has"
@@ -183,6 +187,9 @@ def review(trail: Trail, root: Node) -> None:
 def _notice_unmatched(trail: Trail, root: Node, unmatched: list[tree.Located]) -> None:
     """Name each large average that is keyed in a way of its own, if the weights have changed."""
     homes = [at for at, _ in unmatched]
+    paired = [pair.copy for pair in weight_copies.copies_in(root).pairs]
+    if not (unmatched := [(at, node) for at, node in unmatched if at not in paired]):
+        return
 
     def weights(top: Node) -> dict[Path, object]:
         found = (item for model in anatomy.models_in(top).values() for item in model.items())

@@ -4,6 +4,8 @@ A copy is known by its name, and by having the model's keys and shapes, wrappers
 """
 
 import re
+from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 from graftd_daemon.core import tree
@@ -81,26 +83,62 @@ def is_within(path: Path, directory: Path) -> bool:
     return path[: len(directory)] == directory
 
 
+def is_below_any(path: Path, directories: Collection[Path]) -> bool:
+    return any(path[:depth] in directories for depth in range(len(path) + 1))
+
+
+def _unshared(top: Node | None, twin: Node | None, home: Path, other: Path | None) -> Layout:
+    """A directory's tensors, without the branches that it shares with its twin."""
+    found: Layout = {}
+    pending: list[tuple[Path, Path, Node, Node | None]] = [(home, (), top, twin)] if top else []
+    for path, names, node, same in pending:
+        if node is same:
+            continue
+        if isinstance(node.value, AnyTensor):
+            found[names] = path, node.value
+        for name, child in node.children.items():
+            if not child.slot.hidden and (at := (*path, name)) != other:
+                own = names if name in _WRAPPERS else (*names, name)
+                pending.append((at, own, child, same and same.children.get(name)))
+    return found
+
+
 def layout(root: Node, home: Path, other: Path | None = None) -> Layout:
-    """The tensors of a model or a copy, without the `other` of the two, which may lie inside it."""
+    """The tensors of a model or a copy, without the `other` of the two, which may lie inside it.
+
+    The result is shared: do not change it.
+    """
     node = tree.find(root, home)
     inner = other if other is not None and is_within(other, home) else None
-    return {
-        bare(path[len(home) :]): (path, tensor)
-        for path, tensor in (tree.tensors(node, home) if node else ())
-        if inner is None or not is_within(path, inner)
-    }
+    return _layout(node, home, inner) if node else {}
+
+
+@lru_cache(maxsize=12)
+def _layout(node: Node, home: Path, inner: Path | None) -> Layout:
+    return _unshared(node, None, home, inner)
+
+
+def differences(before: Node, after: Node, home: Path, other: Path) -> tuple[Layout, Layout]:
+    """The old and the new tensors of the names that an edit reached. It costs only those."""
+    was, now = tree.find(before, home), tree.find(after, home)
+    old, new = _unshared(was, now, home, other), _unshared(now, was, home, other)
+    for name in [name for name in old if name in new and old[name][1] is new[name][1]]:
+        del old[name], new[name]
+    return old, new
 
 
 def is_copy(copy: Layout, model: Layout) -> bool:
     """Whether it has most of the model, perhaps without buffers, and besides that only counters."""
-    shared = [name for name in copy if name in model]
-    return (
-        2 * len(shared) >= len(model) > 0
-        and all(copy[name][1].shape == model[name][1].shape for name in shared)
-        and all(name in model or tensor.count <= 1 for name, (_, tensor) in copy.items())
-        and any(copy[name][1].count > 1 for name in shared)
-    )
+    shared, has_weight = 0, False
+    for name, (_, tensor) in copy.items():
+        if (own := model.get(name)) is None:
+            if tensor.count > 1:
+                return False
+        elif own[1].shape != tensor.shape:
+            return False
+        else:
+            shared, has_weight = shared + 1, has_weight or tensor.count > 1
+    return has_weight and 2 * shared >= len(model)
 
 
 def locate(root: Node, home: Path, names: Path) -> Path:
@@ -131,6 +169,7 @@ def _model_of(root: Node, at: Path, candidates: list[Path]) -> Path | None:
     return alike[0] if len(alike) == 1 else None
 
 
+@lru_cache(maxsize=4)
 def copies_in(root: Node) -> Copies:
     found, result = directories(root), Copies([], [])
     averages = [(at, node) for at, node in found[1:] if is_average(at[-1], node)]
@@ -154,6 +193,11 @@ def copies_in(root: Node) -> Copies:
         if not is_paired and not any(is_within(at, top) for top, _ in result.unmatched):
             result.unmatched.append((at, node))
     return result
+
+
+def forget() -> None:
+    _layout.cache_clear()
+    copies_in.cache_clear()
 
 
 def own_modules(root: Node) -> list[Path]:

@@ -3,7 +3,7 @@
 import gc
 
 from graftd_daemon.core import tree
-from graftd_daemon.models import quantized
+from graftd_daemon.models import quantized, weight_copies
 from graftd_daemon.sessions import cache
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
@@ -48,5 +48,6 @@ class Watcher:
             self._registry.has_garbage = False
             tree.forget_listings()
             quantized.forget()
+            weight_copies.forget()
             gc.collect()
             system.release_free_memory()

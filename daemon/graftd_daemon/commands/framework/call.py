@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.command_line import command_line
 from graftd_daemon.commands.framework.declare import Command, Edited, Result
+from graftd_daemon.commands.framework.repeats import Repeats
 from graftd_daemon.compute.cluster.attachment import CLUSTER
 from graftd_daemon.compute.executor import Threads
 from graftd_daemon.core import progress
@@ -178,14 +179,24 @@ class Call:
     def _is_deleted(self) -> bool:
         return not any(os.path.lexists(source.path) for source in self.session.checkpoint.sources)
 
+    def _make(self, edit: Edit) -> Result:
+        """Run the handler on the tree that this edit starts from."""
+        self.edit = edit
+        self.history = replace(self.history, state=replace(self.history.state, root=edit.root))
+        return self._handle()
+
+    def _idle_result(self) -> Result:
+        """The result of an edit that had nothing to do: each of its counts is 0."""
+        fields = msgspec.structs.fields(self.command.result)
+        return self.command.result(**{each.name: each.type() for each in fields if each.required})
+
     def _edit(self) -> Result:
         if self.session.conflict:
             raise ConflictError(self.session.conflict)
-        result = self._handle()
+        history = self.history
+        edit, result = Repeats(history, self.command, self._arguments).run(self._make, self.follows)
+        self.history, result = history, result or self._idle_result()
         assert isinstance(result, Edited)
-        history, edit = self.history, self.edit
-        if self.follows:
-            edit.follow()
         guard.review(edit.trail, edit.root, refuses=self.follows or not self.command.follows)
         if self.follows or not self.command.follows:
             training_notes.review(edit.trail, edit.root)

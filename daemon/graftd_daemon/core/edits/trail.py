@@ -87,6 +87,8 @@ class Trail:
         self.before = before
         self.saved = saved  # the tree of the file
         self.applied: list[tuple[Node, Change]] = []  # each with the tree that it was made on
+        self.held_back: set[Path] = set()  # copies of the weights that must not follow
+        self.followers: list[tuple[Path, Path]] = []  # each model with a copy that has followed
 
     @property
     def changes(self) -> list[Change]:
