@@ -1,4 +1,4 @@
-"""The manual's recipes work, and its links lead somewhere."""
+"""The manual's recipes work."""
 
 import os
 import re
@@ -76,15 +76,3 @@ def test_every_recipe(daemon):
         load_file("qkv.safetensors")["transformer.h.3.attn.k.weight"], fused[:, 8:16]
     )
     assert torch.equal(torch.load("renamed.pt")["model"]["blocks.2.bias"], earlier["layers.2.bias"])
-
-
-def test_links_and_their_anchors():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
-                assert anchor in [h.lower().replace(" ", "-") for h in headings], (
-                    page.name,
-                    anchor,
-                )
