@@ -23,6 +23,7 @@ Schema = dict[str, Any]
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _WRITTEN_BY_HAND = ("browse", "py", "exit")
+_TAKE_WEIGHTS = ("diff", "fit")
 
 
 def python_type(schema: Schema, prefix: str = "", sequence: str = "list") -> str:
@@ -109,6 +110,8 @@ def _python_method(method: Schema) -> str:
         declared.append(declaration)
         sent.append(f'"{described["name"]}": {value}')
     result = python_type(method["result"]["schema"], "results.")
+    if name in _TAKE_WEIGHTS:
+        declared[1] = declared[1].replace("DiskPath", "DiskPath | Weights")
     paragraphs = [method["summary"], *filter(None, method["description"].split("\n\n"))]
     text = "\n\n".join(textwrap.fill(part, 88) for part in paragraphs).replace("\\", "\\\\")
     docstring = textwrap.indent(f'"""{text}\n"""' if "\n" in text else f'"""{text}"""', " " * 8)
@@ -121,13 +124,20 @@ def _python_method(method: Schema) -> str:
 _METHODS_HEAD = f'''"""Every command as a method. {NOTICE}"""
 
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, cast
 
 from graftd.api import results
 from graftd_protocol import wire
 
 DiskPath = str | os.PathLike[str]
+
+
+class HasStateDict(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+Weights = Mapping[str, Any] | HasStateDict
 
 
 def _text(value: Any) -> Any:

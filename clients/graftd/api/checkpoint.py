@@ -12,16 +12,19 @@ from typing import TYPE_CHECKING, Any, Self
 from graftd.api import results, values
 from graftd.api.events import Change, Watch
 from graftd.api.methods import Methods
+from graftd.api.result import Result
 from graftd.api.warning import PendingWarnings
 from graftd.transport.attachment import Attachment
 from graftd_protocol import paths
-from graftd_protocol.errors import CancelledError, NotFoundError
+from graftd_protocol.errors import CancelledError, NotFoundError, UsageError
 from graftd_protocol.table import Table
 
 if TYPE_CHECKING:
     import torch
 
 _table = cache(Table.load)
+_OTHER = {"diff": "other", "fit": "reference"}  # parameters that also take a program's weights
+_MOST_COMPLETIONS = 20_000
 
 
 def _named(value: object) -> object:
@@ -62,6 +65,18 @@ class Checkpoint(Methods):
 
     def __repr__(self) -> str:
         return f"<graftd.Checkpoint {self.file}>"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        return f"<code>{escape(self.file)}</code>{self._run('tree', {})._repr_html_()}"
+
+    def _ipython_key_completions_(self) -> list[str]:
+        """Every path, from the root and from the current directory. IPython picks by prefix."""
+        found = self._attachment.ask("find", {"path": "/", "limit": _MOST_COMPLETIONS})["entries"]
+        names = [entry["path"] for entry in found]
+        here = paths.join(self._attachment.directory, "")
+        return names + [name[len(here) :] for name in names if name.startswith(here)]
 
     def __enter__(self) -> Self:
         return self
@@ -121,12 +136,23 @@ class Checkpoint(Methods):
             from graftd.api.run import Run
 
             return Run(self.file)._call(name, given)
+        if not isinstance(given.get(_OTHER.get(name, ""), ""), str):
+            return self._run_on_weights(name, given)
         is_change = command.kind in ("edit", "control")
         with self._editing if is_change else contextlib.nullcontext(), self._interruptible():
             was_in_batch = attachment.in_batch
             result = attachment.run(command, given)
             if name == "save" and was_in_batch and not attachment.in_batch:
                 attachment.begin(one_step=True)
+        return Result.of(command, given, result)
+
+    def _run_on_weights(self, name: str, params: dict[str, Any]) -> Any:
+        from graftd.api.live_weights import as_file
+
+        with as_file(params[_OTHER[name]], with_values=name == "diff") as file:
+            result = self._run(name, params | {_OTHER[name]: file})
+        if name == "diff":
+            result["before"] = "the state dict"
         return result
 
     def py(self, code: str) -> None:
@@ -195,13 +221,21 @@ class Checkpoint(Methods):
         return self._fetch(path)
 
     def __setitem__(self, path: str, value: object) -> None:
-        """Set a node. The value counts as computed from the latest fetches, and any of the node.
+        """Set a node, or part of a tensor, such as `weight[2:4, 0]`.
 
-        If a trainer rewrites the file and those values differ there, that is a conflict.
+        The value counts as computed from the latest fetches, and any of the node. If a trainer
+        rewrites the file and those values differ there, that is a conflict.
         """
         path = self._absolute(path)
         self._ever_fetched |= self._fetched
         names = paths.parse(path)
+        if path.endswith("]") and (pieces := paths.split(path, "["))[1:]:
+            from graftd.api.tensors import as_elements
+
+            entry, *_ = self.ls(pieces[0], itself=True)["entries"]
+            if entry["kind"] != "tensor":
+                raise UsageError(f"{entry['path']} is not a tensor, so it takes no index")
+            names, value = paths.parse(entry["path"]), as_elements(value, entry["dtype"])
         holders = {paths.spell(names[:depth]) for depth in range(len(names) + 1)}
         # Of a directory that was fetched, only the assigned part counts: a loop assigns them all.
         sources = self._fetched - holders
@@ -225,7 +259,14 @@ class Checkpoint(Methods):
 
     def __iter__(self) -> Iterator[str]:
         """The paths of the entries in the current directory."""
-        return (entry["path"] for entry in self.ls()["entries"])
+        return iter(self.keys())
+
+    def keys(self, path: str = ".", *, recursive: bool = False) -> list[str]:
+        """The paths of a directory's entries. With `recursive`, of every tensor and value below."""
+        if not recursive:
+            return [entry["path"] for entry in self.ls(path)["entries"]]
+        found = self.find(path)["entries"]
+        return [entry["path"] for entry in found if entry["kind"] != "directory"]
 
     def state_dict(
         self, path: str = ".", device: "str | int | torch.device | None" = None, alias: bool = False

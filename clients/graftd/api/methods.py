@@ -1,13 +1,20 @@
 """Every command as a method. Generated from the command table by `make generate`. Do not edit."""
 
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, cast
 
 from graftd.api import results
 from graftd_protocol import wire
 
 DiskPath = str | os.PathLike[str]
+
+
+class HasStateDict(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+Weights = Mapping[str, Any] | HasStateDict
 
 
 def _text(value: Any) -> Any:
@@ -415,7 +422,7 @@ class Methods(RunMethods):
 
     def diff(
         self,
-        other: DiskPath | None = None,
+        other: DiskPath | Weights | None = None,
         path: str | None = None,
         *,
         atol: float = 0.0,
@@ -601,7 +608,7 @@ class Methods(RunMethods):
 
     def fit(
         self,
-        reference: DiskPath,
+        reference: DiskPath | Weights,
         path: str | None = None,
         *,
         apply: bool = False,

@@ -427,7 +427,8 @@ class Fetched(TypedDict):
     """`value` is a wire value with three more tags.
 
     `tensor` gives an index into `views`, `encoded` a sparse or quantized tensor as
-    [encoding, dtype, shape, settings, parts], and `opaque` an object's description."""
+    [encoding, dtype, shape, settings, parts], and `opaque` an object's description, beside a
+    `handle` by which `put` takes the object back."""
 
     notices: list[str]
     warnings: list[str]

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from graftd.api import results
 from graftd.api.methods import DiskPath, RunMethods
+from graftd.api.result import Result
 from graftd.api.warning import PendingWarnings
 from graftd.language import run_commands
 from graftd.transport.attachment import Attachment, disk_path
@@ -29,12 +30,15 @@ class Run(RunMethods):
 
     def _call(self, name: str, params: dict[str, Any]) -> Any:
         given = {key: value for key, value in params.items() if value is not None}
+        command = Table.load().commands[name]
         try:
             if name == "each" and "calls" not in given:
                 from graftd.language import each
 
-                return each.run(self._attachment, given, lambda row, rows: None)
-            return self._attachment.run(Table.load().commands[name], given)
+                fields = each.run(self._attachment, given, lambda row, rows: None)
+            else:
+                fields = self._attachment.run(command, given)
+            return Result.of(command, given, fields)
         except CancelledError:
             raise KeyboardInterrupt from None
         finally:

@@ -156,8 +156,36 @@ def _for_upload(value: Any, seen: dict[int, Any]) -> Any:
     return seen[id(value)]
 
 
-def save(values: list[Any], file: Any) -> None:
+def save(values: object, file: Any) -> None:
     torch.save(_for_upload(values, {}), file)
+
+
+def as_elements(value: Any, dtype: str) -> torch.Tensor:
+    """A number, list, array or tensor in a dtype. It may be rounded, but not wrapped or cut."""
+    import numpy as np
+
+    try:
+        # NumPy keeps a Python float's precision, where torch would make it a float32.
+        given = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+        given = given.detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"part of a tensor takes numbers or a tensor: {error}") from None
+    wanted = _dtype(dtype)
+    if given.dtype == wanted:
+        return given
+    if given.is_complex() and not wanted.is_complex:
+        raise UsageError(f"the tensor is {dtype}, which cannot hold complex values")
+    cast, wide = (
+        given.to(wanted),
+        given.to(torch.complex128 if given.is_complex() else torch.double),
+    )
+    if wanted.is_floating_point or wanted.is_complex:
+        lost = wide.isfinite() & (wide.abs() > torch.finfo(wanted).max)
+    else:
+        lost = cast.double() != wide
+    if lost.any():
+        raise UsageError(f"the tensor is {dtype}, which cannot hold {wide[lost][0].item():g}")
+    return cast
 
 
 def tensor_digest(value: Any) -> object:

@@ -1,6 +1,7 @@
 """Python values to and from a session. torch is imported only if a tensor is among them."""
 
 import io
+import operator
 import pickle
 import sys
 from collections import OrderedDict
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from graftd.api.result import Result
 from graftd.transport.attachment import Attachment
 from graftd_protocol import wire
 from graftd_protocol.errors import Error, UsageError
@@ -24,10 +26,17 @@ class Reference:
 
 
 class Opaque:
-    """An object of a class that the checkpoint names. It is described, and never built."""
+    """An object of a class that the checkpoint names. It is described, and never built.
 
-    def __init__(self, description: str) -> None:
+    It can be assigned back to the checkpoint that it was fetched from.
+    """
+
+    def __init__(self, description: str, handle: str | None = None) -> None:
         self.description = description
+        self._handle = handle
+
+    def __deepcopy__(self, memo: object) -> "Opaque":
+        return self
 
     def __repr__(self) -> str:
         return self.description
@@ -54,7 +63,7 @@ def _decode(value: Any, tensor: Callable[[Any], Any]) -> Any:
             torch = sys.modules["torch"]
             if isinstance(known := vars(torch).get(body[6:]), torch.dtype | torch.qscheme):
                 return known
-        return Opaque(body)
+        return Opaque(body, value.get("handle"))
     return wire.decode(value)
 
 
@@ -127,6 +136,22 @@ class _Uploader(io.RawIOBase):
         return len(view)
 
 
+def _with_handles(value: Any, handles: list[str], within: tuple[int, ...] = ()) -> Any:
+    """Replace each `Opaque` by its handle. What holds none is returned as it is."""
+    if isinstance(value, Opaque) and value._handle:
+        handles.append(value._handle)
+        return value._handle
+    value = dict(value) if isinstance(value, Result) else value
+    if type(value) not in (dict, OrderedDict, list, tuple) or id(value) in within:
+        return value
+    is_dict = isinstance(value, dict)
+    items = value.values() if is_dict else value
+    new = [_with_handles(item, handles, (*within, id(value))) for item in items]
+    if all(map(operator.is_, items, new)):
+        return value
+    return type(value)(zip(value, new, strict=True) if is_dict else new)
+
+
 def put(
     attachment: Attachment,
     values: dict[str, Any],
@@ -140,14 +165,15 @@ def put(
     """Set and remove nodes as one edit, and return the protocol's result."""
     flags = (requires_grad or {}).items()
     attachment.open()
-    uploader = _Uploader(attachment)
+    uploader, handles = _Uploader(attachment), list[str]()
     try:
+        sent = _with_handles(list(values.values()), handles)
         if "torch" in sys.modules:
             from graftd.api.tensors import save
 
-            save(list(values.values()), uploader)
+            save(sent, uploader)
         else:
-            pickle.dump(list(values.values()), uploader, protocol=4)
+            pickle.dump(sent, uploader, protocol=4)
     except Error:
         raise
     except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
@@ -163,6 +189,7 @@ def put(
         "script": list(script),
         "freeze": [path for path, flag in flags if not flag],
         "unfreeze": [path for path, flag in flags if flag],
+        "handles": handles,
     }
     result: dict[str, Any] = attachment.ask("put", params)
     attachment.find_footing()

@@ -1,6 +1,7 @@
 """A connected program, as sessions see it."""
 
 import itertools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,3 +34,12 @@ class Client:
         self.uploads: dict[int, Upload] = {}
         # Each node as it last fetched it, oldest first: what it puts may be computed from these.
         self.reads: dict[Session, dict[Path, Read]] = {}
+        # The objects that it was only given descriptions of, and where they were, by handle.
+        self.opaque: dict[str, tuple[Path, Node]] = {}
+        self._salt = os.urandom(8).hex()  # a handle means nothing on another connection
+
+    def handle_for(self, path: "Path", node: "Node") -> str:
+        """Remember an object, so that the client can assign it back."""
+        handle = f"{self._salt}-{id(node):x}-{hash(path):x}"
+        self.opaque[handle] = path, node
+        return handle

@@ -29,7 +29,7 @@ from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
 from graftd_daemon.models.torch import module_metadata
-from graftd_daemon.sessions.client import Read
+from graftd_daemon.sessions.client import Client, Read
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import DeviceError, UsageError
 from graftd_protocol.paths import Path
@@ -72,7 +72,8 @@ class Fetched(Result, kw_only=True):
     """`value` is a wire value with three more tags.
 
     `tensor` gives an index into `views`, `encoded` a sparse or quantized tensor as
-    [encoding, dtype, shape, settings, parts], and `opaque` an object's description.
+    [encoding, dtype, shape, settings, parts], and `opaque` an object's description, beside a
+    `handle` by which `put` takes the object back.
     """
 
     path: str
@@ -86,7 +87,8 @@ class Fetched(Result, kw_only=True):
 
 
 class _Encoder:
-    def __init__(self, top: Path) -> None:
+    def __init__(self, top: Path, client: Client) -> None:
+        self.client = client
         self.top = len(top)
         self.tensors: list[Tensor] = []
         self.labels: dict[int, str] = {}
@@ -130,7 +132,8 @@ class _Encoder:
             return wire.encode(keys.to_python(node))
         except keys.NotLiteralError:
             text = value.describe() if isinstance(value, Symbol) else brief(node, 2000)
-            return {"$type": "opaque", "value": paths.printable(text)}
+            handle = self.client.handle_for(path, node)
+            return {"$type": "opaque", "value": paths.printable(text), "handle": handle}
 
     def _items(self, node: Node, path: Path, prefix: str | None) -> list[list[object]]:
         """Encode a node's entries. With a prefix, nested dicts and modules are flattened."""
@@ -232,7 +235,7 @@ def fetch(
         raise UsageError(f"{paths.spell(at)} is not a directory, so it has no state dict")
     home, holder = tree.owner(call.root, (*at, ""))
     table = module_metadata.rebased(holder, at[len(home) :]) if state_dict else None
-    encoder = _Encoder(at)
+    encoder = _Encoder(at, call.client)
     shown = Node(None, node.children) if state_dict and node.is_leaf else node
     result = Fetched(
         path=paths.spell(at),

@@ -4,19 +4,22 @@ from math import prod
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.command_line import UNREPEATABLE
 from graftd_daemon.commands.framework.declare import Param, Result, edit, service
 from graftd_daemon.core import dtypes, tree
 from graftd_daemon.core.edits import assign
-from graftd_daemon.core.edits.assign import Premises, RequireGrad
+from graftd_daemon.core.edits.assign import AssignPart, Premises, RequireGrad
 from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.data import Data
-from graftd_daemon.core.tensor.tensor import dense
+from graftd_daemon.core.tensor.tensor import Tensor, dense
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.fingerprint import fingerprint
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.rewrite import Renewer
+from graftd_daemon.core.values import Container, Scalar
 from graftd_daemon.formats.open import read_pickled
 from graftd_daemon.sessions.client import Read
 from graftd_daemon.sessions.transfers import Upload
@@ -96,6 +99,37 @@ def _premises(call: Call, sources: tuple[str, ...], unchanged: tuple[str, ...]) 
     return Premises(tuple(premises))
 
 
+def _with_objects(call: Call, path: Path, node: Node, handles: frozenset[str]) -> Node:
+    """Replace handles by the objects that they stand for. Anywhere new, that is a copy."""
+    value = node.value
+    if not (isinstance(value, Scalar) and isinstance(value.value, str) and value.value in handles):
+        below = {n: _with_objects(call, (*path, n), c, handles) for n, c in node.children.items()}
+        return replace(node, children=below) if below else node
+    if value.value not in call.client.opaque:
+        raise UsageError(
+            f"the object for {spelling.spell(path)} was fetched through another `graftd.open` or "
+            "connection; fetch it again, or `cp` it from its file"
+        )
+    home, original = call.client.opaque[value.value]
+    now = tree.find(call.root, path)
+    if home != path or now is None or now.value is not original.value:
+        original = Renewer().copy(original)
+    holds_entries = isinstance(original.value, Container)
+    children = original.children if holds_entries else node.children
+    return replace(node, value=original.value, children=children)
+
+
+def _part(root: Node, text: str, node: Node) -> AssignPart:
+    """The change that gives `PATH[INDEX]` new values."""
+    plain = select.split_index(text)[0]
+    path = select.select_one(root, plain)[0]
+    if select.only(select.select_parts(root, text), text)[0] != path:
+        raise UsageError(f"{text} is also the name of an entry; write \\[ for that one")
+    if not isinstance(node.value, Tensor):
+        raise UsageError(f"{text} is part of a tensor, so its value must be a dense tensor")
+    return AssignPart((path,), text[len(plain) :], node.value)
+
+
 @edit("put", None, follows=True)
 def put(
     call: Call,
@@ -113,12 +147,14 @@ def put(
     script: Annotated[tuple[str, ...], Param("lines that would make this edit again")] = (),
     freeze: Annotated[tuple[str, ...], Param("tensors whose requires_grad becomes false")] = (),
     unfreeze: Annotated[tuple[str, ...], Param("tensors whose requires_grad becomes true")] = (),
+    handles: Annotated[tuple[str, ...], Param("strings that stand for fetched objects")] = (),
 ) -> None:
     """Set nodes to values from a program.
 
     Without `dtype`, the bytes are a list of values as `torch.save` or `pickle` writes it, and are
     read as inertly as any file. A tensor that replaces another keeps its ties, its device tag and
-    its being a parameter. A dict that is given for a directory updates its entries.
+    its being a parameter. A dict that is given for a directory updates its entries. A path with an
+    index takes a tensor of the same dtype, which is broadcast.
     """
     received, root = _received(call, upload, data), call.root
     if dtype is None:
@@ -132,14 +168,16 @@ def put(
         nodes = [Node(dense(received, dtypes.parse(dtype), shape))]
     if len(nodes) != len(paths):
         raise UsageError(f"there are {len(paths)} paths and {len(nodes)} values")
-    for text in paths:
+    parts, wholes = [], []
+    for text, node in zip(paths, nodes, strict=True):
         if select.split_index(text)[1] is not None:
-            raise UsageError(
-                f"{text} is part of a tensor; fetch the whole, change it, and put it back"
-            )
-    targets = [select.destination(root, text) for text in paths]
+            parts.append(_part(root, text, node))
+            continue
+        at = select.destination(root, text)
+        wholes.append((at, _with_objects(call, at, node, frozenset(handles)) if handles else node))
+    targets = [at for at, _ in wholes]
     removed = [select.select_one(root, text)[0] for text in remove]
-    assignments = assign.assignments(root, list(zip(targets, nodes, strict=True)), removed)
+    assignments = [*assign.assignments(root, wholes, removed), *parts]
     for flag, texts in ((False, freeze), (True, unfreeze)):
         if tensors := tuple(select.select_one(root, text)[0] for text in texts):
             assignments.append(RequireGrad(tensors, flag))
@@ -147,7 +185,7 @@ def put(
     changes = [_premises(call, computed_from, unchanged), *assignments]
     for change in changes if assignments else ():
         call.edit.apply(change)
-    call.text = spelling.printable(
-        label or f"put {listed(list(map(spelling.spell, targets + removed)))}"
-    )
+    names = [spelling.spell(part.targets[0]) + part.index for part in parts]
+    names += map(spelling.spell, targets + removed)
+    call.text = spelling.printable(label or f"put {listed(names)}")
     call.script = script or (f"{UNREPEATABLE}{call.text}",)

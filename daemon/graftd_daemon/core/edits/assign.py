@@ -6,6 +6,9 @@ from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.change import Change, Put, Remove, Rewrite, rewrite_tied, tensor_at
 from graftd_daemon.core.edits.edit import Remark
 from graftd_daemon.core.tensor.context import ReadContext
+from graftd_daemon.core.tensor.derived import require_dense
+from graftd_daemon.core.tensor.geometry import parse_index
+from graftd_daemon.core.tensor.patched import patched
 from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
 from graftd_daemon.core.tree import keys
 from graftd_daemon.core.tree.fingerprint import fingerprint
@@ -83,6 +86,19 @@ class Substitute(Change, frozen=True, tag="Substitute"):
         ]
 
 
+class AssignPart(Rewrite, frozen=True, tag="AssignPart"):
+    """Replace the elements at an index, such as `[2:4, 0]`."""
+
+    index: str
+    values: Tensor
+
+    def rewrite(self, tensor: AnyTensor, path: Path) -> AnyTensor:
+        return patched(require_dense(tensor, path), parse_index(self.index[1:-1]), self.values)
+
+    def describe(self) -> list[str]:
+        return [f"set {paths.spell(path)}{self.index}" for path in self.targets]
+
+
 class RequireGrad(Rewrite, frozen=True, tag="RequireGrad"):
     flag: bool
 
@@ -154,6 +170,8 @@ def assignments(root: Node, values: list[Located], removed: list[Path]) -> list[
             others[path] = new
 
     def assign(path: Path, old: Node, new: Node) -> None:
+        if old.value is new.value and old.children == new.children:
+            return  # an object that was handed back
         if isinstance(old.value, Tensor | Encoded) and isinstance(new.value, Tensor | Encoded):
             tensors[path] = new.value
         elif _updates_entries(old, new):

@@ -1,0 +1,1 @@
+"""Results in IPython and Jupyter. Nothing here is imported until one is shown."""
