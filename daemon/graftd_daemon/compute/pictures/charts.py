@@ -1,11 +1,11 @@
 """The two charts, with their titles and scales."""
 
 from math import log1p
-from typing import Any
 
 import numpy as np
 
 from graftd_daemon.compute.pictures.canvas import INK, LETTER_HEIGHT, Canvas
+from graftd_daemon.compute.scans.cell_grid import Cells
 from graftd_protocol import colours
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 110, 56, 130, 44
@@ -50,10 +50,10 @@ def heatmap(
     title: str,
     remark: str,
     size: tuple[int, int],
-    cells: tuple[Any, Any, Any],
+    cells: Cells,
     scale: tuple[float, float],
 ) -> bytes:
-    """Draw a heatmap of (values, NaN counts, Inf counts), for a matrix of `size` elements."""
+    """Draw the cells of a scan as a heatmap, for a matrix of `size` elements."""
     (values, nan, inf, _), (low, high) = cells, scale
     palette = np.array([colours.colour(n / 255, low < 0 < high) for n in range(256)], np.uint8)
     span = high / 2 - low / 2
