@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import graftd
+from support import specimens
 
 NAMES = ["a", "b", "c", "0", "10"]
 ACTIONS = ["mv"] * 5 + ["cp", "cp", "rm", "set", "undo", "undo", "redo", "save", "revert"]
@@ -84,3 +85,33 @@ def test_random_sessions(opened, seed):
                 done, undone, state = [*done, state], [], new
         assert numbers(checkpoint.state_dict()) == list(state.items()), (number, action)
         assert numbers(load(file)) == list(on_disk.items()), (number, action)
+
+
+@pytest.mark.parametrize("scheme", ["fp8 blocks", "gptq act-order", "awq", "bnb nf4 nested"])
+def test_a_quantized_weight_keeps_its_values_through_random_edits(opened, scheme):
+    rng, state = random.Random(scheme), {"m0", "m1", "m2"}
+    values = specimens.write_quantized("q", scheme, sorted(state))
+    checkpoint, done = opened("q"), []
+    for number in range(3, 40):
+        action = rng.choice(["mv", "mv", "cp", "cp", "rm", "undo", "save", "dequantize"])
+        module, new = rng.choice(sorted(state)), f"m{number}"
+        tail = rng.choice(["", "/weight"])
+        if action in ("mv", "cp"):
+            getattr(checkpoint, action)(module + tail, new + tail)
+            done, state = [*done, state], state - {module if action == "mv" else ""} | {new}
+        elif action == "rm" and len(state) > 1:
+            checkpoint.rm(module + tail)
+            done, state = [*done, state], state - {module}
+        elif action == "undo" and done:
+            checkpoint.undo()
+            state = done.pop()
+        elif action == "save":
+            checkpoint.save()
+        elif action == "dequantize":
+            checkpoint.dequantize(dtype="float32")
+            decoded = checkpoint.state_dict()
+            assert decoded.keys() == {f"{module}.weight" for module in state}, number
+            for weight in decoded.values():
+                torch.testing.assert_close(weight, torch.from_numpy(values), rtol=1e-3, atol=0)
+            checkpoint.undo()
+        assert {key.partition(".")[0] for key in checkpoint.state_dict()} == state, (number, action)

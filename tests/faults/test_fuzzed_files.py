@@ -8,8 +8,8 @@ import pytest
 import graftd
 from graftd.transport.attachment import Attachment
 from support import specimens
-from support.daemons import status_bytes
-from support.fuzzing import ROUNDS, Refusals, mutated
+from support.daemons import Daemon, status_bytes
+from support.fuzzing import Refusals, mutated
 
 PARTS = {
     "folder": ["folder/model.safetensors.index.json"],
@@ -19,14 +19,29 @@ PARTS = {
 TOO_LARGE_TO_READ = 200_000_000  # damage can declare a valid tensor of any size
 
 
+@pytest.fixture(scope="module")
+def _fuzzed_daemon():
+    daemon = Daemon()
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def daemon(_fuzzed_daemon, monkeypatch):
+    """A daemon that has only met these files, so that its peak memory is theirs."""
+    monkeypatch.setenv("GRAFTD_HOME", _fuzzed_daemon.home)
+    return _fuzzed_daemon
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", specimens.WRITERS)
-def test_a_mutated_file(new_daemon, name):
-    daemon, chance = new_daemon(), random.Random(name)
+@pytest.mark.parametrize("name", specimens.WRITERS | specimens.COMPOSITES)
+def test_a_mutated_file(daemon, name):
+    chance = random.Random(name)
     specimens.write(name)
-    originals = {Path(part): Path(part).read_bytes() for part in PARTS.get(name, [name])}
+    parts = PARTS.get(name) or sorted(filter(Path.is_file, Path(name).rglob("*"))) or [name]
+    originals = {Path(part): Path(part).read_bytes() for part in parts}
     refusals, rescuer = Refusals(daemon), Attachment(name, "fuzzer")
-    for number in range(ROUNDS):
+    for number in range(specimens.rounds(name)):
         victim = chance.choice(list(originals))
         victim.write_bytes(mutated(originals[victim], chance))
         opened = "." if victim.name == "checkpoint" else name

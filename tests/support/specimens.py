@@ -1,14 +1,20 @@
 """A small checkpoint in each format, written by that format's own library where that is quick."""
 
+import gzip
+import json
 import pickle
+import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
+import safetensors.numpy
 import torch
 from safetensors.torch import save_file
 
 import graftd
-from support import foreign
+from support import corpus, foreign, schemes
+from support.fuzzing import ROUNDS
 from support.samples import network, saved, training_state
 
 _ARRAYS = {"a/w": np.eye(3, order="F"), "s": np.array(["x"]), "o": np.array({"k": np.ones(2)})}
@@ -106,6 +112,60 @@ WRITERS = {
 }
 
 
+def _archive(kind):
+    def write(path):
+        Path("members").mkdir()
+        saved(training_state(), "members/policy.pth")
+        Path("members/config.yaml").write_text("width: 16\n")
+        Path(shutil.make_archive("archive", kind, "members")).rename(path)
+
+    return write
+
+
+def _gzip(path):
+    Path(path).write_bytes(gzip.compress(Path(saved(training_state(), "plain.pt")).read_bytes()))
+
+
+def write_quantized(path, scheme, modules=("layers.0.q", "layers.1.q")):
+    """A folder whose modules all hold one weight. Returns the values that it stands for."""
+    parts, config, values = schemes.SAMPLES[scheme]()
+    Path(path).mkdir()
+    arrays = {f"{at}.{name}": part.copy() for at in modules for name, part in parts.items()}
+    safetensors.numpy.save_file(arrays, f"{path}/model.safetensors")
+    Path(path, "config.json").write_text(json.dumps({"quantization_config": config}))
+    return values
+
+
+def _public(name):
+    return lambda path: corpus.copy(f"models/{name}", "copy").rename(path)
+
+
+# Checkpoints that are made of others, or whose tensors are made of several keys or files.
+COMPOSITES = {
+    "agent.zip": _archive("zip"),
+    "m.nemo": _archive("tar"),
+    "m.pt.gz": _gzip,
+    "fp8": lambda path: write_quantized(path, "fp8 blocks"),
+    "gptq": lambda path: write_quantized(path, "gptq act-order"),
+    "awq": lambda path: write_quantized(path, "awq"),
+    "nf4": lambda path: write_quantized(path, "bnb nf4 nested"),
+    "nvfp4": lambda path: write_quantized(path, "nvfp4"),
+    "packed": lambda path: write_quantized(path, "ct int4"),
+    "zero2": _public("deepspeed/zero2"),
+    "zero3": _public("deepspeed/zero3"),
+    "dtensor": _public("fsdp/per_rank_dtensor"),
+    "dcp_safetensors": _public("fsdp/dcp_safetensors"),
+    "megatron": _public("megatron/torch_dist"),
+    "trainer": _public("trainer/checkpoint-2"),
+    "pipeline": _public("others/pipeline"),
+}
+
+
+def rounds(name):
+    """How long to fuzz a specimen. A composite is slower to read, and gets less."""
+    return ROUNDS // 4 if name in COMPOSITES else ROUNDS
+
+
 def write(name):
-    WRITERS[name](name)
+    (WRITERS | COMPOSITES)[name](name)
     return name
