@@ -134,7 +134,7 @@ def show_check(console: Console, params: Json, result: Json) -> None:
     verdict = console.paint(verdict, "green" if result["ok"] else "red")
     console.write(verdict + (read + held if result["format"] else "; the file does not open"))
     if name := result.get("architecture"):
-        kinds = Counter(finding["kind"] for finding in findings)
+        kinds = Counter(f["kind"] for f in findings if not f.get("path", "").startswith("/__"))
         words = {"missing": "missing", "shape": "misshapen", "extra": "extra"}
         tally = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in words.items() if kinds[kind])
         console.write(f"against {name}: {tally or 'nothing missing or misshapen'}")

@@ -88,6 +88,29 @@ def test_a_head_that_is_untied_gets_a_slot(daemon, trained):
     assert_same(found, old)
 
 
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        ("slice model/layers/*/block_sparse_moe/experts[[1,0]]", [1, 0]),
+        ("; ".join(f"rm --renumber model/layers/{n}/*/experts/0" for n in range(3)), [1]),
+    ],
+)
+def test_the_moments_of_fused_experts_follow(daemon, trained, script, kept):
+    old = trained("experts")
+    edited(daemon, script)
+    expected = {name: each[kept] if ".mlp." in name else each for name, each in old.items()}
+    assert_same(trainers.resume("new").first, expected)
+
+
+def test_a_best_checkpoint_from_before_an_edit_is_named(daemon, trained):
+    trained("tied")
+    daemon.run("run", "-c", "set __trainer_state__/best_model_checkpoint earlier; save")
+    edits = "lr --scale 2; rm --renumber model/layers/1; set model/norm/weight 1"
+    said = daemon.run("--private", "run", "-c", edits).stderr
+    assert said.count("ends by loading 'earlier'") == 1
+    assert "ends by" not in edited(daemon, f"set __trainer_state__/best_* None; {edits}")
+
+
 def test_an_edit_that_parts_fused_experts_says_so(daemon, trained):
     trained("experts")
     said = edited(daemon, "rm model/layers/0/*/experts/1")
@@ -97,7 +120,8 @@ def test_an_edit_that_parts_fused_experts_says_so(daemon, trained):
 def test_check_finds_an_optimizer_that_was_left_behind(daemon, trained):
     trained("tied")
     edited(daemon, "rm --renumber model/layers/1 --no-follow; set __config__/num_hidden_layers 2")
-    assert "may not resume" in daemon.out("new", "check", "--strict", status=1)
+    report = daemon.out("new", "check", "--strict", status=1)
+    assert "may not resume" in report and "nothing missing or misshapen" in report
 
 
 def test_frozen_layers_need_a_link(daemon):

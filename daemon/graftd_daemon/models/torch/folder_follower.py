@@ -2,15 +2,58 @@
 
 from functools import cached_property
 
+from msgspec.structs import replace
+
+from graftd_daemon.core import tree
 from graftd_daemon.core.edits.change import Change
-from graftd_daemon.core.edits.trail import Heir
+from graftd_daemon.core.edits.reshape import Slice
+from graftd_daemon.core.edits.trail import Heir, Trail
+from graftd_daemon.core.tree.node import Node
+from graftd_daemon.models.routers import EXPERTS
 from graftd_daemon.models.torch import folder_links
-from graftd_daemon.models.torch.folder_links import Lineup, layer_of
-from graftd_daemon.models.torch.optimizer_follower import Claim, Follower
+from graftd_daemon.models.torch.folder_links import Lineup, expert_of, layer_of
+from graftd_daemon.models.torch.optimizer_follower import Claim, Follower, difference
+from graftd_daemon.models.torch.optimizer_layout import Seat
+from graftd_daemon.models.torch.slot_matching import Binding
 from graftd_protocol.paths import Path
 
 
 class FolderFollower(Follower):
+    def __init__(self, binding: Binding, trail: Trail, root: Node) -> None:
+        super().__init__(binding, trail, root)
+        # Experts that are stored apart are trained as one stack, which goes by its first piece.
+        bundles = binding.bundles if binding.basis != "layers" else ()
+        self._stacks = {own[0]: order for own in bundles if (order := self._new_order(own))}
+        self.heirs |= {first: [Heir(first)] for first in self._stacks}
+        rest = tuple(own for own in binding.bundles if own[0] not in self._stacks)
+        self.binding = binding._replace(bundles=rest)
+
+    def _new_order(self, pieces: list[Path]) -> list[int]:
+        """The old number of each expert, if the edit only removed, moved or copied whole ones."""
+        if any(expert_of(path) is None for path in pieces):
+            return []
+        sources: dict[int | None, list[int]] = {}
+        for path in pieces:
+            for heir in self.heirs[path]:
+                start, was, now = difference(path, heir.path)
+                if heir.by or ((was or now) and (start[-1:] != (EXPERTS,) or len(now) != 1)):
+                    return []
+                sources.setdefault(expert_of(heir.path), []).append(expert_of(path) or 0)
+        count = len(set(map(expert_of, pieces)))
+        order = [sources.get(number, [-1])[0] for number in range(len(sources))]
+        is_whole = sources == {n: [old] * (len(pieces) // count) for n, old in enumerate(order)}
+        return order if is_whole and order != list(range(count)) else []
+
+    def seat(self, claim: Claim, key: int | str) -> Seat:
+        seat = super().seat(claim, key)
+        if claim.old not in self._stacks or not claim.slot or not seat.sources:
+            return seat
+        state = tree.get(self.trail.before, (*self.binding.optimizer, "state", *seat.sources[0]))
+        shapes = {at[0]: t.shape for at, t in tree.tensors(state) if t.shape and at != ("step",)}
+        if any(len(shape) != 3 for shape in shapes.values()):  # factored or quantized moments
+            return replace(seat, sources=())
+        return replace(seat, moments=tuple(shapes), by=Slice((), str(self._stacks[claim.old])))
+
     @cached_property
     def _new(self) -> Lineup:
         return folder_links.lineup(self.root)

@@ -4,7 +4,7 @@ safetensors does not keep the order of the parameters, so the architecture is as
 """
 
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from graftd_daemon.core import tree
@@ -13,6 +13,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.hf import parameter_order
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
+from graftd_daemon.models.routers import EXPERTS
 from graftd_daemon.models.torch import link_record
 from graftd_daemon.models.torch.slot_matching import (
     Binding,
@@ -40,6 +41,11 @@ def keeps_order(root: Node) -> bool:
     return "__metadata__" not in root.children
 
 
+def expert_of(path: Path) -> int | None:
+    """The number of the expert that a tensor belongs to."""
+    return next((int(n) for at, n in pairwise(path) if at == EXPERTS and is_number(n)), None)
+
+
 def lineup(root: Node) -> Lineup:
     weights = anatomy.weights_of((), root)
     try:
@@ -55,6 +61,8 @@ def lineup(root: Node) -> Lineup:
     for parameter in order.parameters:
         first, *others = (by_key[key] for key in parameter.keys)
         stored, built = weights[first].shape, parameter.shape
+        if built and others and (count := len({expert_of(by_key[k]) for k in parameter.keys})) > 1:
+            built = (count, *built[1:])
         # Midway through edits of shapes, the config is not yet true to the weights.
         shapes[first] = built if built and (others or sorted(built) == sorted(stored)) else stored
         groups[first] = parameter.group
