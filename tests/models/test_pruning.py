@@ -197,3 +197,31 @@ def test_insert_keeps_a_list_and_a_state_dict_in_order(opened):
     state = torch.load("a.pt")
     assert state["list"] == [12, 10, 11, 12]
     assert list(state["model"].items()) == [(f"block_{n}.w", w) for n, w in enumerate([0, 2, 1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "settings"),
+    [
+        ("Olmo2ForCausalLM", "self_attn", {}),
+        ("CohereForCausalLM", "self_attn", {"use_qk_norm": True}),
+        ("Ernie4_5_MoeForCausalLM", "mlp/experts", {"moe_num_experts": 4, "moe_k": 2}),
+    ],
+)
+def test_another_order_of_heads_or_experts_computes_the_same(name, part, settings, daemon):
+    model = tiny_models.save_text_model(name, num_key_value_heads=2, pad_token_id=0, **settings)
+    for tensor in model.state_dict().values():
+        tensor += torch.randn_like(tensor) / 8
+    model.save_pretrained("m")
+    daemon.run("m", "-c", f"slice model/layers/*/{part}[[3,2,0,1]]; save")
+    logits = load_whole("m")(TOKENS).logits
+    torch.testing.assert_close(logits, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_what_may_belong_to_a_head_or_an_expert_is_named(daemon):
+    weights = {f"a.{name}_proj.weight": torch.rand(8, 8) for name in "qkvo"}
+    weights |= {f"a.q_layernorm.norms.{head}.weight": torch.rand(4) for head in range(2)}
+    weights |= {"m.experts.w": torch.rand(3, 8, 8), "m.gate.weight": torch.rand(3, 8)}
+    saved(weights | {"m.gains": torch.rand(3)}, "a.pt")
+    said = daemon.run("a.pt", "-c", "slice a[[1,0]] --heads 2; slice m[[2,0,1]]").stderr
+    assert "for each head: /a/q_layernorm/norms/0/weight" in said
+    assert "for each expert: /m/gains" in said

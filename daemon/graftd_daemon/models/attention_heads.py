@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import progress, tree
+from graftd_daemon.core.edits.reorder import is_number
 from graftd_daemon.core.edits.reshape import Selection
 from graftd_daemon.core.tree.node import Node
 from graftd_protocol import paths
@@ -64,10 +65,18 @@ def _key_heads(layer: Attention, heads: list[int]) -> list[int]:
 def keeping(root: Node, layer: Attention, heads: list[int], size: int) -> Iterator[Selection]:
     """What each tensor of the layer keeps, if the layer keeps these heads."""
     query, key, value, out = layer.names
+    key_heads = _key_heads(layer, heads)
     own, shared = (
         [head * size + row for head in chosen for row in range(size)]
-        for chosen in (heads, _key_heads(layer, heads))
+        for chosen in (heads, key_heads)
     )
+    # A norm of queries or keys may span all heads, as one vector or with a row for each.
+    norms = {
+        ("q_norm", (layer.query_rows,)): own,
+        ("k_norm", (layer.key_rows,)): shared,
+        ("q_norm", (layer.query_rows // size, size)): heads,
+        ("k_norm", (layer.key_rows // size, size)): key_heads,
+    }
     left = []
     for at, tensor in tree.tensors(tree.get(root, layer.path)):
         rows = {query: own, key: shared, value: shared}.get(at[0])
@@ -77,7 +86,11 @@ def keeping(root: Node, layer: Attention, heads: list[int], size: int) -> Iterat
             yield layer.path + at, 1, own
         elif at == ("sinks",):
             yield layer.path + at, 0, heads
-        elif at != (out, "bias") and tensor.count > size:
+        elif tensor.count > size and (kept := norms.get((at[0], tensor.shape))):
+            yield layer.path + at, 0, kept
+            if len(tensor.shape) == 1 and len(kept) != tensor.count:
+                progress.warn(f"{at[0]} spans all heads, so those that stay get another scale")
+        elif at != (out, "bias") and (tensor.count not in (1, size) or any(map(is_number, at))):
             left.append(paths.spell(layer.path + at))
     if left:
         progress.warn(f"left as it is, though it may have a part for each head: {listed(left, 3)}")

@@ -13,7 +13,7 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 EXPERTS = "experts"
-_ROUTERS = ("gate", "router", "e_score_correction_bias", "expert_bias")
+_ROUTERS = ("gate", "router", "e_score_correction_bias", "expert_bias", "moe_statics")
 
 Orders = Mapping[Path, list[int]]  # for each directory of experts, the old number in each place
 
@@ -36,14 +36,25 @@ def has_router(root: Node, stack: Path) -> bool:
     return stack[-1] == EXPERTS and any(name in beside for name in _ROUTERS)
 
 
-def _routers(root: Node, experts: Path) -> list[Path]:
+def _routers(root: Node, experts: Path) -> list[tuple[Path, int]]:
+    """The tensors beside the experts that have a part for each, with its axis. Warns of others."""
     home, count = experts[:-1], count_of(root, experts)
-    beside = tree.get(root, home).children
-    found = (
-        t for name in _ROUTERS if name in beside for t in tree.tensors(beside[name], (*home, name))
-    )
-    # A square kernel has its experts on the other axis.
-    return [at for at, tensor in found if tensor.shape[:1] == (count,) and at[-1] != "kernel"]
+    found, left = [], []
+    for name, node in tree.get(root, home).children.items():
+        if name == EXPERTS or "shared" in name or node.slot.hidden:
+            continue
+        for at, tensor in tree.tensors(node, (*home, name)):
+            axis = 1 if tensor.shape == (1, count) else 0
+            # A square kernel has its experts on the other axis.
+            if name in _ROUTERS and tensor.shape[axis:][:1] == (count,) and at[-1] != "kernel":
+                found.append((at, axis))
+            elif count in tensor.shape:
+                left.append(paths.spell(at))
+    if found and left:
+        progress.warn(
+            f"left as it is, though it may have a part for each expert: {listed(left, 3)}"
+        )
+    return found
 
 
 def following(root: Node, orders: Orders) -> list[Slice]:
@@ -51,9 +62,10 @@ def following(root: Node, orders: Orders) -> list[Slice]:
     routers = {experts: _routers(root, experts) for experts in orders}
     if lone := [paths.spell(experts) for experts, own in routers.items() if not own]:
         progress.warn(f"no router was found beside {listed(lone, 2)}; if it has one, `slice` it")
-    if names := [paths.spell(at) for own in routers.values() for at in own]:
+    if names := [paths.spell(at) for own in routers.values() for at, _ in own]:
         progress.notice(f"the routers follow: {listed(names, 2)}")
-    return selections(root, [(at, 0, orders[home]) for home, own in routers.items() for at in own])
+    chosen = ((at, axis, orders[home]) for home, own in routers.items() for at, axis in own)
+    return selections(root, chosen)
 
 
 def after_removal(root: Node, removed: Iterable[Path]) -> Orders:

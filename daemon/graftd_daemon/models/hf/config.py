@@ -161,13 +161,16 @@ def _expert_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setti
     for experts in _once_per_stack({at[:-1] for at in reached}):
         prefix, section = section_for(config, experts)
         old, new = routers.count_of(trail.before, experts), routers.count_of(root, experts)
+        groups, is_cut = section.get("n_group"), any(isinstance(c, Slice) for c in trail.changes)
+        if old == new and is_cut and type(groups) is int and groups > 1:
+            progress.warn(f"n_group is {groups}: an expert's place decides which group it is in")
         if None in (old, new) or old == new or not (count := routers.common_count(root, experts)):
             continue
         yield from (((*prefix, name), count) for name in _EXPERT_COUNTS if name in section)
         if type(chosen := section.get("num_experts_per_tok")) is int and chosen > count:
             progress.warn(f"each token went to {chosen} experts, and now goes to all {count}")
             yield (*prefix, "num_experts_per_tok"), count
-        if type(groups := section.get("n_group")) is int and groups > 1:
+        if type(groups) is int and groups > 1:
             progress.warn(f"n_group is still {groups}: keep as many experts, 2 or more, from each")
 
 
