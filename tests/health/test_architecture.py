@@ -45,6 +45,11 @@ def test_unsaved_edits_are_held_against_the_architecture_and_folded(daemon):
     assert "against LlamaForCausalLM: 4 missing, 1 misshapen, 1 extra" in text
 
 
+def test_one_missing_tensor_is_one_finding(daemon):
+    folder = tiny(edit=without(f"{UP}.weight"))
+    assert found(daemon, folder, 1) == [("damage", "missing", "/model/layers/1/mlp/up_proj/weight")]
+
+
 def test_a_tensor_that_only_training_reads_is_a_warning(daemon):
     folder = tiny("wav2vec2", lambda state: {k: v for k, v in state.items() if "masked" not in k})
     [(severity, kind, path)] = found(daemon, folder, status=0)
