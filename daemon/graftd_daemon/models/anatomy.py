@@ -49,6 +49,8 @@ _BOOKKEEPING = re.compile(
     r"callbacks|loops|masks_dict|(\w+_)?(sched(uler)?s?|scaler|rng|random)(_states?|_state_dict)?"
 )
 
+# The factors of an update, as PEFT, kohya, diffusers and LyCORIS name them.
+_FACTOR = re.compile(r"(^|[._])(lora[._](embedding_)?([abAB]|down|up)|(hada|lokr)_w[12](_[ab])?)\b")
 _OPTIMIZER_NAME = re.compile(r"/(opt_state|(\w+_)?optimizer(_weights)?|\.OPTIMIZER_SLOT)/(?=.)")
 
 # A checkpoint's parts are few and near its top, so looking for them never walks a whole model.
@@ -67,6 +69,10 @@ def is_head(path: Path) -> bool:
 
 def is_token_table(path: Path) -> bool:
     return not set(path[-2:-1]).isdisjoint(TOKEN_TABLES)
+
+
+def is_factor(path: Path) -> bool:
+    return bool(_FACTOR.search(".".join(path)))
 
 
 def is_bookkeeping(path: Path, node: Node) -> bool:

@@ -145,6 +145,7 @@ def test_unlike_tokenizers_are_refused_with_the_tokens(daemon):
         Path(name, "tokenizer.json").write_text(json.dumps(content))
     assert "added ('dog'); 1 token removed ('cat')" in daemon.error("a", "merge", "b")
     assert "'dog'" in daemon.run("a", "merge", "b", "-f", "-n").stderr
+    assert "'dog'" in daemon.run("a", "avg", "b", "-n").stderr
     daemon.run("a", "merge", "b", "--path", "model/layers", "-n")
 
 
@@ -229,3 +230,30 @@ def test_ties_takes_weights_that_float16_cannot_hold(opened):
     ckpt = opened("a.pt")
     ckpt.merge("b.pt", method="ties", base="base.pt", weights=[100_000, 300_000])
     assert ckpt["w"].item() == pytest.approx(4, abs=0.01)
+
+
+def _configured(name, **settings):
+    Path(name).mkdir()
+    save_file({"score.weight": torch.rand(2, 3)}, f"{name}/model.safetensors")
+    Path(name, "config.json").write_text(json.dumps(settings))
+    return name
+
+
+@pytest.mark.parametrize("command", ["merge", "avg"])
+def test_settings_that_change_what_the_weights_compute_are_named(opened, command):
+    new = {"rope_theta": 1e4, "rope_type": "default"}
+    run = getattr(opened(_configured("a", rope_parameters=new, dtype="float32")), command)
+    old = _configured("old", rope_theta=1e4, rope_scaling=None, dtype="float16", mlp_bias=False)
+    assert not run(old)["warnings"]
+    with pytest.warns(match=r"rope_theta = 500000.0 \(here 10000.0\)"):
+        run(_configured("wide", rope_theta=5e5))
+    with pytest.warns(match="rope_type = 'yarn'"):
+        run(_configured("long", rope_theta=1e4, rope_scaling={"type": "yarn", "factor": 4}))
+
+
+def test_classes_in_another_order_are_not_merged(daemon):
+    _configured("a", id2label={0: "no", 1: "yes"})
+    _configured("b", id2label={0: "yes", 1: "no"})
+    assert "'no', 'yes' in other rows" in daemon.error("a", "merge", "b")
+    assert "id2label" in daemon.run("a", "avg", "b", "-n").stderr
+    daemon.run("a", "-c", "slice score[[1,0]]; merge b")

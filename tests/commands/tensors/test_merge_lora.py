@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import graftd
-from support import adapters, corpus
+from support import adapters, corpus, tiny_models
 from support.samples import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -156,3 +156,16 @@ def test_a_spoilt_adapter_is_refused_or_named(opened):
     with pytest.raises(graftd.Error, match="holds the adapter's scale"):
         checkpoint.merge_lora("adapter")
     assert checkpoint.status()["unsaved"] == 0
+
+
+def test_what_an_adapter_does_not_share_with_the_model_is_named(opened):
+    options = {"layers_to_transform": [1], "modules_to_save": ["lm_head"], **ATTENTION}
+    adapters.adapted(adapters.base(LLAMA), **options)
+    tiny_models.save_tokenizer("adapter", [*tiny_models.WORDS, "<tool>"])
+    checkpoint = opened("base")
+    checkpoint.rm("model/layers/0", renumber=True)
+    checkpoint.set("lm_head/weight", 0)
+    said = " ".join(checkpoint.merge_lora("adapter")["warnings"])
+    assert "q_proj/weight was /model/layers/2/self_attn/q_proj/weight" in said
+    assert "replace the unsaved edits of /lm_head/weight" in said
+    assert "has '<tool>', which this one lacks" in said

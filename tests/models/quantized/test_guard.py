@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import graftd
-from support import corpus
+from support import corpus, schemes
 
 CORPUS = corpus.ROOT / "models" / "quantized"
 FP8 = {"quant_method": "fp8", "weight_block_size": [4, 4]}
@@ -192,3 +192,31 @@ def test_real_models_measure_as_their_libraries_decode_them(opened, name):
         assert found[key]["std"] == pytest.approx(values.float().std(correction=0).item(), rel=0.01)
     assert ckpt.parameters()["parameters"] == opened(CORPUS / "base").parameters()["parameters"]
     assert not ckpt.rm("model/layers/0", renumber=True, no_follow=True)["warnings"]
+
+
+@pytest.fixture
+def awq():
+    parts, config, values = schemes.awq()
+    norm = {"norm.weight": torch.ones(64)}
+    folder("base", norm | {"p.weight": torch.tensor(values).contiguous()})
+    stored = {f"p.{name}": torch.tensor(part) for name, part in parts.items()}
+    return folder("awq", norm | stored, config)
+
+
+def test_a_pattern_reaches_a_weight_that_is_stored_under_another_name(awq, daemon):
+    assert daemon.json(awq, "check", "**/weight")["tensors"] == 4
+    assert "stay as they are" in daemon.run(awq, "cast", "**/weight", "float16", "-n").stderr
+    for line in ("set **/weight 0", "slice **/weight[:4]", "avg base --path **/weight"):
+        assert "run `dequantize`" in daemon.error(awq, "-c", line)
+    for pattern in ("**/weight", "{p,norm}/weight"):
+        assert "/p/scales" in daemon.out(awq, "rm", pattern, "-n")
+
+
+def test_awqs_rescaling_is_told_where_models_meet(awq, daemon):
+    assert "different scales" in daemon.run("base", "merge", awq, "-n").stderr
+    assert "overstate" in daemon.run(awq, "diff", "base", status=None).stderr
+
+
+def test_an_adapters_factors_are_not_quantized(daemon):
+    save_file({f"p.lora_{side}.weight": torch.rand(8, 8) for side in "AB"}, "a.safetensors")
+    assert "no weight left" in daemon.error("a.safetensors", "quantize", "--scheme", "fp8")

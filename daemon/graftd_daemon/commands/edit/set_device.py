@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import UNSET
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.command_line import command_line
 from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, Record, edit
@@ -31,7 +32,7 @@ _DEVICE = re.compile(r"(cpu|(cuda|mps|xpu|xla|hpu|npu|mtia)(:(0|[1-9][0-9]{0,2})
 def _targets(root: Node, text: str) -> list[tuple[Path, Node | None]]:
     """What matches; or one new entry, if its directory exists."""
     try:
-        return list(select.outermost(select.select(root, text)))
+        return list(select.outermost(weights.stored(root, text)))
     except NotFoundError:
         if select.is_pattern(text):
             raise

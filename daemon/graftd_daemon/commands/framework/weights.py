@@ -1,5 +1,6 @@
 """What a path means to a command that goes by values: a quantized weight is one decoded tensor."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from graftd_daemon.commands.framework.declare import Flag
@@ -54,16 +55,18 @@ def comparable(root: Node, text: str, raw: bool = False) -> Located:
 
 def stored(root: Node, text: str) -> list[Located]:
     """Select stored nodes. A weight that is stored under another name stands for its codes."""
+    groups, found = quantized.groups(root), dict[Path, Node]()
+    if groups:
+        with suppress(NotFoundError):
+            for at, _ in select.select(quantized.logical(root), text):
+                path = (*at[:-1], groups[at].names[0]) if at in groups else at
+                found[path] = tree.get(root, path)
     try:
-        return select.select(root, text)
+        return list((dict(select.select(root, text)) | found).items())
     except NotFoundError:
-        if not quantized.groups(root):
+        if not found:
             raise
-    groups = quantized.groups(root)
-    found = [
-        (*at[:-1], groups[at].names[0]) for at, _ in select.select(quantized.logical(root), text)
-    ]
-    return [(at, tree.get(root, at)) for at in found]
+    return list(found.items())
 
 
 def stored_destination(root: Node, source: str, destination: str) -> str:

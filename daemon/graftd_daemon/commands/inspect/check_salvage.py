@@ -8,7 +8,7 @@ from graftd_daemon.commands.files.save_export_where import Format, Lossy, Overwr
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, Param, Record, Result, service
 from graftd_daemon.commands.framework.other_checkpoint import on_disk
-from graftd_daemon.commands.framework.weights import Raw
+from graftd_daemon.commands.framework.weights import Raw, stored
 from graftd_daemon.commands.programs.open_batch import Whole
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
@@ -66,10 +66,11 @@ def _can_be_rescued(path: str, context: ReadContext) -> bool:
 
 def _stored(root: Node, text: str) -> list[tree.Located]:
     """Select nodes. The path of a quantized weight means all that it stores."""
-    group = groups(root).get(paths.parse(text)) if groups(root) else None
-    if group is None:
+    owners = {(*at[:-1], group.names[0]): group for at, group in groups(root).items()}
+    if not owners or text.endswith("]"):
         return select.select_parts(root, text)
-    return [(path, tree.get(root, path)) for path in group.stored]
+    found = (owners[at].stored if at in owners else [at] for at, _ in stored(root, text))
+    return [(path, tree.get(root, path)) for own in found for path in own]
 
 
 class Health(Result, kw_only=True):

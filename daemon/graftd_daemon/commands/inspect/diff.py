@@ -141,6 +141,10 @@ def _base(call: Call, other: str | None, path: str, at: Path, raw: bool) -> _Bas
     return _Base(_label(checkpoint.path, there), there, node, checkpoint.format, whole)
 
 
+def _has_awq(node: Node) -> bool:
+    return any(tensor.dtype.startswith("awq") for _, tensor in tree.tensors(node))
+
+
 def _label(file: str, path: Path) -> str:
     return paths.printable(file) + (f"::{paths.spell(path)}" if path else "")
 
@@ -351,6 +355,11 @@ def diff(
     call.context.verify_checksums = False  # to see what damage did, one compares with a backup
     at, node = weights.comparable(call.root, path, raw)
     base = _base(call, other, path, at, raw)
+    if other and _has_awq(node) != _has_awq(base.node):
+        progress.notice(
+            "AWQ scales up a weight's input channels, and scales down the norm or layer before it, "
+            "so these figures can overstate what quantizing cost"
+        )
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
     # Between two folders, training state is compared as files, unless its entry is named.
     skipped = anatomy.TRAINING_FILES if other is not None and not at else {}

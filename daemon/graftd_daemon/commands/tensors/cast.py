@@ -4,11 +4,12 @@ from functools import cache
 from math import inf
 from typing import Annotated
 
+from graftd_daemon.commands.framework import weights
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, edit
 from graftd_daemon.compute.cast import Cast
 from graftd_daemon.compute.map import notice_overflow
-from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
@@ -105,8 +106,8 @@ def cast(
     dtype = dtypes.parse(dtype)
     if dtype not in _CASTABLE:
         raise UsageError(f"torch cannot convert values to {dtype}")
-    found = select.select_tensors(call.root, path)
-    matches = select.select(call.root, path)
+    matches = weights.stored(call.root, path)
+    found = [each for at, node in select.outermost(matches) for each in tree.tensors(node, at)]
     is_named = not select.is_pattern(path) and [at for at, _ in found] == [matches[0][0]]
     if not is_named:
         kinds = (dtypes.FLOATS, dtypes.INTEGERS, dtypes.COMPLEX_PARTS, _CASTABLE & {"bool"})

@@ -1,6 +1,5 @@
 """Pair this checkpoint's tensors with those of others, for `avg` and `merge`."""
 
-import re
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Annotated
@@ -20,7 +19,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import map_tensors
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.models import quantized
+from graftd_daemon.models import anatomy, quantized
 from graftd_daemon.models.quantized import guard
 from graftd_daemon.models.quantized.dequantize import Dequantize, dequantize
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
@@ -32,8 +31,6 @@ from graftd_protocol.units import listed
 Files = Annotated[list[str], Arg("FILE", "checkpoint", "the others, as FILE, FILE::PATH or a glob")]
 
 _MOST_CHECKPOINTS = 1000
-# The factors of an update, as PEFT, kohya, diffusers and LyCORIS name them.
-_FACTOR = re.compile(r"(^|[._])(lora[._](embedding_)?([abAB]|down|up)|(hada|lokr)_w[12](_[ab])?)\b")
 
 
 def expanded(call: Call, files: list[str], base: str | None = None) -> list[str]:
@@ -111,7 +108,7 @@ class Counterparts:
 
     def _refuse_adapter(self, force: bool) -> None:
         places = (self.own[names[0]][0] for names in self.groups)
-        if factor := next((at for at in places if _FACTOR.search(".".join(at))), None):
+        if factor := next((at for at in places if anatomy.is_factor(at)), None):
             text = (
                 f"{paths.spell(factor)} is a factor of an adapter, and merging factors apart "
                 "does not merge the updates"

@@ -14,6 +14,8 @@ from graftd_daemon.commands.framework.declare import Arg, Flag, Record, Result, 
 from graftd_daemon.commands.framework.reference_model import state_dict_at
 from graftd_daemon.commands.tensors.lora_base import config_at, shapes_of
 from graftd_daemon.commands.tensors.merge_source import Keyed, keyed
+from graftd_daemon.commands.tensors.settings_match import compare_settings
+from graftd_daemon.commands.tensors.tokenizer_match import warn_of_tokens
 from graftd_daemon.compute.merges.extraction import Pair, extract, squared_distance
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.encoding import decoded
@@ -139,6 +141,9 @@ def extract_lora(
         where = at, same
     top, own = _values(call.root, at, node, "this checkpoint")
     pairs = _pairs(own, _values(other.root, *where, "the base")[1], other.path)
+    warn_of_tokens(call.session.checkpoint, call.root, [other])
+    compare_settings(call, own, [other], "an adapter runs with its base's config")
+    guard.warn_of_rescaling([call.root, other.root])
     config = config_at(call, top)
     model = base_model(config, shapes_of(own))
     chosen, reasons = peft_layout.choose(model, {key: tensor for key, (_, tensor) in own.items()})

@@ -10,6 +10,7 @@ from graftd_daemon.commands.tensors import counterparts
 from graftd_daemon.commands.tensors.counterparts import Counterparts, Files, Scope
 from graftd_daemon.commands.tensors.gradient import Gradient, Setting, depths
 from graftd_daemon.commands.tensors.quantize_dequantize import warn_of_side_files
+from graftd_daemon.commands.tensors.settings_match import compare_settings
 from graftd_daemon.commands.tensors.tokenizer_match import has_token_rows, require_same_tokens
 from graftd_daemon.compute.executor import by_size
 from graftd_daemon.compute.expression import Expression
@@ -161,7 +162,7 @@ def merge(
     seed: Annotated[int | None, Flag("--seed", "for DARE's draw; 0 by default", "N")] = None,
     path: Annotated[str, Flag("--path", "merge only what this matches", "PATTERN", "path")] = "/",
     force: Annotated[
-        bool, Flag("-f --force", "go ahead with unlike tokenizers, or an adapter's factors")
+        bool, Flag("-f --force", "go ahead with unlike tokens or labels, or LoRA factors")
     ] = False,
 ) -> MergedModels:
     """Merge other models into this one, which is the first. Results are mergekit's.
@@ -187,6 +188,8 @@ def merge(
     columns = [pairing.take(text, is_strict=True) for text in (*files, *filter(None, [base]))]
     if path == "/" or any(has_token_rows(at) for at, _ in pairing.own.values()):
         require_same_tokens(call.session.checkpoint, call.root, pairing.sources, force)
+    compare_settings(call, pairing.own, pairing.sources, "this one's is kept", refuses=not force)
+    guard.warn_of_rescaling([call.root, *(source.root for source in pairing.sources)])
     work = _inputs(call, pairing, list(zip(*columns, strict=True)), settings, seed or 0)
     for inputs in work:
         _check(method, inputs)

@@ -15,6 +15,7 @@ from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, Record, 
 from graftd_daemon.commands.framework.reference_model import state_dict_at
 from graftd_daemon.commands.tensors.lora_base import config_at, shapes_of
 from graftd_daemon.commands.tensors.merge_source import Keyed, Scope, is_real, keyed
+from graftd_daemon.commands.tensors.tokenizer_match import both_tokens
 from graftd_daemon.compute.cast import cast
 from graftd_daemon.compute.merges import adapter_deltas
 from graftd_daemon.compute.merges.low_rank import Delta, LowRankUpdate
@@ -130,7 +131,9 @@ def _replace_whole(
         at, old = own.get(key) or (top + tuple(key.split(".")), None)
         is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
-            progress.warn(f"{paths.spell(at)} is new to this checkpoint")
+            progress.warn(
+                f"{paths.spell(at)} is new to this checkpoint, and the config does not tell of it"
+            )
         if old is not None and not _may_replace(old, tensor):
             raise UsageError(
                 f"{paths.spell(at)} is {list(old.shape)}, and the adapter would replace it by "
@@ -147,6 +150,33 @@ def _replace_whole(
     if apart:
         call.edit.apply(Put(tuple(apart.items()), "the adapter's"))
     return [*in_place, *apart]
+
+
+def _warn_of_lost_edits(call: Call, replaced: list[Path], updated: list[Path]) -> None:
+    """Warn where the adapter meets this session's edits, which it may not have been trained on."""
+    saved, old = (dict(tree.tensors(top)) for top in (call.history.saved.root, call.root))
+    places = {tensor.identity: at for at, tensor in saved.items()}
+    edited = {
+        at for at in (*replaced, *updated) if at in old and saved.get(at, old[at]) is not old[at]
+    }
+    if moved := [at for at in updated if at in edited and places.get(old[at].identity, at) != at]:
+        progress.warn(
+            f"{paths.spell(moved[0])} was {paths.spell(places[old[moved[0]].identity])} until an "
+            "unsaved edit; if the adapter is for the layers as they were, merge it first"
+        )
+    if lost := [paths.spell(at) for at in replaced if at in edited]:
+        progress.warn(f"the adapter's own values replace the unsaved edits of {listed(lost, 3)}")
+
+
+def _warn_of_tokens(call: Call, adapter: Checkpoint) -> None:
+    """Name the tokens that the adapter was trained with, and the model's tokenizer lacks."""
+    mine, theirs = both_tokens(call.session.checkpoint, call.root, adapter)
+    if new := sorted((token for token in theirs if token not in mine), key=theirs.__getitem__):
+        progress.warn(
+            f"the adapter's tokenizer has {listed([f'{token!r:.40}' for token in new], 3)}, which "
+            "this one lacks. Copy its tokenizer's files into the saved model, since `add-tokens` "
+            "would now reset their rows"
+        )
 
 
 def _target(call: Call, own: Keyed, key: str) -> tuple[Path, Tensor]:
@@ -241,6 +271,8 @@ def merge_lora(
         call.edit.apply(ReplaceRows((at,), tuple(indices), borrow(rows)))
         tokens[paths.spell(at)] = indices
     call.edit.remark(Borrowing(loan))
+    _warn_of_lost_edits(call, replaced, [paths.parse(layer.path) for layer in layers])
+    _warn_of_tokens(call, other)
     if scale != 1 and (replaced or tokens or any(layer.dora for layer in layers)):
         progress.warn(
             "as in PEFT, --scale leaves whole tensors, trained tokens and DoRA's magnitudes at "

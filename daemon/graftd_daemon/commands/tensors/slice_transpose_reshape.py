@@ -5,6 +5,7 @@ from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, edit
+from graftd_daemon.commands.framework.weights import stored
 from graftd_daemon.commands.tensors import slice_parts
 from graftd_daemon.commands.tensors.targets import tensors_named
 from graftd_daemon.core import progress, tree
@@ -63,7 +64,7 @@ def slice_tensors(
         path, index = plain, path[len(plain) :]
     if index.startswith("[") and index.endswith("]"):
         index = index[1:-1]
-    root, found = call.root, select.select(call.root, path)
+    root, found = call.root, stored(call.root, path)
     named = [at for at, node in found if isinstance(node.value, AnyTensor)]
     weights = named or [biases.weight_of(at, node) for at, node in found]
     if not all(isinstance(tree.get(root, at).value, AnyTensor) for at in weights):

@@ -2,15 +2,17 @@
 
 import json
 import os
+from contextlib import suppress
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
+from graftd_daemon.core.tree.keys import NotLiteralError
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import candidate_at
 from graftd_daemon.models import anatomy
 from graftd_daemon.models.hf import settings, tokens, vocabulary
-from graftd_protocol.errors import FormatError, UsageError
+from graftd_protocol.errors import Error, FormatError, UsageError
 from graftd_protocol.paths import Path
 
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -55,6 +57,29 @@ def _ids(source: Checkpoint, root: Node) -> tokens.Ids:
 
 def _model_file(source: Checkpoint) -> bytes | None:
     return next(filter(None, (_content(source, name) for name in _SENTENCEPIECE)), None)
+
+
+def both_tokens(own: Checkpoint, root: Node, other: Checkpoint) -> tuple[tokens.Ids, tokens.Ids]:
+    """The tokens of two checkpoints. Both are empty if the files are alike, or one has none."""
+
+    def stored(source: Checkpoint, top: Node) -> list[object]:
+        files = (_content(source, name) for name in tokens.FILES)
+        return [*files, source.gguf_tokens(top), settings.value_of(top, settings.TOKENIZER_CONFIG)]
+
+    with suppress(Error, NotLiteralError):  # no result needs them
+        if stored(own, root) != stored(other, other.root):
+            theirs = _ids(other, other.root)
+            if theirs and (mine := _ids(own, root)):
+                return mine, theirs
+    return {}, {}
+
+
+def warn_of_tokens(own: Checkpoint, root: Node, others: list[Checkpoint]) -> None:
+    """Name the first checkpoint whose rows stand for other tokens."""
+    for other in others:
+        if difference := "; ".join(tokens.changes(*both_tokens(own, root, other))):
+            progress.warn(f"{other.path} has another tokenizer than {own.path}: {difference}")
+            return
 
 
 def require_same_tokens(own: Checkpoint, root: Node, others: list[Checkpoint], force: bool) -> None:

@@ -57,6 +57,15 @@ def warn_of_undecoded(root: Node, places: Iterable[Path]) -> None:
         )
 
 
+def warn_of_rescaling(roots: list[Node]) -> None:
+    """Warn of arithmetic between models, if AWQ has moved scales between the tensors of some."""
+    if any(group.scheme.startswith("awq") for root in roots for group in groups(root).values()):
+        progress.warn(
+            "AWQ scales up a weight's input channels, and scales down the norm or layer before "
+            "it, so these models' weights are on different scales; use the unquantized ones"
+        )
+
+
 def notice_codes(root: Node, found: Iterable[tree.Located]) -> None:
     """Say which of these nodes, about to be shown as stored, are a weight's codes."""
     tensors = [(at, node.value) for at, node in found if isinstance(node.value, Tensor)]

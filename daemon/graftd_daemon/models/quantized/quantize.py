@@ -105,6 +105,7 @@ def _guessed_layers(model: Node) -> list[LinearLayer]:
         )
         for at, tensor in found
         if at[-1:] == ("weight",) and len(tensor.shape) == 2
+        if not anatomy.is_factor(at)  # an adapter's loader would take the codes for values
         if not anatomy.is_token_table(at) and not _is_table("".join(at[-2:-1]))
     ]
 
