@@ -15,6 +15,8 @@ import torch.distributed as dist
 def meshes():
     """Save one state in each of the ways that FSDP jobs do, on four ranks."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed._shard.sharded_tensor import Shard as OldShard
+    from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
     from torch.distributed.checkpoint.filesystem import SerializationFormat
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.placement_types import _StridedShard
@@ -53,11 +55,17 @@ def meshes():
     dcp.save(state | {"step": 7}, storage_writer=writer)
     dcp.save(state | {"step": 7}, checkpoint_id="uncoordinated", use_collectives=False)
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter("hub", save_distributed=True))
+    place = ShardMetadata([rank], [1], f"rank:{rank}/cpu")
+    older = init_from_local_shards([OldShard(torch.ones(1), place)], 4)
+    own = torch.full((2,), rank)
+    for name, more in (("older", {"w": older}), ("own", {"experts": own}), ("named", {})):
+        os.makedirs(name, exist_ok=True)
+        torch.save(state | more, f"{name}/{'mp_' * (name == 'named')}rank_0{rank}.pt")
     if rank == 0:
         torch.save(whole, "whole.pt")
 
 
-def _engine(stage, seed):
+def _engine(stage, seed, is_dealt=False):
     """A model with tied, frozen and odd-sized parameters, buffers, and two groups."""
     import deepspeed
 
@@ -77,6 +85,8 @@ def _engine(stage, seed):
         "zero_optimization": {"stage": stage, "sub_group_size": 30, "reduce_bucket_size": 1000},
         "zero_allow_untested_optimizer": True,
     }
+    if is_dealt:  # which reorders only a group with more parameters than there are ranks
+        config["zero_optimization"]["round_robin_gradients"], groups = True, trained
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
 
 
@@ -123,7 +133,10 @@ def zero():
         if dist.get_rank() == 0:
             joined = get_fp32_state_dict_from_zero_checkpoint(f"zero{stage}")
             torch.save(joined, f"zero{stage}.joined.pt")
+    _step(engine := _engine(2, 1, is_dealt=True))
+    engine.save_checkpoint("dealt")
     if dist.get_rank() == 0:
+        torch.save(get_fp32_state_dict_from_zero_checkpoint("dealt"), "dealt.joined.pt")
         print("saved", flush=True)
         os.read(0, 1)
     dist.barrier()

@@ -129,12 +129,12 @@ class Checkpoint(NamedTuple):
         files = (file for file in self.sources if not file.name.endswith(_DESCRIPTIONS))
         return [file for file in files if file.name not in TRAINING_NAMES]
 
-    def json_beside(self, name: str, holding: str) -> dict[str, Any]:
+    def json_beside(self, name: str, holding: str, folder: str | None = None) -> dict[str, Any]:
         """Read a JSON object from a file next to the weights. `holding` is why it is needed."""
         from graftd_daemon.formats.hf.reader import Folder, read_json
         from graftd_daemon.formats.open import candidate_at
 
-        folder = (
+        folder = folder or (
             self.details.path if isinstance(self.details, Folder) else os.path.dirname(self.path)
         )
         candidate = candidate_at(self.path).beside(os.path.join(folder, name))
@@ -316,6 +316,7 @@ class Copy(NamedTuple):
     files: tuple[str, str]
     tensors: tuple[Tensor, Tensor]
     is_loose: bool  # they can differ in a healthy checkpoint
+    is_assumed: bool = False  # no file says that they are copies, so they may be different parts
 
 
 class RankPart(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import re
 
+from graftd_daemon.core.tree.node import natural
 from graftd_daemon.formats import unread
 from graftd_daemon.formats.api import Candidate
 from graftd_daemon.formats.protobuf.signatures import other_kind
@@ -35,6 +36,7 @@ DCP_RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")  # of a save without colle
 # A file with one of these names and no signature has lost its start. Others may be anything.
 _SIGNED = (".pt", ".pth", ".safetensors", ".gguf", ".npy", ".npz", ".h5", ".keras")
 _WEIGHTS = re.compile(r"\.(pth?|bin|ckpt|safetensors|gguf|npz|h5|msgpack|onnx|tflite|pdparams)$")
+_STEP = re.compile(r"(global_step_?|iter_|step-)\d+")
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _TEXT_PICKLE = re.compile(
@@ -165,7 +167,10 @@ def refusal(candidate: Candidate) -> FormatError:
         return UnreadFormatError(f"cannot read {kind}")
     if damage := _damage(candidate):
         return FormatError(damage)
-    if candidate.is_folder:
+    if candidate.is_folder and (steps := list(filter(_STEP.fullmatch, candidate.names))):
+        last = max(steps, key=natural)
+        reason, is_lost = f"the folder holds a run's steps; open one, such as {last}", False
+    elif candidate.is_folder:
         reason = "the folder holds no model weights under a usual name; open one of its files"
         is_lost = "config.json" in candidate.names and not any(
             map(_WEIGHTS.search, candidate.names)

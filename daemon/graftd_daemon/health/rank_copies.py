@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from graftd_daemon.compute.scans import tensor_diff
+from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.formats import registry
 from graftd_daemon.formats.api import Checkpoint, Copy
@@ -22,6 +23,20 @@ def _differing(copies: list[Copy], context: ReadContext) -> Iterator[Finding]:
         text = f"its copy in {others} differs from that in {found[0].files[0]}, which is shown"
         severity: Severity = "warning" if all(copy.is_loose for copy in found) else "damage"
         yield Finding(severity, "ranks", text, paths.spell(path))
+
+
+def warn_of_dropped(checkpoint: Checkpoint, start: Path, context: ReadContext) -> None:
+    """After an export, warn where what was only taken for copies is not equal on all ranks."""
+    if checkpoint.format != "ranks":
+        return
+    copies_in = registry.named(checkpoint.format).codec.copies
+    assert copies_in
+    copies = [c for c in copies_in(checkpoint) if c.is_assumed and c.path[: len(start)] == start]
+    if names := [str(finding.path) for finding in _differing(copies, context)] if copies else []:
+        progress.warn(
+            f"the ranks have different values for {listed(names)}, and only the lowest rank's were "
+            "written. If each rank holds a part, the others' parts are left out"
+        )
 
 
 def examine(checkpoint: Checkpoint, starts: list[Path], context: ReadContext) -> list[Finding]:

@@ -10,7 +10,7 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.formats.api import Checkpoint, Harm, Options
 from graftd_daemon.formats.open import canonical
 from graftd_daemon.formats.write import Written, write_tree
-from graftd_daemon.health import saved_model
+from graftd_daemon.health import rank_copies, saved_model
 from graftd_daemon.sessions import versions
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.registry import Registry
@@ -92,6 +92,9 @@ def write_from(
         guard=guard,
         before_commit=before_commit,
     )
+    if written.format != source.format and not options.dry_run:
+        with _after_commit("the ranks' copies could not be compared"):
+            rank_copies.warn_of_dropped(source, options.origin, options.context)
     if written.checkpoint and not like:
         with _after_commit("it could not be held against its architecture"):
             saved_model.warn_if_unloadable(source, written.checkpoint)

@@ -45,7 +45,9 @@ def flip(file, tensor):
     Path(file).write_bytes(content)
 
 
-@pytest.mark.parametrize("kind", ["line", "hybrid", "grid", "safe", "uncoordinated", "hub"])
+@pytest.mark.parametrize(
+    "kind", ["line", "hybrid", "grid", "named", "safe", "uncoordinated", "hub"]
+)
 def test_a_folder_opens_as_the_whole_state_dict(saves, opened, kind):
     whole = torch.load(saves / "whole.pt")
     if kind in ("line", "hybrid", "grid"):
@@ -85,6 +87,29 @@ def test_a_lost_rank_is_named_with_its_tensors(saves, opened, kind, name, accide
     accident(copy_of(saves, kind) / name)
     with pytest.raises(graftd.FormatError, match=f"{name}.*embed.weight"):
         opened("run")
+
+
+def test_sharded_tensors_are_refused_by_name(saves, opened):
+    with pytest.raises(graftd.Error, match="FSDP 1's ShardedTensors"):
+        opened(saves / "older")
+
+
+def test_an_export_warns_of_plain_tensors_that_differ_by_rank(saves, opened):
+    [warning] = opened(saves / "own").export("/", "own.pt")["warnings"]
+    assert "different values for /experts," in warning
+    assert not opened(saves / "named").export("/", "same.pt")["warnings"]
+
+
+def test_an_export_warns_of_a_norm_that_is_divided(opened):
+    slices = divided(llama() | {"mixer.norm.weight": ((8,), 0)})[1]
+    [warning] = opened(consolidated(slices)).export("/", "out.pt")["warnings"]
+    assert "different values for /mixer/norm/weight," in warning
+
+
+def test_a_folder_of_steps_names_the_last(daemon):
+    for step in (9, 10):
+        os.makedirs(f"run/global_step{step}")
+    assert "such as global_step10" in daemon.error("run", "ls")
 
 
 def test_placeholders_are_not_exported_as_weights(daemon):

@@ -87,6 +87,11 @@ def test_a_bad_partition_is_named_with_its_tensors(job, opened, stage, accident,
     assert ("0.weight" in str(caught.value)) == (stage == 3)
 
 
+def test_parameters_that_were_dealt_round_robin_are_deepspeeds(job, opened):
+    weights = opened(job.folder / "dealt").state_dict("/model")
+    assert_same_weights(weights, torch.load(job.folder / "dealt.joined.pt"))
+
+
 def test_a_flipped_bit_stops_an_export(job, opened):
     file = partition(copy_of(job, 3), 1)
     flat = torch.load(file, weights_only=False)["optimizer_state_dict"]["fp32_flat_groups"][0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from graftd_daemon.core import tree
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.tensor.tensor import Shape, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Container, Symbol
@@ -156,6 +156,12 @@ def _twins(held: dict[str, dict[Path, Local]], path: Path) -> files.Faults:
 
 def read(folder: Candidate, ranks: RankSet) -> tuple[Layout, Node]:
     opened, faults = files.read_all(folder, ranks.members)
+    if any(name.endswith(".ShardedTensor") for name in progress.current().imports):
+        raise UnreadFormatError(
+            f"the files {ranks.pattern} hold FSDP 1's ShardedTensors, which graftd cannot join; "
+            "load them in their job, and save with torch.distributed.checkpoint or as a "
+            "FULL_STATE_DICT"
+        )
     held = {
         name: {path: _local(name, path, node) for path, node in _found(file.root)}
         for name, file in opened.items()
@@ -186,6 +192,7 @@ def read(folder: Candidate, ranks: RankSet) -> tuple[Layout, Node]:
             root = with_node(root, path, Node(whole)) if path else Node(whole)
         if not first.mesh:
             layout.loose.add(path)
+            layout.unstated.add(path)
     if broken and (faults := faults or _twins(held, broken[0])):
         raise files.refusal(faults, map(".".join, broken))
     if broken:

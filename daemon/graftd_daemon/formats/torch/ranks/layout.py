@@ -111,6 +111,8 @@ class Layout:
     mirrors: dict[Path, list[Home]] = field(default_factory=dict)
     # Tensors that may differ from rank to rank without harm, such as running statistics.
     loose: set[Path] = field(default_factory=set)
+    # Tensors of which no file says how the ranks share them.
+    unstated: set[Path] = field(default_factory=set)
     # The ranks' tensors that were left apart, by identity, since their axis is not known.
     apart: set[int] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
@@ -181,4 +183,5 @@ def copies(checkpoint: Checkpoint) -> Iterator[Copy]:
                     files,
                     (first.values(), share.values()),
                     path in layout.loose or is_per_rank(path),
+                    path in layout.unstated and not is_per_rank(path),
                 )

@@ -68,13 +68,15 @@ def _sets(folder: Candidate) -> list[RankSet]:
     return list(found.values())
 
 
-def _holds_dtensors(folder: Candidate, files: RankSet) -> bool:
+def holds(folder: Candidate, files: RankSet, *classes: bytes) -> bool:
     """The pickle comes first in a torch file. Two files are tried, since one may be damaged."""
-    return any(b"\nDTensor\n" in child(folder, name).head for name in list(files.members)[:2])
+    heads = [child(folder, name).head for name in list(files.members)[:2]]
+    return any(b"\n%s\n" % name in head for head in heads for name in classes)
 
 
 def _is_of_ranks(folder: Candidate, files: RankSet) -> bool:
-    return files.kind != "dtensor" or "rank" in files.pattern or _holds_dtensors(folder, files)
+    is_named = files.kind != "dtensor" or "rank" in files.pattern
+    return is_named or holds(folder, files, b"DTensor", b"ShardedTensor")
 
 
 def sets_in(folder: Candidate) -> list[RankSet]:

@@ -23,7 +23,9 @@ def read(candidate: Candidate) -> Checkpoint:
         raise UnreadFormatError(
             f"the folder holds several sets of ranks, {others}; open a file of one with --whole"
         )
-    layout, root = _READERS[chosen.kind](names.folder_of(candidate), chosen)
+    folder = names.folder_of(candidate)
+    is_placed = chosen.kind == "tensor-parallel" and names.holds(folder, chosen, b"DTensor")
+    layout, root = _READERS["dtensor" if is_placed else chosen.kind](folder, chosen)
     if others:
         progress.notice(f"this is {chosen.pattern}; for {others}, open one of them with --whole")
     return layout.checkpoint(root, "ranks", candidate.path)

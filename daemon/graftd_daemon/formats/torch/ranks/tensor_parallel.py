@@ -34,7 +34,7 @@ _BY_ROWS = re.compile(
 _BY_COLUMNS = re.compile(r"w[o2]|(o|down)_proj|linear_proj|linear_fc2|dense_4h_to_h")
 _MLPS = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h"}
 # A rank's slice of these may hold a part of each of several matrices, in an order of its own.
-_FUSED = re.compile(r"qkv_proj|gate_up_proj|c_attn|in_proj|Wqkv|wqkv|W_pack|w13")
+_FUSED = re.compile(r"qkv|gate_up_proj|c_attn|in_proj|input_linear|W_pack|w13")
 _COPIED = re.compile(r"norm|(^|[._])ln[._\d]|freq|position_embeddings|router|_extra_state")
 _PER_RANK = re.compile(r"rng|random|rerun")
 _SAMPLE_BYTES = 16 << 10
@@ -158,6 +158,7 @@ class _Reader:
         if _PER_RANK.search(path[0]):
             return None
         cut, shape = self._cut(path, tensors), tensors[0].shape
+        self.layout.unstated.add(path)
         if isinstance(cut, _Cut):
             shape, pieces = self._pieces(path, tensors, cut)
             self._hold_to_settings(path, shape)

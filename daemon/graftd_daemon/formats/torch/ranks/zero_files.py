@@ -167,6 +167,12 @@ def _misfits(groups: list[dict[str, Shape]], ranks: list[Partition], model: str)
     return dict.fromkeys(odd, reason)
 
 
+def _undealt(shapes: dict[str, Shape], ranks: int) -> dict[str, Shape]:
+    """A group in the model's order, before `round_robin_gradients` dealt it out to the ranks."""
+    places = (place for rank in range(ranks) for place in range(rank, len(shapes), ranks))
+    return dict(item for _, item in sorted(zip(places, shapes.items(), strict=True)))
+
+
 def _misplaced(ranks: list[Partition], cuts: dict[str, list[Cut]]) -> Faults:
     """The partitions of stage 1 or 2 whose own account of their contents is another."""
     expected = {(name, *cut[:4]) for name, runs in cuts.items() for cut in runs}
@@ -251,6 +257,10 @@ def read(folder: Candidate) -> Save:
     if not faults:
         cuts = _cuts_by_parameter(shapes, sound) if is_stage_3 else _cuts_by_group(groups, sound)
         faults = _misplaced(sound, cuts)
+        # DeepSpeed writes that account as if it had not dealt the parameters out.
+        undealt = [_undealt(group, ranks) for group in groups] if faults and not is_stage_3 else []
+        if undealt and not _misplaced(sound, _cuts_by_group(undealt, sound)):
+            faults = {}
     if faults and is_stage_3:
         raise files.refusal(faults, shapes)
     if faults:
