@@ -25,12 +25,14 @@ MODELS = {
     "qwen3_moe": MOE | {"qk_layernorm": True},
 }
 TIED = {"qwen2"}
+DIVIDED = ("qwen2", "qwen2_moe")  # also saved as the files of two tensor-parallel ranks
 NUMBERED = {"qwen3", "qwen3_moe"}  # saved with a key for each layer, and not stacked
 
 
 def main(folder):
     import torch
 
+    torch.set_num_threads(1)  # a fork would wait for threads that it does not have
     torch.cuda.synchronize = lambda *_: None
     torch.cuda.current_device = lambda: "cpu"
     torch.Tensor.cuda = lambda self, *_, **__: self
@@ -50,9 +52,8 @@ def main(folder):
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     # Its own queue starts a process, which would import torch again.
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
-    parallel_state.initialize_model_parallel()
-    torch.manual_seed(0)
-    for name, own in MODELS.items():
+
+    def build(name, ranks=1):
         config = TransformerConfig(
             num_layers=2,
             hidden_size=32,
@@ -65,12 +66,13 @@ def main(folder):
             activation_func=torch.nn.functional.silu,
             add_bias_linear=False,
             use_cpu_initialization=True,
-            **own,
+            tensor_model_parallel_size=ranks,
+            **MODELS[name],
         )
         layer = get_gpt_layer_local_spec(
             config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
         )
-        model = GPTModel(
+        return GPTModel(
             config,
             layer,
             PADDED,
@@ -78,6 +80,24 @@ def main(folder):
             position_embedding_type="rope",
             share_embeddings_and_output_weights=name in TIED,
         ).eval()
+
+    def divide(rank):
+        """Load as one of two tensor-parallel ranks, and save that rank's own file."""
+        torch.distributed.init_process_group(
+            "gloo", f"file://{folder}/two", rank=rank, world_size=2
+        )
+        parallel_state.initialize_model_parallel(2)
+        for name in DIVIDED:
+            model, home = build(name, 2), f"{folder}/{name}.ranks/mp_rank_0{rank}"
+            state = dist_checkpointing.load(model.sharded_state_dict(), f"{folder}/{name}")
+            model.load_state_dict(state, strict=False)
+            os.makedirs(home)
+            torch.save({"model": model.state_dict()}, f"{home}/model_optim_rng.pt")
+
+    parallel_state.initialize_model_parallel()
+    torch.manual_seed(0)
+    for name in MODELS:
+        model = build(name)
         with torch.no_grad():
             for weight in model.parameters():
                 weight.normal_(1 if weight.dim() == 1 else 0, 0.2)
@@ -89,6 +109,14 @@ def main(folder):
         state = model.sharded_state_dict(metadata={"non_homogeneous_layers": name in NUMBERED})
         dist_checkpointing.save(state, f"{folder}/{name}")
         torch.save({"model": model.state_dict()}, f"{folder}/{name}.pt")
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+    ranks = [multiprocessing.get_context("fork").Process(target=divide, args=[n]) for n in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert not any(rank.exitcode for rank in ranks)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from graftd_daemon.core.tensor.tensor import Shape
+from graftd_daemon.core.tree.node import natural
 
 Key = tuple[str, ...]
 Shapes = dict[Key, Shape]
@@ -22,6 +23,19 @@ class Pairing(NamedTuple):
 
 def _numbers(key: Key) -> tuple[str, ...]:
     return tuple(re.findall("[0-9]+", ".".join(key)))
+
+
+def _by_numbers(keys: list[Key]) -> dict[tuple[str, ...], list[Key]]:
+    found: dict[tuple[str, ...], list[Key]] = {}
+    for key in keys:
+        found.setdefault(_numbers(key), []).append(key)
+    return found
+
+
+def _in_order(keys: list[Key]) -> list[Key]:
+    """The keys as stored, unless their format sorted them, which puts layer 10 before layer 2."""
+    is_sorted = keys in (sorted(keys), sorted(keys, key=".".join))
+    return sorted(keys, key=lambda key: natural(".".join(key))) if is_sorted else keys
 
 
 def _modern(key: Key) -> Key:
@@ -52,10 +66,15 @@ class _Matcher:
                 groups.setdefault(trait(key, shape), ([], []))[side].append(key)
         return list(groups.values())
 
-    def by_unique(self, trait: Callable[[Key, Shape], Hashable], reason: str) -> None:
+    def by_numbers(self, trait: Callable[[Key, Shape], Hashable], reason: str) -> None:
+        """Among keys of one trait, pair those that alone have their numbers."""
         for olds, news in self.grouped(trait):
-            if len(olds) == len(news) == 1:
-                self.accept(olds[0], news[0], True, reason)
+            own, theirs = _by_numbers(olds), _by_numbers(news)
+            # Dense_1 is not fc1 where one side counts from 0 and the other from 1.
+            if own.keys() <= theirs.keys() or theirs.keys() <= own.keys():
+                for numbers, keys in own.items():
+                    if len(keys) == len(theirs.get(numbers, ())) == 1:
+                        self.accept(keys[0], theirs[numbers][0], True, reason)
 
     def by_prefix(self) -> None:
         """Pair keys of one shape that differ only by a prefix, if they have no rival."""
@@ -117,12 +136,12 @@ def pair_up(unexpected: Shapes, missing: Shapes) -> list[Pairing]:
         def ending(key: Key, shape: Shape, length: int = length) -> Hashable:
             # A lone vector of some width says too little to go by its last name alone.
             is_telling = length > 1 or len(shape) > 1
-            return (_modern(key)[-length:], shape, _numbers(key)) if is_telling else object()
+            return (_modern(key)[-length:], shape) if is_telling else object()
 
-        matcher.by_unique(ending, "only it has this shape and ending")
+        matcher.by_numbers(ending, "only it has this shape and ending")
         matcher.by_example()
     for olds, news in matcher.grouped(lambda key, shape: (_modern(key)[-1], shape)):
         if len(olds) == len(news):
-            for old, new in zip(olds, news, strict=True):
+            for old, new in zip(_in_order(olds), _in_order(news), strict=True):
                 matcher.accept(old, new, False, "the same shape, in the same order")
     return _doubted(matcher.pairings, by_prefix, bool(matcher.unexpected and matcher.missing))

@@ -98,3 +98,12 @@ def test_fit_goes_by_decoded_shapes(opened):
     assert result["ok"] and "stored keys differ" in " ".join(result["warnings"])
     assert "/net" not in ckpt
     assert not ckpt.fit("base", raw=True)["ok"]
+
+
+def test_settings_that_the_source_loses_are_named(opened):
+    tuned()
+    ckpt = opened("tuned")
+    assert not ckpt.export("/", "same/", like="base")["warnings"]
+    ckpt.set("/__config__/rope_parameters/rope_theta", 500.0)
+    [warning] = ckpt.export("/", "out/", like="base")["warnings"]
+    assert "rope_theta goes from 500.0 to 10000.0" in warning

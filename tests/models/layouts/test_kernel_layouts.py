@@ -104,3 +104,19 @@ def test_a_dense_layer_after_a_flatten_is_warned_of(opened):
     ours = {"conv.kernel": torch.ones(2, 2, 3, 4), "fc.kernel": torch.ones(36, 5)}
     result = opened(saved(ours, "a.pt")).fit("reference.pt", apply=True)
     assert result["ok"] and "channels last" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("name", [lambda n: f"fc{n + 1}", lambda n: f"{2 * n}"])
+def test_layers_that_are_counted_otherwise_go_by_order_and_are_not_sure(opened, name):
+    saved({f"{name(n)}.weight": torch.ones(4, 4) for n in range(12)}, "reference.pt")
+    ours = {f"Dense_{n}.kernel": torch.full((4, 4), float(n)) for n in sorted(range(12), key=str)}
+    ckpt = opened(saved(ours, "a.pt"))
+    assert not ckpt.fit("reference.pt", apply=True)["unsaved"]
+    ckpt.export("/", "out.pt", like="reference.pt", accept=True)
+    assert [weight[0, 0] for weight in torch.load("out.pt").values()] == list(range(12))
+
+
+def test_a_transposed_convolution_of_flax_is_not_sure(opened):
+    saved({"up_0.weight": torch.ones(4, 4, 2, 2)}, "reference.pt")
+    ckpt = opened(saved({"ConvTranspose_0.kernel": torch.ones(2, 2, 4, 4)}, "a.pt"))
+    assert not ckpt.fit("reference.pt", apply=True)["unsaved"]

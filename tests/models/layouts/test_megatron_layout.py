@@ -8,8 +8,10 @@ import sys
 import pytest
 import torch
 
+from graftd_daemon.models.layouts.table import LayoutError
+from graftd_daemon.models.layouts.trained_settings import hold_megatron
 from support import megatron_models, tiny_models
-from support.megatron_models import TOKENS, VOCABULARY
+from support.megatron_models import DIVIDED, TOKENS, VOCABULARY
 from support.samples import saved
 from support.tiny_llama import load_whole
 
@@ -49,7 +51,7 @@ def test_the_logits_are_megatrons(trained, new_daemon):
     for name in BASES:
         save_base(name)
         expected = torch.load(trained / f"{name}.logits")[..., :VOCABULARY]
-        for source in (name, f"{name}.pt"):
+        for source in (name, f"{name}.pt", *([f"{name}.ranks"] if name in DIVIDED else [])):
             done = daemon.run(trained / source, "export", "/", "out/", "--like", "base", "-f")
             assert "every weight is used" in done.stderr and "shapes only" not in done.stderr
             logits = load_whole("out")(torch.tensor(TOKENS)).logits
@@ -126,3 +128,30 @@ def test_heads_are_never_guessed(opened):
     ckpt = opened(saved(stacked(model), "a.pt"))
     result = ckpt.fit(saved(model.state_dict(), "keys.pt"), apply=True)
     assert "no config.json" in result["warnings"][0] and not result["unsaved"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "fitting"),
+    [
+        ("swiglu", False, {"hidden_act": "gelu"}),
+        ("layernorm_epsilon", 0.01, {"rms_norm_eps": 0.01}),
+        ("use_rope_scaling", True, {"rope_parameters": {"rope_type": "llama3"}}),
+        (
+            "rotary_seq_len_interpolation_factor",
+            4,
+            {"rope_scaling": {"type": "linear", "factor": 4}},
+        ),
+        ("window_size", (8, 0), {"sliding_window": 8}),
+        ("moe_router_pre_softmax", True, {"model_type": "qwen2_moe"}),
+        ("position_embedding_type", "none", None),
+        ("moe_router_score_function", "sigmoid", None),
+        ("softmax_scale", 1.0, None),
+    ],
+)
+def test_settings_that_no_shape_shows_must_be_the_configs(name, value, fitting):
+    config = {"model_type": "mixtral", "num_attention_heads": 4, "rms_norm_eps": 1e-6}
+    arguments = {"num_attention_heads": 4, "num_experts": 3, name: value}
+    with pytest.raises(LayoutError, match=name):
+        hold_megatron(arguments, config)
+    if fitting:
+        hold_megatron(arguments, config | fitting)

@@ -3,16 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated
 
-from graftd_daemon.commands.framework import other_checkpoint
+from graftd_daemon.commands.framework import other_checkpoint, reference_model
 from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Edited, Flag, Here, Record, edit
-from graftd_daemon.commands.framework.reference_model import (
-    Accept,
-    Pairs,
-    read_pairs,
-    roots,
-    state_dict_at,
-)
+from graftd_daemon.commands.framework.reference_model import Accept, Pairs, state_dict_at
 from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits import rename
@@ -183,8 +177,8 @@ def fit(
     """List the keys that are missing, unexpected or misshapen for a model, and propose changes.
 
     A rename is sure if it has no rival and keeps the layer numbers. It also converts Megatron's,
-    Flax's and Keras's layouts, and fuses or splits experts. It exits with 1 unless the checkpoint
-    fits.
+    Meta's, Flax's and Keras's layouts, and fuses or splits experts. It exits with 1 unless the
+    checkpoint fits.
     """
     if accept and not apply:
         raise UsageError("--accept goes with --apply")
@@ -202,7 +196,7 @@ def fit(
             del each[key]
     wanted = {key: weight.shape for key, weight in theirs.items()}
     config = other.checkpoint.stored_config() or {}
-    request = plan.Request(roots(call), top, wanted, config, read_pairs(pairs))
+    request = reference_model.request(call, top, wanted, config, pairs)
     try:
         table = plan.matched(plan.converted(own, request), request)
     except LayoutError as error:
@@ -218,7 +212,7 @@ def fit(
     }
     chosen = {key: weight for key, weight in proposed.items() if accept or weight.sure}
     done = _apply(call, top, table, chosen, raw) if apply else {}
-    plan.warn_of_guesses(done)
+    plan.warn_of_guesses(done, request)
     if not state_dicts.nested_dicts(model[1]):
         _warn_of_nesting(call, top, tree.find(call.edit.root, top) or node)
     gone = {source for weight in done.values() for source in weight.sources}

@@ -20,11 +20,11 @@ from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import new_dict
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
-from graftd_daemon.models import quantized
-from graftd_daemon.models.hf import architecture
+from graftd_daemon.models import anatomy, quantized
+from graftd_daemon.models.hf import architecture, settings
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
 from graftd_daemon.models.key_match import Key, Shapes
-from graftd_daemon.models.layouts import megatron, plan
+from graftd_daemon.models.layouts import megatron, plan, trained_settings
 from graftd_daemon.models.layouts.table import Table, Weight, key_of, spell, table_of
 from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
@@ -33,6 +33,9 @@ from graftd_protocol.units import counted, listed
 
 # A loader makes these itself, so a checkpoint may have them or not.
 _DERIVED = r"rotary_emb\.inv_freq\Z|position_ids\Z|num_batches_tracked\Z"
+_DERIVED += r"|rope\.freqs\Z|freqs_cis\Z"
+# What torchtitan and the like save at the same level as the weights.
+_RUN_STATE = re.compile(r"(optimizer|dataloader|lr_scheduler)\.|train_state\.(step|ntokens_seen)\Z")
 
 
 class _Base(NamedTuple):
@@ -133,6 +136,15 @@ def _shortfalls(table: Table, base: _Base, accept: bool) -> list[str]:
     return lines
 
 
+def _is_spare(name: str, base: _Base) -> bool:
+    return bool(base.ignored.search(name) or _RUN_STATE.match(name))
+
+
+def _own_config(call: Call) -> dict[str, Any]:
+    edited = settings.value_of(call.root, anatomy.CONFIG)
+    return edited or call.session.checkpoint.stored_config() or {}
+
+
 def _spell_unused(key: Key, weight: Weight, base: _Base) -> str:
     source = paths.spell(weight.sources[0])
     if key in base.tied:
@@ -180,14 +192,13 @@ def likeness(
     base, source = _base(call, like), table_of(top, node)
     wanted = base.shapes | {repeat: base.shapes[key] for repeat, key in base.tied.items()}
     config = base.config or base.checkpoint.stored_config() or {}
-    lines = reference_model.read_pairs(pairs)
-    request = plan.Request(reference_model.roots(call), top, wanted, config, lines)
+    request = reference_model.request(call, top, wanted, config, pairs)
     is_megatron = bool(megatron.prefixes(source))
     aside = {k: w for k, w in source.items() if is_megatron and megatron.is_training_state(k)}
     table = plan.converted({k: w for k, w in source.items() if k not in aside}, request)
     table = _without_ties(plan.matched(table, request), base, call.context)
     over = {key: table.pop(key) for key in list(table) if key not in base.shapes}
-    aside |= {key: over.pop(key) for key in list(over) if base.ignored.search(".".join(key))}
+    aside |= {key: over.pop(key) for key in list(over) if _is_spare(".".join(key), base)}
     ties = {weight.tensor.tie for weight in table.values()}
     unused = [_spell_unused(key, w, base) for key, w in over.items() if w.tensor.tie not in ties]
     problems = _shortfalls(table, base, accept)
@@ -199,7 +210,8 @@ def likeness(
         said = problems + ([f"left over: {listed(unused, 4)}"] if unused else [])
         text = "\n  ".join([f"this would not be a model like {name}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
-    plan.warn_of_guesses(table)
+    plan.warn_of_guesses(table, request)
+    trained_settings.warn_of_replaced(_own_config(call), config)
     tensors = _finished(table, base, casts)
     _report(source, table, [paths.spell(weight.sources[0]) for weight in aside.values()], unused)
     root = build(new_dict(), (leaf(*item) for item in tensors.items()))

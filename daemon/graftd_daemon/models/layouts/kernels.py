@@ -72,6 +72,8 @@ def convert(table: Table, wanted: Shapes) -> Table:
         if name in _NAMES and key not in wanted and not {"opt_state", "optimizer"} & {*key}:
             if name in _KERNELS and len(weight.shape) > 1:
                 weight = _turned(own, name, weight)
+                # Flax's own name for a layer whose kernel, by default, is mirrored.
+                weight = weight._replace(sure=not own.startswith("ConvTranspose"))
             elif name == "bias" and own in _INTO_HEADS:
                 weight = weight.reshaped(-1).because("heads joined")
             else:

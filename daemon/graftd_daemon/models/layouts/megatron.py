@@ -6,16 +6,16 @@ query heads (QQKVQQKV), the gate above the up projection, and spare rows below t
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from graftd_daemon.core import progress
 from graftd_daemon.models.key_match import Key, Shapes
+from graftd_daemon.models.layouts import trained_settings
 from graftd_daemon.models.layouts.table import LayoutError, Table, Weight, key_of, put
+from graftd_daemon.models.layouts.trained_settings import Settings
 from graftd_protocol import paths
 from graftd_protocol.units import counted, listed
 
 Named = Iterator[tuple[str, Weight]]
-Settings = Mapping[str, Any]
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
@@ -43,13 +43,6 @@ _INNER = {
     "mlp.router.weight": "mlp.gate.weight",
     "mlp.shared_experts.gate_weight": "mlp.shared_expert_gate.weight",
 }
-# These change what the same tensors compute, and no config of the families can say so.
-_UNSUPPORTED = (
-    "apply_layernorm_1p",
-    "layernorm_zero_centered_gamma",
-    "rotary_interleaved",
-    "attention_output_gate",
-)
 
 
 def is_training_state(key: Key) -> bool:
@@ -68,51 +61,7 @@ def _head_counts(config: Settings) -> tuple[int, int]:
         raise LayoutError(
             f"Megatron's layout is converted only to {', '.join(FAMILIES)}, and the reference {has}"
         )
-    heads = config.get("num_attention_heads")
-    groups = config.get("num_key_value_heads") or heads
-    if (
-        type(heads) is not int
-        or type(groups) is not int
-        or not 0 < groups <= heads
-        or heads % groups
-    ):
-        raise LayoutError("the config does not divide num_attention_heads by num_key_value_heads")
-    return heads, groups
-
-
-def _check_arguments(arguments: Settings, config: Settings, heads: int, groups: int) -> None:
-    """Hold the run's own settings, if it saved them, against the config."""
-    if "num_attention_heads" not in arguments:
-        progress.notice(
-            f"the checkpoint does not say how many heads it has, so QKV is split by the config: "
-            f"{counted(heads, 'head')} in {counted(groups, 'group')}"
-        )
-        return
-    if names := [name for name in _UNSUPPORTED if arguments.get(name)]:
-        raise LayoutError(f"it was trained with {listed(names)}, which the config cannot express")
-    stated = dict(arguments)
-    if arguments.get("group_query_attention") is False:
-        stated["num_query_groups"] = arguments["num_attention_heads"]
-    rope = config.get("rope_parameters")
-    expected = {
-        "num_attention_heads": heads,
-        "num_query_groups": groups,
-        "rotary_base": (rope if isinstance(rope, dict) else config).get("rope_theta"),
-        "rotary_percent": 1,
-        "norm_epsilon": config.get("rms_norm_eps"),
-        "normalization": "RMSNorm",
-    }
-    if config.get("num_experts_per_tok") and arguments.get("num_experts"):
-        expected["moe_router_topk"] = config["num_experts_per_tok"]
-    differing = [
-        f"{name} is {stated[name]}, and the config has {value}"
-        for name, value in expected.items()
-        if None not in (value, stated.get(name)) and stated[name] != value
-    ]
-    if differing:
-        raise LayoutError(
-            f"the reference is another model than was trained: {'; '.join(differing)}"
-        )
+    return trained_settings.head_counts(config)
 
 
 def _unstacked(number: str | None, weight: Weight) -> Iterator[tuple[int, Weight]]:
@@ -189,7 +138,7 @@ def convert(table: Table, wanted: Shapes, config: Settings, arguments: Settings)
     if len(found) > 1:
         raise LayoutError(f"there are several Megatron models, under {listed(sorted(found))}")
     [prefix], (heads, groups) = found, _head_counts(config)
-    _check_arguments(arguments, config, heads, groups)
+    trained_settings.hold_megatron(arguments, config)
     result: Table = {}
     for key, weight in table.items():
         text, named = ".".join(key), weight.because("from Megatron")

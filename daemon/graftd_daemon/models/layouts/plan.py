@@ -1,6 +1,7 @@
 """What each tensor of a checkpoint becomes in a reference model: its name and its layout."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,21 +12,21 @@ from graftd_daemon.models import anatomy
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
 from graftd_daemon.models.hf.stored_names import stored_names
 from graftd_daemon.models.key_match import Pairing, Shapes, pair_up
-from graftd_daemon.models.layouts import experts, kernels, megatron, name_pairs
+from graftd_daemon.models.layouts import experts, kernels, megatron, meta, name_pairs
 from graftd_daemon.models.layouts.table import Table, key_of, spell
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
 class Request(NamedTuple):
-    roots: list[Node]  # the whole checkpoint, and any file of settings beside it
+    settings: Callable[[], dict[str, Any]]  # gives those that the checkpoint was trained with
     top: Path  # where its model is
     wanted: Shapes
     config: dict[str, Any]  # the reference's, if it has one
     pairs: list[name_pairs.Line] | None = None
 
 
-def _arguments(roots: list[Node]) -> dict[str, Any]:
+def arguments(roots: list[Node]) -> dict[str, Any]:
     """The plain settings of a Megatron run, which it saves as `args`."""
     found = {}
     for _, part in (part for root in roots for part in anatomy.parts_of(root)):
@@ -41,7 +42,9 @@ def converted(table: Table, request: Request) -> Table:
     """Apply the known layouts and the user's pairs. A key that none of them reaches stays."""
     wanted = request.wanted
     if megatron.prefixes(table):
-        table = megatron.convert(table, wanted, request.config, _arguments(request.roots))
+        table = megatron.convert(table, wanted, request.config, request.settings())
+    elif meta.prefixes(table):
+        table = meta.convert(table, wanted, request.config, request.settings())
     table = kernels.convert(table, wanted)
     if request.pairs is not None:
         table = name_pairs.apply(table, request.pairs, wanted, request.top)
@@ -90,6 +93,7 @@ def matched(table: Table, request: Request) -> Table:
     return kernels.reviewed(result, request.wanted)
 
 
-def warn_of_guesses(table: Table) -> None:
+def warn_of_guesses(table: Table, request: Request) -> None:
+    meta.warn_of_rotary_order(table, request.config)
     if weak := [spell(key) for key, weight in table.items() if not weight.sure]:
         progress.warn(f"accepted on shape and order alone, so check the model: {listed(weak, 3)}")
