@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from graftd_daemon.formats.remote import RemoteCandidate
 from graftd_daemon.formats.staged import Overlay, StagedCandidate
 from graftd_daemon.graph.view import Graph
 from graftd_daemon.storage import commit, places, space
+from graftd_daemon.storage.access import Access
 from graftd_daemon.storage.destination import Contents, Destination, LocalFolder, Receipt, write_all
 from graftd_daemon.storage.sources import Stamp
 from graftd_protocol import urls
@@ -100,11 +101,14 @@ def write_tree(
     for harm in harms:
         progress.warn(harm.text)
     files = inventory.of(job, plan)
-    if job.dry_run:
-        rehearse(plan, job.destination)
-        return Written(job.destination, target.name, 0, None, files, is_lossy)
-    _verify_members(job)
-    nbytes, saved = execute(plan, job.destination, check_again, read_back=True, context=job.context)
+    with _parents(job.destination) if destination.endswith("/") else nullcontext():
+        if job.dry_run:
+            rehearse(plan, job.destination)
+            return Written(job.destination, target.name, 0, None, files, is_lossy)
+        _verify_members(job)
+        nbytes, saved = execute(
+            plan, job.destination, check_again, read_back=True, context=job.context
+        )
     if urls.is_bucket(job.destination):
         from graftd_daemon.storage.remote.files import note_saved_over
 
@@ -112,6 +116,29 @@ def write_tree(
     if not job.origin:
         inventory.mention_left_behind(files)
     return Written(job.destination, target.name, nbytes, saved, files, is_lossy)
+
+
+@contextmanager
+def _parents(folder: str) -> Iterator[None]:
+    """Make the missing folders above a new one. They go again if nothing is saved in them."""
+    missing, made = [], []
+    while os.path.isabs(folder) and not os.path.lexists(folder := os.path.dirname(folder)):
+        missing.append(folder)
+    try:
+        for path in reversed(missing):
+            try:
+                os.mkdir(path)
+                made.append(path)
+                Access(progress.current().umask).apply(path)
+            except FileExistsError:  # another save made it meanwhile
+                pass
+            except OSError as error:
+                raise DiskError(f"cannot make the folder {path}: {error.strerror}") from None
+        yield
+    finally:
+        for path in reversed(made):
+            with suppress(OSError):
+                os.rmdir(path)
 
 
 def _in_member(job: Job) -> Job:
