@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import astuple
 
@@ -16,6 +16,7 @@ _WORTH_KEEPING_BYTES = 1024  # below this, computing again is as quick as lookin
 _MOST_RESULTS = 200_000  # for each file
 _LONGEST_LITERAL = 1024
 
+Answer = TypeVar("Answer")
 Table = dict[Hashable, Any]
 
 _tables: "weakref.WeakKeyDictionary[SourceFile, Table]" = weakref.WeakKeyDictionary()
@@ -66,13 +67,13 @@ class Memory:
             self._intact[file] = file.is_intact
         return self._intact[file]
 
-    def slot(self, tensor: Tensor) -> tuple[Table, Hashable] | None:
-        """The table and the key for this view's result, if it can be kept."""
-        if tensor.nbytes < _WORTH_KEEPING_BYTES:
+    def slot(self, *tensors: Tensor) -> tuple[Table, Hashable] | None:
+        """The table and the key for a result of these views, if it can be kept."""
+        if tensors[0].nbytes < _WORTH_KEEPING_BYTES:
             return None
         files: list[SourceFile] = []
         try:
-            made = _recipe(tensor.storage.data, files)
+            made = tuple(_recipe(tensor.storage.data, files) for tensor in tensors)
         except _UntraceableError:
             return None
         if not files or not all(map(self._is_intact, files)):
@@ -81,5 +82,30 @@ class Memory:
             table = _tables.setdefault(files[0], {})
         if len(table) > _MOST_RESULTS:
             table.clear()
-        view = tensor.dtype, tensor.shape, tensor.strides, tensor.offset, tensor.traits.negative
-        return table, (made, view, *map(weakref.ref, files[1:]))
+        views = tuple(
+            (t.dtype, t.shape, t.strides, t.offset, t.traits.negative, t.traits.conjugate)
+            for t in tensors
+        )
+        return table, (made, views, *map(weakref.ref, files[1:]))
+
+
+def remembered(
+    items: Sequence[tuple[Tensor, ...]],
+    question: Hashable,
+    compute: Callable[[list[int]], list[Answer]],
+) -> list[Answer]:
+    """An answer for each item. `compute` gets the numbers of those that are not known."""
+    memory, found = Memory(), dict[object, Answer]()
+    slots = [memory.slot(*item) for item in items]
+    names: list[object] = [(id(slot[0]), slot[1]) if slot else n for n, slot in enumerate(slots)]
+    missing: dict[object, int] = {}
+    for number, (name, slot) in enumerate(zip(names, slots, strict=True)):
+        if slot and (known := slot[0].get((question, slot[1]))):
+            found[name] = known
+        else:
+            missing[name] = number
+    for (name, number), answer in zip(missing.items(), compute([*missing.values()]), strict=True):
+        found[name] = answer
+        if slot := slots[number]:
+            slot[0][question, slot[1]] = answer
+    return [found[name] for name in names]

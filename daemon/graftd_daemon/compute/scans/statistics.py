@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graftd_daemon.compute.scans.arithmetic import Row
 from graftd_daemon.compute.scans.numbers import in_storage_order
-from graftd_daemon.compute.scans.result_cache import Memory
+from graftd_daemon.compute.scans.result_cache import remembered
 from graftd_daemon.compute.scans.scan import Reduction, scan, scan_pieces
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.tensor import Tensor
@@ -53,21 +53,10 @@ def computed(tensors: Sequence[Tensor], title: str, context: ReadContext) -> lis
 
 
 def moments_of(tensors: Sequence[Tensor], context: ReadContext) -> list[Moments]:
-    memory, found = Memory(), dict[object, Moments]()
-    slots = [memory.slot(tensor) for tensor in tensors]
-    names: list[object] = [(id(slot[0]), slot[1]) if slot else n for n, slot in enumerate(slots)]
-    missing: dict[object, int] = {}
-    for number, (name, slot) in enumerate(zip(names, slots, strict=True)):
-        if slot and (known := slot[0].get(slot[1])):
-            found[name] = known
-        else:
-            missing[name] = number
-    results = computed([tensors[number] for number in missing.values()], "measuring", context)
-    for (name, number), result in zip(missing.items(), results, strict=True):
-        found[name] = result
-        if slot := slots[number]:
-            slot[0][slot[1]] = result
-    return [found[name] for name in names]
+    def compute(numbers: list[int]) -> list[Moments]:
+        return computed([tensors[number] for number in numbers], "measuring", context)
+
+    return remembered([(tensor,) for tensor in tensors], "moments", compute)
 
 
 def _added(rows: list[Row]) -> Row:

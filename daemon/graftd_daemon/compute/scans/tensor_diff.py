@@ -9,6 +9,7 @@ from typing import NamedTuple
 from graftd_daemon.compute.executor import by_size
 from graftd_daemon.compute.memory.blocks import place_on_device
 from graftd_daemon.compute.scans.arithmetic import Row
+from graftd_daemon.compute.scans.result_cache import remembered
 from graftd_daemon.compute.scans.scan import Reduction, scan
 from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.context import ReadContext, Work
@@ -48,8 +49,13 @@ def distances(
     pairs: Sequence[tuple[Tensor, Tensor]], atol: float, rtol: float, context: ReadContext
 ) -> list[Distance]:
     reduction = Reduction("difference", _merged, {"atol": atol, "rtol": rtol})
-    rows = scan(reduction, pairs, "measuring changes", context)
-    return [Distance(*row) for row in rows]
+
+    def compute(numbers: list[int]) -> list[Distance]:
+        rows = scan(reduction, [pairs[number] for number in numbers], "measuring changes", context)
+        return [Distance(*row) for row in rows]
+
+    # The new side comes first, so that the results go when its session does.
+    return remembered([(new, old) for old, new in pairs], ("difference", atol, rtol), compute)
 
 
 def layout(tensor: AnyTensor) -> tuple[object, ...]:
