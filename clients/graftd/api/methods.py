@@ -463,13 +463,44 @@ class Methods(RunMethods):
         *,
         sort: Literal["absmax", "count", "name", "nan", "size", "std"] | None = None,
         top: int | None = None,
+        kinds: bool = False,
     ) -> results.DiskUsage:
         """Show the bytes that each entry's tensors take, with shared bytes counted once.
 
         Unreachable bytes are the rest of a storage of which only a slice was saved. A save
-        leaves them out. --top alone ranks by size.
+        leaves them out. --top and --kinds alone rank by size.
         """
-        return cast("results.DiskUsage", self._call("du", {"path": path, "sort": sort, "top": top}))
+        return cast(
+            "results.DiskUsage",
+            self._call("du", {"path": path, "sort": sort, "top": top, "kinds": kinds}),
+        )
+
+    def dynamic_batch(
+        self,
+        *inputs: str | Sequence[str],
+        name: str = "batch",
+        force: bool = False,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> results.Edited:
+        """Let a graph that has a fixed batch size take any.
+
+        The inputs' first size is opened. Reshapes to the old size and the outputs' shapes
+        follow.
+        """
+        return cast(
+            "results.Edited",
+            self._call(
+                "dynamic-batch",
+                {
+                    "inputs": _many(inputs),
+                    "name": name,
+                    "force": force,
+                    "dryRun": dry_run,
+                    "ifRevision": if_revision,
+                },
+            ),
+        )
 
     def eval(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graftd.render import charts
 from graftd.render.charts import number
 from graftd.render.console import width_of
 
@@ -13,22 +12,41 @@ if TYPE_CHECKING:
 
 # For each state that has no shade: its mark, its style and its name.
 _STATES = {
-    "same": ("_", "dim", "unchanged"),
+    "same": (".", "dim", "unchanged"),
     "nan": ("N", "magenta", "new NaN or Inf"),
     "added": ("A", "green", "added"),
     "removed": ("R", "red", "removed"),
     "renamed": ("M", "cyan", "moved here"),
     "unmeasured": ("?", "yellow", "changed, with no relative size"),
 }
+_HEIGHTS, _WEIGHTS = "▁▂▃▄▅▆▇█", ":-=+*#%@"
+# From blue to red, with none near black or white: 256-colour codes, and the same as RGB.
+_HUES = 67, 31, 36, 106, 172, 166, 202, 196
+_RGB = "#5f87af", "#0087af", "#00af87", "#87af00", "#d78700", "#d75f00", "#ff5f00", "#ff0000"
 _FIGURE_WIDTH = 9
 _MOST_OTHERS = 8
+
+
+def _level(share: float) -> int:
+    return min(int(share * len(_HUES)), len(_HUES) - 1)
+
+
+def hue(share: float) -> str:
+    return _RGB[_level(share)]
+
+
+def _shaded(console: Console, share: float, zoom: int) -> str:
+    """Both height and hue tell the share, so it reads on any background and without colour."""
+    level = _level(share)
+    text = (_HEIGHTS if console.is_terminal and console.unicode else _WEIGHTS)[level] * zoom
+    return f"\x1b[38;5;{_HUES[level]}m{text}\x1b[0m" if console.colour else text
 
 
 def _cell(console: Console, cell: Json | None, zoom: int) -> str:
     if cell is None:
         return " " * zoom
     if cell["state"] == "changed":
-        return charts.Painter(console, diverging=False).line([[cell["shade"]]], zoom)
+        return _shaded(console, cell["shade"], zoom)
     mark, style, _ = _STATES[cell["state"]]
     return console.paint(mark * zoom, style)
 
@@ -89,7 +107,7 @@ def draw(console: Console, picture: Json) -> None:
     if not cells:
         console.write("no tensor differs; `diff` without --map lists what does")
     if picture["largest"]:
-        scale = charts.Painter(console, diverging=False).line([[n / 8 for n in range(9)]], 2)
+        scale = "".join(_shaded(console, n / len(_HUES), 1) for n in range(len(_HUES)))
         worst = max(cells, key=lambda cell: cell["relativeNorm"] or 0)
         console.write(f"rel 0 {scale} {number(picture['largest'], 3)} at {worst['path']}")
     if first := next((cell for cell in cells if cell["state"] == "nan"), None):

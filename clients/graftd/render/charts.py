@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _SHADES = ".:-=+*#%@"
+# The sequential scale in 256 colours. Rounding each shade would stray into green and purple.
+_RAMP = 17, 18, 24, 25, 31, 67, 103, 109, 144, 180, 179, 221, 222, 229, 230
 _LABEL_WIDTH = 8
 
 
@@ -77,8 +79,12 @@ def heatmap_room(console: Console) -> list[int]:
     return [rows, min(max(console.width - _LABEL_WIDTH - 2, 8), 200)]
 
 
+def _has_true_colour() -> bool:
+    return os.environ.get("COLORTERM") in ("truecolor", "24bit")
+
+
 def _code(colour: colours.Colour) -> str:
-    if os.environ.get("COLORTERM") in ("truecolor", "24bit"):
+    if _has_true_colour():
         return "2;{};{};{}".format(*colour)
     red, green, blue = (0 if part < 48 else max((part - 35) // 40, 1) for part in colour)
     return f"5;{16 + 36 * red + 6 * green + blue}"
@@ -95,6 +101,8 @@ class Painter:
     def _code(self, cell: float | str) -> str:
         if isinstance(cell, str):
             return _code(colours.NAN if cell == "N" else colours.INF)
+        if not (self._diverging or _has_true_colour()):
+            return f"5;{_RAMP[round(cell * (len(_RAMP) - 1))]}"
         return _code(colours.colour(cell, self._diverging))
 
     def line(self, rows: list[list[float | str]], zoom: int = 1) -> str:
@@ -149,7 +157,7 @@ def heatmap(console: Console, result: Json) -> None:
         lines.append("   ".join(found))
     if result["pool"] != "value":
         height, width = (-(-edges[-1] // (len(edges) - 1)) for edges in (down, across))
-        size = f"up to {height:,} x {width:,} values"
+        size = f"up to {height:,} x {width:,}" + " values" * (console.width >= 50)
         lines.append(console.paint(f"a cell is the {result['pool']} of {size}", "dim"))
     if len(shape := result["shape"]) > 2:
         axes = f"rows are {shape[: result['rowAxes']]}, columns {shape[result['rowAxes'] :]}"

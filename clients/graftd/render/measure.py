@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graftd.render import charts
 from graftd.render.browse import ranked_figure
 from graftd_protocol.units import counted, format_size, listed, shortened
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from graftd.transport.connection import Json
 
 _BAR_WIDTH = 16
+_MANY = 20
 _MOST_ENDS = 20
 
 
@@ -31,9 +33,10 @@ def show_hash(console: Console, params: Json, result: Json) -> None:
 def show_du(console: Console, params: Json, result: Json) -> None:
     total = result["total"]
     rows: list[list[Cell]] = []
+    largest = max((usage["bytes"] for usage in result["entries"]), default=0)
     for usage in [*result["entries"], total]:
-        share = round(_BAR_WIDTH * usage["bytes"] / max(total["bytes"], 1))
-        bar = "█" * share if console.is_terminal and console.unicode and usage is not total else ""
+        has_bar = console.is_terminal and largest and usage is not total
+        bar = charts.bar(console, usage["bytes"] / largest, _BAR_WIDTH) if has_bar else ""
         waste = f"+ {format_size(usage['unreachable'])} unreachable" if usage["unreachable"] else ""
         size, style = format_size(usage["bytes"]), "bold" if usage is total else ""
         rows.append([(size, style), (bar, "cyan"), (usage["path"], style)])
@@ -41,6 +44,8 @@ def show_du(console: Console, params: Json, result: Json) -> None:
     if result["omitted"]:
         rows.insert(-1, ["", "", (f"and {result['omitted']:,} more", "dim")])
     console.table(rows, right=[0], spare=[1])
+    if console.is_terminal and not params and total["tensors"] > _MANY * len(result["entries"]):
+        console.write(console.paint("`du --kinds` ranks the tensors at any depth", "dim"))
 
 
 def _graph_facts(graph: Json | None) -> dict[str, list[str]]:

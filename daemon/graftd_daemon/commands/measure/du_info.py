@@ -1,12 +1,13 @@
 """`du` and `info`: what takes the space, and a summary of the whole."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 from msgspec.structs import asdict
 
 from graftd_daemon.commands.framework import ranking, weights
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Here, Record, Result, query
+from graftd_daemon.commands.framework.declare import Flag, Here, Record, Result, query
 from graftd_daemon.commands.framework.ranking import NodeSort, Top
 from graftd_daemon.commands.framework.weights import Raw
 from graftd_daemon.commands.graphs.node import GraphSummary, graph_summary
@@ -15,10 +16,11 @@ from graftd_daemon.core.tensor.compaction import by_storage, compact
 from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.core.tree import select
 from graftd_daemon.core.tree.display import brief
-from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.tree.node import Located, Node
 from graftd_daemon.core.values import Container, Symbol
 from graftd_daemon.models import quantized
 from graftd_protocol import paths
+from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
 
@@ -58,19 +60,46 @@ class _Storages:
         return Usage(path=path, bytes=reached, unreachable=unreachable, tensors=len(tensors))
 
 
-@query("du", "Measure", "du model", "du '**/weight' --top 5")
-def disk_usage(call: Call, path: Here = "/", sort: NodeSort = None, top: Top = None) -> DiskUsage:
+def _by_kind(matches: list[Located], storages: _Storages) -> list[Usage]:
+    """The usage of the tensors whose paths differ only in numbers, under a pattern for them."""
+    kinds: dict[str, list[tuple[Path, AnyTensor]]] = {}
+    for start, node in matches:
+        above = paths.spell(start).rstrip("/")
+        for at, tensor in tree.tensors(node):
+            names = ("/*" if name.isdecimal() else paths.spell((name,)) for name in at)
+            kinds.setdefault(above + "".join(names), []).append(((*start, *at), tensor))
+    return [
+        storages.usage(kind if found[1:] else paths.spell(found[0][0]), [t for _, t in found])
+        for kind, found in kinds.items()
+    ]
+
+
+@query("du", "Measure", "du model", "du --kinds --top 10", "du '**/weight' --top 5")
+def disk_usage(
+    call: Call,
+    path: Here = "/",
+    sort: NodeSort = None,
+    top: Top = None,
+    kinds: Annotated[
+        bool, Flag("-k --kinds", "tensors at any depth, with numbered layers taken together")
+    ] = False,
+) -> DiskUsage:
     """Show the bytes that each entry's tensors take, with shared bytes counted once.
 
     Unreachable bytes are the rest of a storage of which only a slice was saved. A save leaves
-    them out. --top alone ranks by size.
+    them out. --top and --kinds alone rank by size.
     """
     matches, storages = select.outermost(select.select(call.root, path)), _Storages(call.root)
     parts, label = matches, path
     if len(matches) == 1:
         (at, node), label = matches[0], paths.spell(matches[0][0])
         parts = [((*at, name), node.children[name]) for name in tree.listing(node)]
-    key, usages = sort or ("size" if top else "name"), []
+    key, usages = sort or ("size" if top or kinds else "name"), []
+    if kinds:
+        if key not in ("size", "name"):
+            raise UsageError("--kinds is sorted by size or by name")
+        parts, usages = [], _by_kind(matches, storages)
+        usages.sort(key=lambda usage: tree.natural(usage.path))
     # Sizes are ranked afterwards, since shared bytes count once here.
     for (at, node), figure in ranking.ranked_nodes(call, parts, "name" if key == "size" else key):
         if tensors := [tensor for _, tensor in tree.tensors(node)]:
