@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,3 +156,120 @@ def test_the_showcase_on_a_real_resnet(daemon, terminal):
     shell.wait_for("backbone.pt:/>")
     expected = {f"backbone.{k}": v for k, v in load_file(source).items() if not k.startswith("fc.")}
     assert_same_weights(torch.load("backbone.pt", weights_only=True), expected)
+
+
+def typed(shell):
+    return shell.screen.display[shell.screen.cursor.y].partition("> ")[2].rstrip()
+
+
+def test_tab_walks_down_the_tree(shell):
+    for keys, line in (
+        ("sha\tmo\t", "shape model/"),
+        ("\t", "shape model/classifier/"),
+        ("\t", "shape model/features/"),
+        ("\t", "shape model/classifier/"),  # round again, and never back to nothing
+        ("/w\t\t\t", "shape model/classifier/weight"),
+    ):
+        shell.type(keys)
+        shell.wait_until(lambda line=line: typed(shell) == line)
+    shell.type("\r")
+    shell.wait_for("\n[5, 16]")
+
+
+def test_long_output_is_paged(daemon, terminal):
+    file = saved({f"key{n}": n for n in range(40)}, "long.pt")
+    shell = terminal(daemon, file, columns=80, rows=24, env={"PAGER": "tee paged | wc -l"})
+    shell.enter("ls key1*")
+    shell.wait_for("key19")
+    assert not os.path.exists("paged")
+    shell.enter("ls")
+    shell.wait_for("\n40\n")
+    assert Path("paged").read_text().split() == [f"key{n}" for n in range(40)]
+    shell.enter("import os; os.environ.update(PAGER='no-such-pager')")
+    shell.enter("ls")
+    shell.wait_for("key39")
+    if shutil.which("less"):
+        shell.enter("del os.environ['PAGER']")
+        shell.enter("help")
+        shell.wait_for("q leaves")
+        shell.type("G")
+        shell.wait_for("COMMAND | SHELL")
+        shell.type("q")
+        shell.enter("quit")
+        assert shell.wait_for_exit() == 0
+
+
+def test_pipes_files_and_system_commands(daemon, shell):
+    before = Path("a.pt").read_bytes()
+    for line, shown in (
+        ("cd model; ls | tr a-z A-Z; echo done$?", "FEATURES/\ndone0"),
+        ("cd /; ls -l > 'my list'; cat epoch >>my\\ list; !exit 3", "exit status 3"),
+        ("ls nothing > new", "nothing"),
+        ("rm epoch > a.pt", "a.pt is not text"),
+        ("rm epoch > gone/x", "cannot write gone/x"),
+        ("rm epoch > a b", "takes one file"),
+        ("pwd > 'my list'", "Overwrite? [y/N]"),
+    ):
+        shell.enter(line)
+        shell.wait_for(shown)
+    shell.type("n\r")
+    shell.wait_for("the command was not run")
+    assert Path("my list").read_text() == daemon.out("a.pt", "-c", "ls -l; cat epoch")
+    assert sorted(os.listdir()) == ["a.pt", "my list"] and Path("a.pt").read_bytes() == before
+    for line in ("ls > x", "open a.pt", "quit", "!true"):
+        assert daemon.error("a.pt", "-c", line)
+
+
+def test_python_keeps_the_shell_s_words_and_signs(daemon, terminal):
+    shell = terminal(daemon, saved({"lr": 0.5, "floor": 0.1, "quit": 41}, "names.pt"))
+    for line, shown in (
+        ("lr > floor", "True"),
+        ("quit", "41"),
+        ("quit | 2", "43"),
+        ("set -s note '>'; cat note", ">"),
+    ):
+        shell.enter(line)
+        shell.wait_for(f"\n{shown}\n")
+    assert os.listdir() == ["names.pt"]
+
+
+def test_open_goes_to_another_checkpoint(daemon, shell):
+    saved({"encoder.weight": torch.ones(2)}, "b.pt")
+    shell.enter("rm epoch; cd model; open missing.pt")
+    shell.wait_for("error:")
+    shell.wait_for_prompt()
+    shell.type("open b.\t\r")
+    shell.wait_for("the session of a.pt keeps 1 unsaved edit")
+    shell.wait_for("b.pt:/>")
+    shell.type("ls e\t")
+    shell.wait_until(lambda: typed(shell) == "ls encoder/")
+    daemon.run("b.pt", "mv", "encoder", "decoder")
+    shell.wait_for("[tester] mv /encoder /decoder")
+    shell.type("\x15open a.pt; undo\r")
+    shell.wait_for("undo: rm /epoch")
+
+
+def test_open_asks_before_it_drops_a_private_session(daemon, terminal):
+    shell = terminal(daemon, "--private", saved({"a": 1, "b": 2}, "p.pt"))
+    shell.enter("rm a; open p.pt")
+    shell.wait_for("[y/N]")
+    shell.type("n\r")
+    shell.enter("undo")
+    shell.wait_for("undo: rm /a")
+
+
+def test_a_block_of_python_is_one_edit_and_replays(daemon, terminal):
+    shell = terminal(daemon, saved({"a": 1, "b": 2}, "block.pt"))
+    shell.enter("for name in ('a',")
+    for line, shown in (("'b'):", "... 'b'):"), ("here[name] *= 10", "...     here[name] *= 10")):
+        shell.wait_until(lambda: shell.screen.display[shell.screen.cursor.y].strip() == "...")
+        shell.type(line)
+        shell.wait_for(shown)
+        shell.type("\r")
+    shell.type("\r")
+    shell.wait_for("1 unsaved edit")
+    shell.wait_for_prompt()
+    shell.type("\x1b[200~if a > 5:\n    b += 1\n\nelse:\n    b = 0\ncat b\x1b[201~\r")
+    shell.wait_for("\n21\n")
+    script = daemon.out("block.pt", "log", "--script")
+    assert daemon.out("--private", "block.pt", stdin=script + "cat /") == "{'a': 10, 'b': 21}\n"

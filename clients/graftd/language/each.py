@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from graftd.language import arguments, grammar
+from graftd.language import arguments, blocks, grammar
 from graftd.language.grammar import Statement
 from graftd.language.interpreter import Interpreter
 from graftd.transport.attachment import Attachment
@@ -38,10 +38,8 @@ def _is_save_in_place(name: str, params: Json) -> bool:
 
 def _planned(script: str, table: Table, checkpoints: int) -> Numbered:
     """Check a script before it touches anything, and keep only the last of its saves in place."""
-    lines = enumerate(io.StringIO(script, newline=None), 1)
-    found = [
-        (n, s) for n, line in lines for s in grammar.statements(line.rstrip("\n"), table.commands)
-    ]
+    lines = io.StringIO(script, newline=None)
+    found = list(blocks.statements(lines, lambda line: grammar.statements(line, table.commands)))
     if not found:
         raise UsageError("each needs SCRIPT, as in: each 'rm optimizer; save'")
     saves = []

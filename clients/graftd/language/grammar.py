@@ -82,7 +82,7 @@ def scan(line: str, start: int = 0) -> tuple[list[tuple[int, str]], int, str]:
     return words, min(position, len(line)), quote
 
 
-def _is_command(words: list[tuple[int, str]], commands: Container[str]) -> bool:
+def is_command(words: list[tuple[int, str]], commands: Container[str]) -> bool:
     """Whether the words are a command. `shape = weight.shape` is Python, and so is not."""
     is_assignment = len(words) > 2 and words[1][1] in ("=", "+=", "-=", "*=", "/=")
     return bool(words) and words[0][1] in commands and not is_assignment
@@ -95,14 +95,14 @@ def statements(line: str, commands: Container[str]) -> Iterator[Statement]:
         if words and words[0][1] == "py":
             yield line[words[0][0] :].partition("py")[2].strip(), True
             return
-        if _is_command(words, commands):
+        if is_command(words, commands):
             if quote:
                 raise UsageError(f"the quote {quote} is not closed")
             yield [word for _, word in words]
         elif words:
             while line[end : end + 1] == ";" and words[0][1] not in ("y", "n"):
                 following, later, _ = scan(line, end + 1)
-                if _is_command(following, commands):
+                if is_command(following, commands):
                     break
                 end = later
             yield line[words[0][0] : end].strip(), False
@@ -114,9 +114,14 @@ def statements(line: str, commands: Container[str]) -> Iterator[Statement]:
 def from_arguments(arguments: list[str], commands: Container[str]) -> Statement:
     if arguments[0] == "py":
         return " ".join(arguments[1:]), True
-    if _is_command(list(enumerate(arguments)), commands):
+    if is_command(list(enumerate(arguments)), commands):
         return arguments
     return " ".join(arguments), False
+
+
+def operator_at(line: str, words: list[tuple[int, str]]) -> int | None:
+    """Where the first argument that starts with an unquoted `|` or `>` is."""
+    return next((start for start, _ in words[1:] if line[start] in "|>"), None)
 
 
 def rejoin_brackets(words: list[str]) -> list[str]:

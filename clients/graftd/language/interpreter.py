@@ -7,9 +7,10 @@ import re
 import sys
 
 from graftd import render
-from graftd.language import arguments, grammar, piped_files
+from graftd.language import arguments, blocks, grammar, piped_files
 from graftd.render.console import Console
 from graftd.transport.attachment import Attachment
+from graftd_protocol import paths
 from graftd_protocol.errors import Error, ExistsError, UsageError
 from graftd_protocol.table import Table
 from graftd_protocol.units import counted
@@ -35,17 +36,32 @@ def ask_terminal(question: str) -> bool:
 
 class Interpreter:
     def __init__(self, attachment: Attachment, as_json: bool = False) -> None:
-        self.attachment = attachment
         self.table = Table.load()
         self.console = Console()
         self.as_json = as_json
         self.found_something = False
         self.has_exited = False
-        self._variables: Variables | None = None
         self._confirm: Callable[[str], bool] = ask_terminal
         self._is_script = False
+        self.attach(attachment)
+
+    def attach(self, attachment: Attachment) -> None:
+        """Work on this session from now on. Variables go, since they may refer to the last."""
+        self.attachment = attachment
+        self._variables: Variables | None = None
         attachment.on_notice = self.console.note
         attachment.progress = self.console.progress if sys.stderr.isatty() else None
+
+    def is_name(self, word: str) -> bool:
+        """Whether Python would take a word for a variable, or for an entry of this directory."""
+        if self._variables and word in self._variables.values:
+            return True
+        path = paths.child(self.attachment.directory, word)
+        try:
+            self.attachment.peek("ls", {"path": path, "itself": True})
+        except Error:
+            return False
+        return True
 
     def _before_change(self) -> None:
         """Open a script's batch at its first edit, so that one that only reads blocks nobody."""
@@ -184,9 +200,7 @@ class Interpreter:
             self.attachment.end(keep)
 
     def _statements(self, lines: Iterable[str]) -> Iterator[tuple[int, Statement]]:
-        for number, line in enumerate(lines, 1):
-            for statement in grammar.statements(line.rstrip("\r\n"), self.table.commands):
-                yield number, statement
+        return blocks.statements(lines, lambda line: grammar.statements(line, self.table.commands))
 
     def mention_unsaved(self) -> None:
         attachment = self.attachment

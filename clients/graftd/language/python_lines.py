@@ -208,8 +208,10 @@ def run(
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     line = variables.line = variables.line or Line(attachment)
     line.start(bool(attributes & {"requires_grad", "requires_grad_"}))
-    scope, reachable = dict(variables.values), variables.snapshot(tree)
+    scope, reachable = variables.scope, variables.snapshot(tree)
     here = Directory(line, attachment.directory)
+    scope.clear()
+    scope.update({_HERE: here} | variables.values)
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     entries = {node.id: line.entry(paths.child(attachment.directory, node.id)) for node in names}
     # A name that is only assigned is not fetched.
@@ -222,8 +224,6 @@ def run(
                 scope[name] = line.value(entry) if name in read else untouched
             elif name in _MODULES and name not in scope:
                 scope[name] = builtins.__import__(_MODULES[name])
-            elif name == _HERE and name not in scope:
-                scope[name] = here
         before, output = dict(scope), io.StringIO()
         try:
             with contextlib.redirect_stdout(output) if capture else contextlib.nullcontext():
@@ -244,9 +244,10 @@ def run(
     result: dict[str, Any] = {"notices": [], "warnings": []}
     if edited := [*(changed | flags), *removed]:
         before_change()
-        sources, label = [*inherited, *line.fetched], f"py {code}"
-        directory = attachment.directory
-        script = [label] if directory == "/" else [f"cd {directory}", label, "cd /"]
+        sources, script = [*inherited, *line.fetched], f"py {code}".split("\n")
+        label = " ".join(filter(None, map(str.strip, script)))
+        if attachment.directory != "/":
+            script = [f"cd {attachment.directory}", *script, "cd /"]
         result = values.put(
             attachment, changed, removed, sources, list(line.fetched), label, script, flags
         )

@@ -51,6 +51,7 @@ class Variables:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        self.scope: dict[str, Any] = {}  # one dict for all lines, since functions hold on to it
         self.origins: dict[str, set[str]] = {}
         self.line: Any = None  # the one that directories in variables belong to
 

@@ -11,7 +11,7 @@ from graftd_protocol.errors import Error
 from graftd_protocol.table import Table
 from graftd_protocol.units import counted
 
-_MOST = 300
+MOST = 300
 
 Candidate = tuple[str, str, str]  # the whole word, what the menu shows, and a remark
 
@@ -38,7 +38,7 @@ def _children(
         attachment.directory, typed.removesuffix(".") if separator == "." else typed
     )
     prefix = paths.unescape(start)
-    params = {"path": directory, "prefix": prefix, "limit": _MOST, "all": prefix.startswith("_")}
+    params = {"path": directory, "prefix": prefix, "limit": MOST, "all": prefix.startswith("_")}
     try:
         listing = attachment.peek("ls", params)
     except Error:

@@ -9,21 +9,26 @@ from typing import Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.auto_suggest import AutoSuggestFromHistory
+from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import ThreadedCompleter
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import merge_key_bindings
 from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import clear
 from prompt_toolkit.styles import Style
 
-from graftd.language import grammar
-from graftd.language.interpreter import Interpreter
-from graftd.shell.completion import ShellCompleter
+from graftd.language import arguments
+from graftd.language.interpreter import Interpreter, ask_terminal
+from graftd.shell import keys, lines, output
+from graftd.shell.completion import MENU_STYLE, ShellCompleter
+from graftd.transport.attachment import Attachment
 from graftd_protocol import locations, paths, urls
-from graftd_protocol.errors import Error
+from graftd_protocol.errors import Error, UsageError, from_os_error
 from graftd_protocol.units import counted, format_size
 
+_MENU_LINES = 8
 _STYLE = Style.from_dict(
     {
         "file": "ansigreen",
@@ -31,6 +36,7 @@ _STYLE = Style.from_dict(
         "step": "italic",
         "bottom-toolbar": "noreverse bg:#303030 #d0d0d0",
         "bottom-toolbar unsaved": "#ffd75f bold",
+        **MENU_STYLE,
     }
 )
 
@@ -45,7 +51,7 @@ class Shell:
         """A tour is captions and lines. Each line waits at the prompt in turn, for Enter."""
         self._tour = list(tour)
         self._interpreter = interpreter
-        self._attachment = attachment = interpreter.attachment
+        attachment = interpreter.attachment
         self._console = interpreter.console
         self._events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
         self._at_prompt = threading.Event()
@@ -55,16 +61,37 @@ class Shell:
         attachment.open()
         history = os.path.join(locations.make_private(locations.state_folder()), "history")
         os.close(os.open(history, os.O_CREAT, 0o600))
+        self._table = lines.with_own_commands(interpreter.table)
+        self._splitter = lines.Splitter(interpreter.table, interpreter.is_name)
+        self._completer = ShellCompleter(attachment, self._table)
+        bindings = [
+            keys.completion_keys(self._completer),
+            keys.block_keys(self._splitter.is_unfinished),
+        ]
         self._prompt: PromptSession[str] = PromptSession(
             self._message,
             history=_History(history),
-            completer=ThreadedCompleter(ShellCompleter(attachment, interpreter.table)),
+            completer=ThreadedCompleter(self._completer),
+            key_bindings=merge_key_bindings(bindings),
+            prompt_continuation=lambda width, _, is_wrapped: (
+                "" if is_wrapped else "... ".rjust(width)
+            ),
             auto_suggest=AutoSuggestFromHistory(),
             bottom_toolbar=self._toolbar,
             enable_suspend=True,
             style=_STYLE,
             color_depth=None if self._console.colour else ColorDepth.MONOCHROME,
         )
+
+        self._prompt.default_buffer.on_text_changed += self._make_room
+
+    def _make_room(self, buffer: Buffer) -> None:
+        """Keep lines free for the menu only once something is typed, or output scrolls away."""
+        self._prompt.reserve_space_for_menu = _MENU_LINES if buffer.text else 0
+
+    @property
+    def _attachment(self) -> Attachment:
+        return self._interpreter.attachment
 
     def _message(self) -> StyleAndTextTuples:
         name = paths.printable(os.path.basename(self._attachment.file))
@@ -118,7 +145,7 @@ class Shell:
         size = format_size(info.get("bytes", 0))
         facts = f"{counted(info.get('parameters', 0), 'parameter')} in {size}"
         self._console.write(
-            self._console.paint(f"{facts}. Tab completes, and `help` lists the commands.", "dim")
+            self._console.paint(f"{facts}. Tab completes; `help` lists the commands.", "dim")
         )
 
     def _read(self) -> str:
@@ -128,6 +155,7 @@ class Shell:
             with contextlib.suppress(Error):
                 connection.call("graftd/subscribe")
             self._events.put(("subscribed", {}))
+        self._prompt.reserve_space_for_menu = 0
         with patch_stdout(raw=True):
             try:
                 return self._prompt.prompt(pre_run=self._at_prompt.set)
@@ -150,21 +178,94 @@ class Shell:
         self._tour = steps[1:]
         return line
 
+    def _open(self, file: str, whole: bool = False) -> None:
+        old = self._attachment
+        edits = counted(old.unsaved, "unsaved edit")
+        if (
+            old.private
+            and old.unsaved
+            and not ask_terminal(f"Drop this private session's {edits}?")
+        ):
+            raise UsageError("nothing was opened")
+        new = Attachment(file, "shell", old.private, shared=True, whole=whole)
+        new.on_notice, new.progress = old.on_notice, old.progress
+        try:
+            new.open()
+        except BaseException:
+            new.disconnect()
+            raise
+        finally:
+            self._console.end_progress()
+        if old.unsaved and not old.private and new.session != old.session:
+            self._console.note(f"the session of {self._console.disk_path(old.file)} keeps {edits}")
+        old.on_event, new.on_event = None, old.on_event
+        old.disconnect()
+        self._interpreter.attach(new)
+        self._completer.attach(new)
+        self._greet()
+
+    def _command(self, words: list[str]) -> None:
+        name, *rest = words
+        if name in lines.OWN_COMMANDS and rest in (["-h"], ["--help"]):
+            name, rest = "help", [name]
+        if name == "help" and not rest and not self._interpreter.as_json:
+            self._console.write(f"{self._table.help()}\n\n{lines.HELP}")
+        elif name == "help" and rest and rest[0] in lines.OWN_COMMANDS:
+            self._console.write(self._table.help(rest[0]))
+        elif name == "open":
+            params = arguments.parse(self._table.commands[name], rest)
+            self._open(str(params["file"]), "whole" in params)
+        else:
+            self._interpreter.execute(["exit", *rest] if name == "quit" else words)
+
+    def _run_system(self, line: str, text: str | None = None) -> None:
+        if (status := output.run_system(line, text)) > 0:
+            self._console.write(self._console.paint(f"exit status {status}", "dim"))
+
+    def _redirect(self, step: lines.Redirected) -> None:
+        file, appends = os.path.expanduser(step.target), step.operator == ">>"
+        if step.operator != "|":
+            output.check_file(file, appends)
+        with output.plain(self._console) as printed:
+            self._command(step.words)
+        if step.operator == "|":
+            self._run_system(step.target, printed.getvalue())
+            return
+        with open(
+            file, "a" if appends else "w", encoding="utf-8", errors="backslashreplace"
+        ) as out:
+            out.write(printed.getvalue())
+
+    def _take(self, step: lines.Step) -> None:
+        if isinstance(step, lines.SystemCommand):
+            self._run_system(step.line.strip() or os.environ.get("SHELL") or "sh")
+        elif isinstance(step, lines.Redirected):
+            self._redirect(step)
+        elif step == ("clear", False):  # or it would be taken for `close`
+            clear()
+        elif isinstance(step, tuple):
+            self._interpreter.execute(step)
+        elif self._tour or step[0] in ("browse", "each") or "--follow" in step:
+            self._command(step)  # these print as they go
+        else:
+            with output.paged(self._console):
+                self._command(step)
+
     def run(self) -> None:
-        interpreter = self._interpreter
         self._greet()
         threading.Thread(target=self._report_events, daemon=True).start()
-        while not interpreter.has_exited:
+        while not self._interpreter.has_exited:
             try:
-                for line in self._next_line().splitlines():
-                    for statement in grammar.statements(line, interpreter.table.commands):
-                        if statement == ("clear", False):  # or it would be taken for `close`
-                            clear()
-                        elif not interpreter.has_exited:
-                            interpreter.execute(statement)
+                for step in self._splitter.steps(self._next_line()):
+                    if not self._interpreter.has_exited:
+                        self._take(step)
             except EOFError:
                 return
             except KeyboardInterrupt:
                 continue
             except Error as error:
                 self._console.error(str(error))
+            except OSError as error:
+                if not os.isatty(0):  # the terminal has gone
+                    raise
+                self._console.error(str(from_os_error(error)))

@@ -38,6 +38,8 @@ def suggest(line: str, table: Table) -> Suggestion:
         words.append((len(line), ""))
     *before, (start, word) = words
     typed = len(line) - start
+    if line.lstrip().startswith("!") or grammar.operator_at(line, before) is not None:
+        return Suggestion("file" if before and word else "none", word, typed)
     if not before or [text for _, text in before] == ["help"]:
         return Suggestion("command", word, typed)
     command = table.commands.get(before[0][1])
