@@ -87,12 +87,15 @@ def test_diff_mode_leads_to_the_largest_change_and_check_to_the_nan(browser):
     tuned["layers.2.weight"] *= 1.5
     tuned["embed.weight"] *= 1.01
     screen = browser(tuned)
-    screen.type("=base.safetensors\r")
-    screen.wait_for("2/weight: rel 0.5")
+    screen.type("=missing\r")
+    screen.wait_for("error:")
+    screen.type("=ba\t\r")
+    screen.wait_for("0.5  2")
     assert names(screen) == ["layers", "embed", "bias"]
-    screen.type("l")
-    screen.wait_until(lambda: selected(screen) == "2")
-    screen.type("=:py here['1'].weight[17, 20] = float('nan')\r")
+    screen.type("n")
+    screen.wait_for("1 of 2: /layers/2/weight")
+    screen.wait_for("rel 0.5, max")
+    screen.type("h=:py here['1'].weight[17, 20] = float('nan')\r")
     screen.wait_for("1 unsaved edit")
     screen.type("c")
     screen.wait_until(lambda: "at [17, 20]" in screen.text and "[values]" in screen.text)

@@ -41,14 +41,15 @@ class Browser:
         self._shows_hidden = False
         self._notes: list[str] = []
         self._shown: object = None
-        self._lanes = [Lane(self.attachment, post, self.fail) for _ in range(3)]
+        on_errors = self.fail, self.fail, self._fail_to_compare
+        self._lanes = [Lane(self.attachment, post, on_error) for on_error in on_errors]
         self.work, self._lister, self._differ = self._lanes
         self._reader = Lane(self.attachment, post, self._fail_in_pane)
         entry = self.attachment.ask("browse", {"path": path})["entry"]
         top = entry["path"] if entry["directory"] else parent_of(entry["path"])
         self.outline = Outline(top, self._first_page)
         if entry["directory"]:
-            self.outline.rebuild()
+            self.outline.open_lone_directories()
         else:
             self.outline.reveal(entry["path"])
 
@@ -245,21 +246,33 @@ class Browser:
         if other is None:
             self._differ.drop()
             self._other = self.changes = self.outline.changes = None
-            self.outline.order = "size"
+            self.outline.order, self._matches = "size", []
             self.outline.rebuild()
             return
         self._other = {"other": self.attachment.absolute("checkpoint", other)} if other else {}
-        self.say("comparing...")
+        self.say("comparing... Ctrl-C cancels")
         self._compare()
+
+    def _fail_to_compare(self, error: Exception) -> None:
+        if self.changes:  # its figures are out of date
+            self.compare(None)
+        self._other = None
+        self.fail(error)
+
+    def cancel(self) -> None:
+        (self.work if self.work.waiting else self._differ).cancel()
 
     def _compare(self) -> None:
         def show(changes: Changes) -> None:
-            if self.changes is None:
+            if is_new := self.changes is None:
                 self.outline.order = "change"
-                self.say(f"{counted(changes.count, 'difference')}; = leaves this mode")
+                steps = "n goes to the largest, and " if changes.ranking else ""
+                self.say(f"{counted(changes.count, 'difference')}; {steps}= leaves this mode")
+            if is_new or not self._matches:
+                self._matches, self._match = changes.ranking, -1
             self.changes, self.outline.changes = changes, changes.sizes
             self.outline.rebuild()
-            if not self.outline.opened:
+            if is_new:
                 self.outline.move(-self.outline.cursor)
 
         if (params := self._other) is not None:

@@ -32,25 +32,43 @@ def describe(difference: Difference) -> str:
     return ", ".join([figures, *news]).replace("Nan", "NaN")
 
 
+def figure(difference: Difference) -> str:
+    """A change in a few characters."""
+    if difference.get("newNan") or difference.get("newInf"):
+        return "NaN" if difference.get("newNan") else "Inf"
+    if "relativeNorm" in difference:
+        return number(difference["relativeNorm"], 3)
+    return str(difference["kind"])
+
+
 class Changes:
-    """`sizes` has the largest change at or below each path that has any."""
+    """`sizes` has the largest change at or below each path that has any.
+
+    `ranking` is the tensors that are here and differ, with the largest change first.
+    """
 
     def __init__(self, result: dict[str, Any]) -> None:
         self.against, self.count = result["before"], len(result["differences"])
         self.sizes: dict[str, float] = {}
-        self._largest: dict[str, list[Difference]] = {}
-        for difference in sorted(result["differences"], key=_size, reverse=True):
+        self.largest: dict[str, list[Difference]] = {}
+        ranked = sorted(result["differences"], key=_size, reverse=True)
+        for difference in ranked:
             for path in lineage(difference["path"]):
                 self.sizes.setdefault(path, _size(difference))
-                if len(listed := self._largest.setdefault(path, [])) < _MOST_LISTED:
+                if len(listed := self.largest.setdefault(path, [])) < _MOST_LISTED:
                     listed.append(difference)
+        self.ranking = [d["path"] for d in ranked if d["tensor"] and d["kind"] != "removed"]
         self.peak = max((size for size in self.sizes.values() if size < inf), default=0.0)
 
     def remarks(self, path: str) -> list[tuple[str, str]]:
         """Lines about the change at a path, or the largest ones below it."""
-        if not (listed := self._largest.get(path)):
+        if not (listed := self.largest.get(path)):
             return [("unchanged", "dim")]
         if listed[0]["path"] == path:
-            return [(describe(listed[0]), "yellow")]
-        start = len(path.rstrip("/")) + 1
-        return [(f"{each['path'][start:]}: {describe(each)}", "yellow") for each in listed]
+            return [(describe(listed[0]), "bold")]
+        start, width = len(path.rstrip("/")) + 1, max(len(figure(each)) for each in listed)
+        names = [each["path"][start:] for each in listed]
+        if all(name.endswith("/weight") for name in names):
+            names = [name.removesuffix("/weight") for name in names]
+        lines = (f"{figure(d):{width}}  {name}" for d, name in zip(listed, names, strict=True))
+        return [("the largest relative changes", "dim"), *((line, "") for line in lines)]

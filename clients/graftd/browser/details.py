@@ -1,5 +1,6 @@
 """The pane on the right: what the selected entry is, and a view of its values."""
 
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any, Literal, get_args
@@ -51,7 +52,12 @@ class Page(Console):
 
 def heading(page: Page, entry: Entry, remarks: list[tuple[str, str]]) -> None:
     """Write what is known without reading anything."""
-    page.wrap(entry["path"], "bold")
+    lines = [""]
+    for name in re.split("(?<=/)", entry["path"]):  # a long path breaks after a slash
+        if lines[-1] and len(lines[-1] + name) > page.width:
+            lines.append("")
+        lines[-1] += name
+    page.wrap("\n".join(lines), "bold")
     if entry["kind"] == "directory":
         counts = [counted(entry.get("children", 0), "entry")]
         if entry.get("bytes"):

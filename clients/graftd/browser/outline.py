@@ -87,6 +87,13 @@ class Outline:
         self.cursor = places.index(here) if here in places else self.cursor
         self.cursor = max(min(self.cursor, len(places) - 1), 0)
 
+    def open_lone_directories(self) -> None:
+        """Lay the rows out, going down until there is something to choose from."""
+        self.rebuild()
+        while len(self.rows) == len(self.opened) + 1 and self.rows[-1]["directory"]:
+            self.opened.add(self.rows[-1]["path"])
+            self.rebuild()
+
     def move(self, steps: int) -> None:
         self.cursor, self._wanted = max(min(self.cursor + steps, len(self.rows) - 1), 0), None
 

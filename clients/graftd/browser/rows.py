@@ -5,15 +5,14 @@ from math import inf
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.utils import get_cwidth
 
-from graftd.browser.changes import Changes
+from graftd.browser.changes import Changes, figure
 from graftd.browser.outline import Entry, Outline, weight_path
-from graftd.render import charts
+from graftd.render import change_map, charts
 from graftd.render.console import Console
 from graftd_protocol import paths
 from graftd_protocol.units import format_size
 
 _FIGURE, _BAR = 8, 6
-_SHADES = ("ansigreen", "ansiyellow", "ansired")
 
 
 def fitted(text: str, width: int) -> str:
@@ -33,11 +32,12 @@ def _gauge(entry: Entry, changes: Changes | None, whole: int) -> tuple[str, floa
     if changes is None:
         nbytes = entry.get("bytes", 0)
         return format_size(nbytes) if nbytes else "", min(nbytes / (whole or 1), 1), "ansicyan"
-    size = changes.sizes.get(weight_path(entry))
+    if (size := changes.sizes.get(weight_path(entry))) is None:
+        return "", 0, ""
+    text = figure(changes.largest[weight_path(entry)][0])
     if not size or size == inf:
-        return ("", 0, "") if size is None else ("differs", 1 if size else 0, "ansimagenta")
-    share = size / changes.peak
-    return f"{size:.2e}", share, _SHADES[min(int(share * len(_SHADES)), len(_SHADES) - 1)]
+        return text, 1 if size else 0, "ansimagenta"
+    return text, size / changes.peak, change_map.hue(size / changes.peak)
 
 
 def draw(
@@ -54,14 +54,14 @@ def draw(
     whole = max((entry.get("bytes", 0) for entry in rows), default=0)
     pieces: StyleAndTextTuples = []
     for number, entry in zip(shown, rows, strict=False):
-        figure, share, colour = _gauge(entry, changes, whole)
+        amount, share, colour = _gauge(entry, changes, whole)
         path, depth = entry["path"], len(paths.parse(entry["path"])) - top - 1
         sign = signs[path in outline.opened] if entry["directory"] else " "
         flag = "*" if entry.get("changed") else " "
         flag = "!" if weight_path(entry) in damaged else flag
         flag = ">" if path in outline.marks else flag
         style = "ansiblue bold" if entry["directory"] else ""
-        style = colour if changes else style
+        style = "ansibrightblack" if changes and not amount else style
         style = {"!": "ansired bold", ">": "ansimagenta bold"}.get(flag, style)
         name = entry["name"] + (f" = {entry['preview']}" if "preview" in entry else "")
         room = width - _FIGURE - _BAR - 3
@@ -69,7 +69,7 @@ def draw(
         name = name[: room - len(label)] if "preview" in entry else name
         line = [
             (style, flag),
-            ("", figure.rjust(_FIGURE) + " "),
+            ("", amount.rjust(_FIGURE) + " "),
             (colour, charts.bar(console, share, _BAR).ljust(_BAR) + " "),
             (style, label + fitted(name, room - len(label))),
         ]

@@ -8,11 +8,17 @@ from functools import partial
 
 from prompt_toolkit import ANSI, Application
 from prompt_toolkit.buffer import Buffer
-from prompt_toolkit.completion import ConditionalCompleter, ThreadedCompleter
+from prompt_toolkit.completion import ThreadedCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import AnyFormattedText, StyleAndTextTuples
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import (
+    ConditionalKeyBindings,
+    KeyBindings,
+    KeyBindingsBase,
+    KeyPressEvent,
+    merge_key_bindings,
+)
 from prompt_toolkit.layout import (
     BufferControl,
     CompletionsMenu,
@@ -27,11 +33,13 @@ from prompt_toolkit.layout import (
 )
 from prompt_toolkit.layout.processors import BeforeInput
 from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.styles import Style
 
 from graftd.browser import rows
 from graftd.browser.actions import Browser
 from graftd.language.interpreter import Interpreter
-from graftd.shell.completion import ShellCompleter
+from graftd.shell.completion import MENU_STYLE, ShellCompleter
+from graftd.shell.keys import completion_keys
 from graftd_protocol import paths
 from graftd_protocol.units import counted
 
@@ -48,7 +56,7 @@ s                  sort by size, by name, or in diff mode by change
 a                  show or hide entries such as __config__
 /                  search the names; n and N go to the next and the last
 c                  check; n and N then go through the findings
-=                  diff mode: shade the tree by its change from another file
+=                  shade the tree by its change from a file; n goes through them
 Space              mark
 d, Delete          remove the marked entries, or else this one
 r                  rename, or move by typing a path
@@ -60,6 +68,8 @@ q                  leave; unsaved edits stay in the session
 
 Before a row: * has unsaved edits, > is marked, ! has a finding."""
 _MOST_MESSAGE_LINES = 8
+_COMPARE = "compare with (empty for the saved file): "
+_COMPLETED = {":": "", _COMPARE: "diff "}  # the line that each answer would end
 
 
 class Screen:
@@ -70,11 +80,11 @@ class Screen:
         self._outline, self._first_row, self._scroll = browser.outline, 0, 0
         self._question = ""
         self._on_answer: Callable[[str], None] = browser.say
-        completer = ThreadedCompleter(ShellCompleter(browser.attachment, interpreter.table))
+        self._completer = ShellCompleter(browser.attachment, interpreter.table)
         self._line = Buffer(
             multiline=False,
             accept_handler=self._accept,
-            completer=ConditionalCompleter(completer, Condition(lambda: self._question == ":")),
+            completer=ThreadedCompleter(self._completer),
         )
         self._tree = Window(FormattedTextControl(self._rows, focusable=True), width=self._left)
         self._tree.always_hide_cursor = Condition(lambda: True)
@@ -82,6 +92,7 @@ class Screen:
             self._layout(),
             key_bindings=self._keys(),
             full_screen=True,
+            style=Style.from_dict(MENU_STYLE),
             color_depth=None if browser.console.colour else ColorDepth.MONOCHROME,
             before_render=lambda _: self._before_render(),
         )
@@ -200,6 +211,7 @@ class Screen:
 
     def _ask(self, question: str, then: Callable[[str], None], start: str = "") -> None:
         self._question, self._on_answer = question, then
+        self._completer.lead = _COMPLETED.get(question, "")
         self._line.reset(Document(start))
         self.app.layout.focus(self._line)
 
@@ -230,7 +242,7 @@ class Screen:
         if self.browser.changes:
             self.browser.compare(None)
         else:
-            self._ask("compare with (empty for the saved file): ", self.browser.compare)
+            self._ask(_COMPARE, self.browser.compare)
 
     def _move(self, steps: int) -> None:
         if output := self.browser.output:
@@ -247,7 +259,7 @@ class Screen:
         else:
             self.app.exit()
 
-    def _keys(self) -> KeyBindings:
+    def _keys(self) -> KeyBindingsBase:
         browser, outline, keys = self.browser, self._outline, KeyBindings()
         is_asking = Condition(lambda: bool(self._question))
         is_reading = Condition(lambda: bool(browser.output)) & ~is_asking
@@ -260,7 +272,7 @@ class Screen:
             "home g": lambda: self._move(-far),
             "end G": lambda: self._move(far),
             ":": lambda: self._ask(":", self._run),
-            "c-c": browser.work.cancel,
+            "c-c": browser.cancel,
             "c-z": lambda: self.app.suspend_to_background(),
         }
         actions: dict[str, Callable[[], None]] = {
@@ -298,14 +310,10 @@ class Screen:
             for names, action in table.items():
                 for name in names.split():
                     keys.add(name, filter=when, eager=True)(partial(press, action))
-        keys.add("tab", filter=is_asking)(lambda _: self._complete())
-        return keys
-
-    def _complete(self) -> None:
-        if self._line.complete_state:
-            self._line.complete_next()
-        else:
-            self._line.start_completion(insert_common_part=True)
+        keys.add("tab", filter=is_asking)(lambda _: None)
+        completes = Condition(lambda: self._question in _COMPLETED)
+        tab = ConditionalKeyBindings(completion_keys(self._completer), completes)
+        return merge_key_bindings([keys, tab])
 
     def _run(self, line: str) -> None:
         self._show([])
