@@ -13,6 +13,10 @@ _ORDINARY = re.compile(
     r"|torch\.(storage\.(Unt|T)ypedStorage|_utils\._rebuild_\w+|_tensor\._rebuild_from_type_v2)"
     r"|torch\.(serialization\._get_layout|nn\.parameter\.Parameter)"
     r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar)|_?core\.numeric\._frombuffer)"
+    # The index of every distributed checkpoint has these.
+    r"|torch\.distributed\.checkpoint\.(filesystem\._StorageInfo|metadata\.(_MEM_FORMAT_ENCODING"
+    r"|(Bytes|Chunk|Tensor)StorageMetadata|Metadata(Index)?|StorageMeta|TensorProperties))"
+    r"|pathlib\.PosixPath"
 )
 _POWERFUL = re.compile(
     r"(^|\.)(os|posix|nt|subprocess|sys|socket|shutil|runpy|importlib|pty|ctypes|marshal|pickle"

@@ -10,7 +10,10 @@ from graftd_daemon.core.values import Scalar
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 
-_WEIGHTS = ("weight", "kernel")
+# The bias beside each name of a weight. Keras 2 adds `:0`, and Keras 3 numbers its variables.
+BIASES = {"weight": "bias", "kernel": "bias", "kernel:0": "bias:0", "0": "1"}
+KERAS_KERNEL_GROUP = re.compile(r"(\w+_)?dense|(depthwise_)?conv[123]d(_transpose)?")
+_KERAS_TRANSPOSED = re.compile(r"conv[123]d_transpose")
 _TRANSPOSED = re.compile(r"deconv|transp|conv_?t|tconv|upconv|upsampl|(?<![a-z])ups?(?![a-z])")
 
 
@@ -20,22 +23,31 @@ class Bias(NamedTuple):
     is_sure: bool = True
 
 
+def _is_weight(path: Path) -> bool:
+    if path[-2:] == ("vars", "0") and path[2:]:
+        return bool(KERAS_KERNEL_GROUP.fullmatch(re.sub(r"_[0-9]+\Z", "", path[-3])))
+    return bool(path) and path[-1] in BIASES and path[-1] != "0"
+
+
 def weight_of(path: Path, node: Node) -> Path:
     """The weight of the layer at `path`. Any other path is returned as it is."""
-    names = [name for name in _WEIGHTS if name in node.children and not node.is_leaf]
-    return (*path, *names[:1])
+    below: list[Path] = [] if node.is_leaf else [*((name,) for name in BIASES), ("vars", "0")]
+    return next((path + at for at in below if _is_weight(path + at) and tree.find(node, at)), path)
 
 
 def bias_of(root: Node, weight: Path, tensor: AnyTensor) -> Bias | None:
     """Find a weight's bias. Shapes cannot tell a square convolution from a transposed one."""
-    beside = tree.get(root, weight[:-1]).children
-    bias = beside["bias"].value if weight and weight[-1] in _WEIGHTS and "bias" in beside else None
+    if not _is_weight(weight):
+        return None
+    beside, name = tree.get(root, weight[:-1]).children, BIASES[weight[-1]]
+    bias = beside[name].value if name in beside else None
     if not isinstance(bias, AnyTensor) or len(bias.shape) != 1:
         return None
-    path, rank = (*weight[:-1], "bias"), len(tensor.shape)
+    path, rank = (*weight[:-1], name), len(tensor.shape)
     stated = beside["transposed"].value if "transposed" in beside else None  # of a pickled module
-    if weight[-1] == "kernel":
-        choices = [rank - 1, rank - 2]
+    if weight[-1] != "weight":
+        is_transposed = any(map(_KERAS_TRANSPOSED.match, weight[-3:]))
+        choices = [rank - 2, rank - 1] if is_transposed else [rank - 1, rank - 2]
     else:
         choices = [int(bool(stated.value))] if isinstance(stated, Scalar) else [0, 1]
     axes = [axis for axis in choices if 0 <= axis < rank and tensor.shape[axis] == bias.shape[0]]

@@ -54,7 +54,7 @@ def companions(root: Node, change: Slice) -> list[Slice]:
     found = (each for path, own in tensors.items() for each in _companions(root, path, own, change))
     chosen = {tensor_at(root, each[0]).tie: each for each in found}
     rest = [each for tie, each in chosen.items() if tie not in ties]
-    if names := [paths.spell(at) for at, _, _ in rest if at[-1] == "bias"]:
+    if names := [paths.spell(at) for at, _, _ in rest if at[-1] in biases.BIASES.values()]:
         progress.notice(f"{listed(names, 3)} follows")
     return selections(root, rest)
 

@@ -172,6 +172,11 @@ def refit(layer: Json, shapes: list[Shape]) -> None:
     kind, settings = layer.get("class_name"), layer["config"]
     if kind in WIDTHS and len(shapes) in (1, 2) and len(shapes[0]) >= 2:
         settings.update({WIDTHS[kind]: shapes[0][-1], "use_bias": len(shapes) == 2})
+        if shapes[1:] and shapes[1] != shapes[0][-1:]:
+            progress.warn(
+                f"{name_of(layer)} has {shapes[0][-1]} outputs and a bias of {list(shapes[1])}, "
+                "so Keras will not load this model"
+            )
     elif kind == "Embedding" and len(shapes) == 1 and len(shapes[0]) == 2:
         settings.update(input_dim=shapes[0][0], output_dim=shapes[0][1])
     elif kind not in ("BatchNormalization", "LayerNormalization") or not shapes:
