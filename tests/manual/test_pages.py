@@ -13,6 +13,7 @@ FILES = {
     "folders": ["llama"],
     "models": ["llama"],
     "surgery": ["training", "jamba"],
+    "formats": ["training", "gguf", "tflite"],
 }
 
 
@@ -21,6 +22,12 @@ def test_examples(daemon, page):
     for name in FILES[page]:
         getattr(manual_files, name)()
     transcripts.replay(daemon, f"docs/{page}.md")
+
+
+def test_the_replaced_tools(daemon):
+    manual_files.h5_and_distiller()
+    daemon.run("model.h5", "export", "/", "model.ckpt", "--format", "tensorflow")
+    transcripts.replay(daemon, "docs/replaced-tools.md")
 
 
 @pytest.mark.parametrize(
@@ -36,6 +43,11 @@ def test_examples(daemon, page):
 )
 def test_what_counts_as_the_same_output(printed, is_same):
     assert transcripts.matches("a  1.0 of 3\n...\nend\n", printed) == is_same
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w/-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}
 
 
 def test_links_and_their_anchors():

@@ -1,5 +1,6 @@
 """Small seeded models that can be run, and what transformers itself makes of them."""
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -36,6 +37,34 @@ def save_text_model(name="LlamaForCausalLM", folder="m", **settings):
     model = save(name, folder, **usual | settings)
     save_tokenizer(folder)
     return model
+
+
+def save_pipeline(folder):
+    """Save a Stable Diffusion pipeline, and return it. The test skips without diffusers."""
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(4, 8, 8),
+        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
+        norm_num_groups=2,
+        attention_head_dim=2,
+        cross_attention_dim=8,
+    )
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+    config = transformers.CLIPTextConfig(vocab_size=50, num_hidden_layers=2, **sizes)
+    made = diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2),
+        text_encoder=transformers.CLIPTextModel(config),
+        tokenizer=None,
+        unet=unet,
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    made.save_pretrained(folder)
+    return made
 
 
 def load(folder):

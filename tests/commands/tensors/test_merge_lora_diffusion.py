@@ -5,8 +5,9 @@ import copy
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
+
+from support import tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -43,30 +44,7 @@ def test_a_kohya_file_merges_into_one_component_and_names_the_rest(daemon):
 
 @pytest.fixture
 def pipeline():
-    diffusers = pytest.importorskip("diffusers")
-    torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(
-        block_out_channels=(4, 8, 8),
-        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
-        norm_num_groups=2,
-        attention_head_dim=2,
-        cross_attention_dim=8,
-    )
-    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
-    config = transformers.CLIPTextConfig(vocab_size=50, num_hidden_layers=2, **sizes)
-    made = diffusers.StableDiffusionPipeline(
-        vae=diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2),
-        text_encoder=transformers.CLIPTextModel(config),
-        tokenizer=None,
-        unet=unet,
-        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
-    made.save_pretrained("pipeline")
-    return made
+    return tiny_models.save_pipeline("pipeline")
 
 
 def layers(model, prefix, parts):
