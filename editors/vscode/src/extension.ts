@@ -4,7 +4,7 @@ import { editingCommands } from "./commands/editing";
 import { register, viewCommands } from "./commands/registering";
 import { savingCommands } from "./commands/saving";
 import { sharingCommands } from "./commands/sharing";
-import { Panels } from "./pages/panels";
+import { PAGE_TYPE, Panels } from "./pages/panels";
 import { keepConnected } from "./reconnecting";
 import { unsavedMarks } from "./tree/appearance";
 import { showError } from "./ui/messages";
@@ -12,13 +12,14 @@ import { createStatusBar } from "./ui/statusBar";
 import { Workbench } from "./workbench";
 
 export function activate(context: vscode.ExtensionContext): void {
-  const bench = new Workbench();
+  const bench = new Workbench(context.workspaceState);
   const panels = new Panels(bench, context.extensionUri);
   context.subscriptions.push(
     keepConnected(bench.daemon, bench.sessions),
     bench,
     createStatusBar(bench),
     vscode.window.registerFileDecorationProvider(unsavedMarks),
+    vscode.window.registerWebviewPanelSerializer(PAGE_TYPE, panels),
     ...["graftd.checkpoint", "graftd.anyFile"].map((type) =>
       vscode.window.registerCustomEditorProvider(type, panels),
     ),

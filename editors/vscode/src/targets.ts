@@ -14,6 +14,8 @@ export interface Tab {
   /** None if its file did not open, and two if it compares open checkpoints. */
   readonly sessions: string[];
   readonly node: Row | undefined;
+  /** Goes to the page's own find box, if it has one. */
+  find(): boolean;
 }
 
 /**
@@ -60,6 +62,11 @@ export class Targets {
     return sessions.get(this.candidates(undefined)[0]) ?? only;
   }
 
+  /** Whether the key was pressed on a page that took the search itself. */
+  findOnPage(target: unknown): boolean {
+    return target === ON_PAGE && this.activeTab()?.find() === true;
+  }
+
   async session(target: unknown): Promise<SessionState | undefined> {
     const { daemon, sessions } = this.bench;
     // Taken first, since the user may turn to something else while it connects.
@@ -96,10 +103,7 @@ export class Targets {
     const own = selected.filter((row) => row.session === state.session);
     if (own.length && (!leading || own.includes(leading))) return own;
     if (shown?.session !== state.session) return [this.bench.tree.at(state.session, "/")];
-    // The tree may never have listed the page's node.
-    const { revision } = state;
-    const entry = await this.bench.tree.lookUp(shown.session, shown.path);
-    return [Object.assign(shown, { entry, revision })];
+    return [await this.bench.tree.current(shown)];
   }
 
   /** The row that a command came from, else the first that it applies to. */

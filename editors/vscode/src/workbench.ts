@@ -8,9 +8,10 @@ import { Sessions } from "./sessions";
 import { Targets } from "./targets";
 import { dragging } from "./tree/dragging";
 import { Provider } from "./tree/provider";
-import { Row } from "./tree/rows";
+import { type Item, Row } from "./tree/rows";
 import { showError } from "./ui/messages";
 
+const EXPANDED = "expanded";
 const [REVEAL_TRIES, REVEAL_PAUSE_MS] = [5, 250];
 
 /** The Checkpoints view, and the parts that every command uses. */
@@ -28,16 +29,21 @@ export class Workbench implements vscode.Disposable {
   private reveals = 0;
   private revealing = Promise.resolve(true);
 
-  constructor() {
-    const { view, sessions } = this;
-    view.onDidExpandElement(({ element }) => element instanceof Row && (element.isExpanded = true));
-    view.onDidCollapseElement(
-      ({ element }) => element instanceof Row && (element.isExpanded = false),
-    );
+  constructor(memory: vscode.Memento) {
+    const { view, sessions, tree } = this;
+    tree.formerlyExpanded = memory.get(EXPANDED, {});
+    const remember = () => void memory.update(EXPANDED, tree.expanded());
+    const toggle = (row: Item, isExpanded: boolean) => {
+      if (row instanceof Row) row.isExpanded = isExpanded;
+      remember();
+    };
+    view.onDidExpandElement(({ element }) => toggle(element, true));
+    view.onDidCollapseElement(({ element }) => toggle(element, false));
     sessions.onDidChangeList(() => this.updateBadge());
     sessions.onDidEdit((change) => {
       this.updateBadge();
       this.keepSelection(change);
+      if (change.moves.length) remember();
     });
   }
 

@@ -5,18 +5,23 @@ import { join } from "node:path";
 import { before } from "node:test";
 import { fileURLToPath } from "node:url";
 import { eventually } from "./support/editor.mjs";
-import { editor, gone, graftd, rowIs, shows, test, torch, workspace } from "./support/window.mjs";
+import {
+  editor,
+  figure,
+  gone,
+  graftd,
+  MARKUP,
+  region,
+  rowIs,
+  shows,
+  test,
+  torch,
+  workspace,
+} from "./support/window.mjs";
 import { GRAFTD } from "./support/workspace.mjs";
-
-const MARKUP = "<img src=x onerror=alert(1)> [run](command:undo) $(bug) *";
 
 const holds = (path, names) =>
   eventually(async () => assert.deepEqual(await workspace.names("train.pt", path), names));
-const figure = (label) =>
-  editor.view
-    .locator(".figures div")
-    .filter({ hasText: new RegExp(`^${label}`) })
-    .locator("dd");
 const chosenCell = () => editor.view.locator(".grid .chosen");
 
 before(async () => {
@@ -30,7 +35,8 @@ test("without graftd it says what to do, and connects once the path is set", asy
   await editor.page.getByRole("tab", { name: /^Checkpoints/ }).click();
   await editor.notification("set graftd.path").waitFor();
   await editor.page.getByText("graftd was not found").waitFor();
-  editor.server.configure("Machine", { "graftd.path": GRAFTD });
+  await editor.page.locator(".sidebar").getByRole("button", { name: "Set Path" }).click();
+  await editor.answer("Set the Path of graftd", GRAFTD);
   await editor.page.getByText("No checkpoint is open").waitFor();
   await editor.dismissNotifications();
 });
@@ -69,7 +75,7 @@ test("a tensor shows the statistics and values that torch computes", async () =>
   const code =
     "w = torch.load('train.pt')['model']['attention.weight'].double()\nprint(w.min().item(), w.max().item(), w.std(correction=0).item(), w[0, 0].item(), w[12, 8].item())";
   const [min, max, std, first, later] = (await torch(code)).split(" ").map(Number);
-  for (const [label, value] of Object.entries({ min, max, std }))
+  for (const [label, value] of Object.entries({ min, max, "std \\(population": std }))
     await shows(figure(label), value.toPrecision(4));
   await editor.view.getByRole("img", { name: /^Histogram/ }).waitFor();
   await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
@@ -94,10 +100,7 @@ test("it follows the theme", async () => {
   await editor.view.getByRole("img", { name: "Heatmap, 48 × 96" }).waitFor();
   await editor.screenshot("tensor dark");
   await editor.statusBar.click();
-  await shows(
-    editor.view.getByRole("region", { name: "Unsaved edits" }),
-    "mv /model/head /model/classifier",
-  );
+  await shows(region("Unsaved edits"), "mv /model/head /model/classifier");
   await editor.screenshot("summary dark");
 });
 
@@ -203,14 +206,13 @@ test("it is checked, and compared with another file", async () => {
   await editor.menu("train.pt", "Check Health");
   await shows(editor.view, "No damage");
   await graftd("train.pt", "set", "model/stem/bias", "nan");
-  await shows(editor.view.getByRole("region", { name: "Findings" }), "16 NaN");
+  await shows(region("Findings"), "16 NaN");
   await editor.screenshot("health dark");
-  await editor.menu("train.pt", "Compare with Another File...");
+  await editor.menu("train.pt", "Compare With...");
   await editor.pick("Compare train.pt", "A file...");
   await editor.answerWithFile("Compare With", "diverged.pt");
-  const listed = editor.view.getByRole("region", { name: "Differences" });
   for (const text of ["was /model/attention/weight", "13 → 12", "16 new NaN"])
-    await shows(listed, text);
+    await shows(editor.view.locator("td"), text);
   await editor.screenshot("differences dark");
   await graftd("train.pt", "undo");
   await editor.statusBar.filter({ hasNotText: "unsaved" }).waitFor();
@@ -299,7 +301,7 @@ test("when a trainer overwrites the file, saving offers to replay the edits on i
   write("train.pt");
   await graftd("last.pt", "rm", "loss");
   await editor.menu("last.pt", "Inspect");
-  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "rm /loss");
+  await shows(region("Unsaved edits"), "rm /loss");
   write("diverged.pt");
   await editor.view.getByRole("button", { name: "Reload" }).waitFor();
   await editor.view.getByRole("button", { name: "Save" }).click();
@@ -408,10 +410,10 @@ test("checkpoints of one name are told apart by their folders", async () => {
 
 test("a model folder is compared with another, and saved under a name of its own", async () => {
   await graftd("tuned", "ls");
-  await editor.menu("tuned", "Compare with Another File...");
+  await editor.menu("tuned", "Compare With...");
   await editor.pick("Compare tuned", "A model folder...");
   await editor.answerWithFolder("Compare With", "base");
-  await shows(editor.view.getByRole("region", { name: "Differences" }), "4 of 4 differ");
+  await shows(region("Tensors").getByTitle("4 of 4 differ"), "all");
   await editor.menu("tuned", "Save as a Hugging Face Folder...");
   await editor.answerWithFile("Save tuned As", "kept", "tuned-copy");
   await editor.isFocused("kept");
@@ -423,10 +425,9 @@ test("a model folder is compared with another, and saved under a name of its own
 test("a graph's node links to its inputs and consumers", async () => {
   await editor.openFromExplorer("net.onnx");
   await editor.row("project").click();
-  const follow = (region, name) =>
-    editor.view.getByRole("region", { name: region }).getByRole("link", { name }).click();
+  const follow = (place, name) => region(place).getByRole("link", { name }).click();
   await follow("Consumers", "/activate");
-  await shows(editor.view.getByRole("region", { name: "Attributes" }), "0.25");
+  await shows(region("Attributes"), "0.25");
   await editor.screenshot("node dark");
   await follow("Inputs", "/project");
   await follow("Inputs", "/kernel");

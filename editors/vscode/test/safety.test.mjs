@@ -4,7 +4,7 @@ import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { before } from "node:test";
 import { eventually } from "./support/editor.mjs";
-import { editor, gone, graftd, shows, test, torch, workspace } from "./support/window.mjs";
+import { editor, gone, graftd, region, shows, test, torch, workspace } from "./support/window.mjs";
 import { GRAFTD, Workspace } from "./support/workspace.mjs";
 
 const [A, B] = ["a/last.pt", "b/last.pt"];
@@ -44,11 +44,11 @@ test("edits that wait for recovery are listed, and a click opens them", async ()
   await shows(editor.row(B), "2 edits to recover");
   await editor.row(A).click();
   await editor.notification(`${A}: recovered`).locator(".codicon-info").waitFor();
-  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "set /epoch 2");
+  await shows(region("Unsaved edits"), "set /epoch 2");
   await shows(editor.row(A), "1 unsaved edit");
   await editor.screenshot("waiting light");
   await editor.row(B).click();
-  await shows(editor.view.getByRole("region", { name: "Unsaved edits" }), "set /epoch 4");
+  await shows(region("Unsaved edits"), "set /epoch 4");
   await gone(editor.tree.getByText("to recover"));
   await editor.dismissNotifications();
 });
@@ -84,7 +84,7 @@ test("so does the palette", async () => {
   await clickPage();
   for (const [command, title] of [
     ["Export as a Hugging Face Folder...", `Export / of ${B}`],
-    ["Compare with Another File...", `Compare ${B}`],
+    ["Compare With...", `Compare ${B}`],
   ]) {
     await editor.command(`graftd: ${command}`);
     await editor.asks(title);
@@ -139,7 +139,7 @@ test("when the tree and the page show different checkpoints, it asks", async () 
 });
 
 test("so does a page that compares two open checkpoints", async () => {
-  await editor.menu(A, "Compare with Another File...");
+  await editor.menu(A, "Compare With...");
   await editor.pick(`Compare ${A}`, B);
   await shows(editor.view.locator("h1"), `Differences in ${A}`);
   await clickPage();
@@ -147,7 +147,7 @@ test("so does a page that compares two open checkpoints", async () => {
   await editor.pick("Which checkpoint?", B);
   await said(`Saved ${B}`);
   assert.equal(await stored(B, "epoch"), "6");
-  await shows(editor.view.getByRole("region", { name: "Differences" }), "6 → 2");
+  await shows(region("Other values"), "6 → 2");
 });
 
 test("Set Value asks before it changes a type", async () => {

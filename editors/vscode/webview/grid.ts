@@ -7,16 +7,22 @@ import { formatValue } from "./numbers";
 const ROWS = 12;
 const COLUMNS = 8;
 
-function cell(value: unknown, isChosen: boolean): HTMLElement {
+function cell(value: unknown, isChosen: boolean, choose: () => void): HTMLElement {
   const text = formatValue(value);
   const made = element("td", /NaN|Inf/.test(text) ? "bad" : value === 0 ? "muted" : "", text);
   made.title = formatValue(value, String);
   made.classList.toggle("chosen", isChosen);
+  made.addEventListener("click", choose);
   return made;
 }
 
 /** A vector is wrapped, so its row labels count elements and its column labels are offsets. */
-function tableOf({ shape, values, row, column }: Grid, down: number, across: number): HTMLElement {
+function tableOf(
+  { shape, values, row, column, indices }: Grid,
+  down: number,
+  across: number,
+  choose: (position: number[]) => void,
+): HTMLElement {
   const isVector = shape.length === 1;
   const chosen = down * COLUMNS + across;
   const [first = []] = values;
@@ -25,6 +31,8 @@ function tableOf({ shape, values, row, column }: Grid, down: number, across: num
         first.slice(line * COLUMNS, (line + 1) * COLUMNS),
       )
     : values;
+  const at = (y: number, x: number) =>
+    isVector ? [column + y * COLUMNS + x] : [...indices, row + y, column + x];
   const head = (lines[0] ?? []).map((_, x) =>
     element("th", "", isVector ? `+${x}` : String(column + x)),
   );
@@ -33,7 +41,7 @@ function tableOf({ shape, values, row, column }: Grid, down: number, across: num
       "tr",
       "",
       element("th", "", String(isVector ? column + y * COLUMNS : row + y)),
-      ...line.map((value, x) => cell(value, y * COLUMNS + x === chosen)),
+      ...line.map((value, x) => cell(value, y * COLUMNS + x === chosen, () => choose(at(y, x)))),
     ),
   );
   return element(
@@ -52,6 +60,7 @@ export class ValueGrid {
   private readonly exact = element("code", "");
   private readonly inputs: HTMLInputElement[] = [];
   private request = new AbortController();
+  private isSought = false;
 
   constructor(
     private readonly path: string,
@@ -99,7 +108,7 @@ export class ValueGrid {
       rank > 1 && pager("←", "Previous columns", across, -wide),
       rank > 1 && pager("→", "Next columns", across, wide),
     );
-    this.element = element("div", "", controls, this.page, element("p", "", this.exact));
+    this.element = element("div", "values", element("p", "exact", this.exact), controls, this.page);
     this.moveTo(position);
   }
 
@@ -129,10 +138,22 @@ export class ValueGrid {
       page.then((grid) => {
         const value = formatValue(grid.values[down]?.[across], String);
         this.exact.textContent = `${formatShape(position)} = ${value}`;
-        return [tableOf(grid, down, across)];
+        if (this.isSought) requestAnimationFrame(() => this.showChosen());
+        return [tableOf(grid, down, across, (place) => this.moveTo(place))];
       }),
     );
     this.onDidMove();
+  }
+
+  /** Moves to an element, and scrolls until it is in sight. */
+  seek(position: number[]): void {
+    this.isSought = true;
+    this.moveTo(position);
+  }
+
+  private showChosen(): void {
+    this.isSought = false;
+    this.page.querySelector(".chosen")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   private step(axis: number, distance: number): void {

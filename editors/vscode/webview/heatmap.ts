@@ -1,10 +1,11 @@
 import type { Heatmap } from "../src/protocol/bindings";
-import { formatCount } from "../src/protocol/units";
-import { element } from "./elements";
+import { formatCount, formatShape } from "../src/protocol/units";
+import { button, element } from "./elements";
 import { formatNumber } from "./numbers";
 
 type Pixel = [red: number, green: number, blue: number, alpha: number];
 
+const MOST_RINGS = 40;
 const CLEAR: Pixel = [0, 0, 0, 0];
 const NAN: Pixel = [255, 0, 255, 255];
 const INF: Pixel = [0, 255, 0, 255];
@@ -32,7 +33,35 @@ function range(edges: number[], cell: number): string {
   return to - from > 1 ? `${from}:${to}` : String(from);
 }
 
-/** `choose` is given the position in the tensor of the first element of a clicked cell. */
+function positionOf(flat: number, shape: number[]): number[] {
+  const position = [];
+  for (const length of shape.toReversed()) {
+    position.unshift(flat % length);
+    flat = Math.floor(flat / length);
+  }
+  return position;
+}
+
+/** The position of the tensor's first NaN, or else of its first Inf. */
+export function firstFlaw({ flagged, flaggedAt, nan, shape }: Heatmap): number[] | undefined {
+  const places = flaggedAt.filter((_, index) => !nan || flagged[index]?.[2]);
+  return places.length ? positionOf(Math.min(...places), shape) : undefined;
+}
+
+/** A ring around each marked cell, if they are so few that one could be overlooked. */
+function rings(map: Heatmap, choose: (position: number[]) => void): HTMLElement[] {
+  if (map.flagged.length > MOST_RINGS) return [];
+  return map.flagged.map(([y, x, nan], index) => {
+    const position = positionOf(map.flaggedAt[index] ?? 0, map.shape);
+    const ring = button("", () => choose(position), `ring ${nan ? "nan" : "inf"}`);
+    ring.ariaLabel = ring.title = `${nan ? "NaN" : "Inf"} at ${formatShape(position)}`;
+    ring.style.top = `${(100 * (y + 0.5)) / (map.rowEdges.length - 1)}%`;
+    ring.style.left = `${(100 * (x + 0.5)) / (map.columnEdges.length - 1)}%`;
+    return ring;
+  });
+}
+
+/** `choose` is given the position of a clicked cell's NaN or Inf, or else of its first element. */
 export function heatmap(map: Heatmap, choose: (position: number[]) => void): HTMLElement {
   const { values, low, high, rowEdges, columnEdges } = map;
   const flags = new Map(map.flagged.map(([y, x, nan]) => [`${y} ${x}`, nan ? NAN : INF]));
@@ -67,13 +96,8 @@ export function heatmap(map: Heatmap, choose: (position: number[]) => void): HTM
   });
   canvas.addEventListener("click", (event) => {
     const [y, x] = cellAt(event);
-    let flat = (rowEdges[y] ?? 0) * width + (columnEdges[x] ?? 0);
-    const position = [];
-    for (const length of map.shape.toReversed()) {
-      position.unshift(flat % length);
-      flat = Math.floor(flat / length);
-    }
-    choose(position);
+    const flaw = map.flaggedAt[map.flagged.findIndex((cell) => cell[0] === y && cell[1] === x)];
+    choose(positionOf(flaw ?? (rowEdges[y] ?? 0) * width + (columnEdges[x] ?? 0), map.shape));
   });
 
   const steps = Array.from({ length: 65 }, (_, step) =>
@@ -87,7 +111,7 @@ export function heatmap(map: Heatmap, choose: (position: number[]) => void): HTM
   return element(
     "div",
     "",
-    canvas,
+    element("div", "plot", canvas, ...rings(map, choose)),
     element("div", "axis", caption, key(map.nan, "NaN", NAN), key(map.inf, "Inf", INF), legend),
   );
 }

@@ -25,3 +25,19 @@ export function formatValue(
   const [real, imaginary = ""] = (body as unknown[]).map((part) => formatValue(part, format));
   return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
 }
+
+/** One notation for a column of figures, with three significant digits for the smallest. */
+export function columnFormat(
+  values: (number | null | undefined)[],
+): (value?: number | null) => string {
+  let [least, most] = [Infinity, 0];
+  for (const size of values.map((value) => Math.abs(value ?? 0)))
+    if (size) [least, most] = [Math.min(least, size), Math.max(most, size)];
+  const isPlain = least >= 1e-3 && most < 1e5;
+  const decimals = Math.max(2 - Math.floor(Math.log10(least)), 0);
+  return (value) => {
+    if (typeof value !== "number") return "";
+    if (!value) return "0";
+    return isPlain ? value.toFixed(decimals) : value.toExponential(2);
+  };
+}

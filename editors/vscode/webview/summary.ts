@@ -1,8 +1,10 @@
-import type { ACTIONS } from "../src/pages/messages";
-import type { Entry, Share, Status } from "../src/protocol/bindings";
+import type { Entry, Listing, Share, Status } from "../src/protocol/bindings";
+import { segments } from "../src/protocol/paths";
 import { counted, formatCount, formatShape, formatSize } from "../src/protocol/units";
 import {
-  button,
+  action,
+  bar,
+  breadcrumbs,
   type Child,
   element,
   figures,
@@ -10,17 +12,15 @@ import {
   link,
   notices,
   section,
-  table,
 } from "./elements";
-import { ask, send } from "./host";
+import { ends } from "./graph";
+import { ask } from "./host";
+import { type Column, listed, naturalOrder, type Order, table } from "./table";
 
-const MOST_ENTRIES = 30;
-
-function bar(part: number, whole: number): HTMLElement {
-  const filled = element("span", "");
-  filled.style.width = `${whole ? Math.min((100 * part) / whole, 100) : 0}%`;
-  return element("span", "share", filled);
-}
+const MOST_ENTRIES = 200;
+const FIRST_ENTRIES = 30;
+/** The entry that a Hugging Face model has. */
+const CONFIG = "/__config__";
 
 function shares(heading: string, all: Share[]): Child {
   const whole = all.reduce((sum, share) => sum + share.bytes, 0);
@@ -37,15 +37,32 @@ function shares(heading: string, all: Share[]): Child {
   );
 }
 
-function contents(entries: Entry[], total: number, bytes: number): HTMLElement {
+/** The largest entries. A directory that holds everything says nothing of sizes, so it is entered. */
+async function largest(path: string): Promise<Listing> {
+  const listing = await ask("ls", { path, long: true, sort: "size", limit: MOST_ENTRIES });
+  const [first] = listing.entries;
+  return listing.total === 1 && first?.kind === "directory" && first.children
+    ? largest(first.path)
+    : listing;
+}
+
+function contents(
+  { entries, total }: Listing,
+  path: string,
+  bytes: number,
+  order: Order,
+): HTMLElement {
   const whole = Math.max(
     bytes,
     entries.reduce((sum, entry) => sum + (entry.bytes ?? 0), 0),
   );
   const cells = (entry: Entry) => [
-    link(entry.path, entry.name || '""'),
+    link(
+      entry.path,
+      [...segments(entry.path).slice(segments(path).length, -1), entry.name || '""'].join("/"),
+    ),
     entry.shape
-      ? `${entry.dtype} ${formatShape(entry.shape)}`
+      ? `${entry.quantized?.scheme ?? entry.dtype} ${formatShape(entry.quantized?.shape ?? entry.shape)}`
       : (entry.preview ?? counted(entry.children ?? 0, "entry")),
     entry.parameters ? formatCount(entry.parameters) : "",
     entry.bytes ? formatSize(entry.bytes) : "",
@@ -53,46 +70,53 @@ function contents(entries: Entry[], total: number, bytes: number): HTMLElement {
   ];
   const rest =
     total > entries.length &&
-    element("p", "muted", `and ${formatCount(total - entries.length)} more, in the tree`);
-  return section(
-    "Contents",
-    table(["name", "holds", ">parameters", ">size", ""], entries, cells),
-    rest,
-  );
+    element(
+      "p",
+      "muted",
+      `and ${formatCount(total - entries.length)} that are no larger, in the tree`,
+    );
+  const columns: (string | Column<Entry>)[] = [
+    { heading: "name", key: naturalOrder(entries, (entry) => entry.name), isRising: true },
+    "holds",
+    { heading: ">parameters", key: (entry) => entry.parameters, isMinor: true },
+    { heading: ">size", key: (entry) => entry.bytes },
+    "",
+  ];
+  order.heading ??= ">size";
+  return section("Contents", table(columns, entries, cells, { order, rows: FIRST_ENTRIES }), rest);
 }
 
-function toolbar({ unsaved, stale }: Status): HTMLElement {
-  const act = (label: string, action: (typeof ACTIONS)[number], className?: string) =>
-    button(label, () => send({ type: "act", action }), className);
+function toolbar({ unsaved, stale }: Status, isModel: boolean): HTMLElement {
   return element(
     "div",
     "controls",
-    stale && act("Reload", "reload", "primary"),
-    unsaved > 0 && act("Save", "save", stale ? "" : "primary"),
-    unsaved > 0 && act("Show Changes", "showChanges"),
-    act("Find", "find"),
-    act("Check Health", "check"),
-    act("Compare", "compare"),
-    act("Open Shell", "terminal"),
+    stale && action("Reload", "reload", "primary"),
+    unsaved > 0 && action("Save", "save", stale ? "" : "primary"),
+    unsaved > 0 && action("Show Changes", "showChanges"),
+    action("Find", "find"),
+    action("Check Health", "check"),
+    action("Compare", "compare"),
+    isModel && action("Evaluate", "evaluate"),
+    action("Open Shell", "terminal"),
   );
 }
 
 /** A whole checkpoint, or one directory of it. */
-export async function summary(path: string, checkpoint: string): Promise<Child[]> {
+export async function summary(path: string, checkpoint: string, order: Order): Promise<Child[]> {
   const [info, status, listing] = await Promise.all([
     ask("info", { path }),
     ask("status", {}),
-    ask("ls", { path, long: true, limit: MOST_ENTRIES }),
+    largest(path),
   ]);
   const isRoot = path === "/";
   const files = info.files.length > 1 && counted(info.files.length, "file");
-  const listed = <Item>(title: string, items: Item[], cells: (item: Item) => Child[]) =>
-    items.length > 0 && section(title, table([], items, cells));
   return [
     isRoot
       ? header(checkpoint, [info.format, `${formatSize(info.fileBytes)} on disk`, files])
-      : header(path, [checkpoint]),
-    isRoot && toolbar(status),
+      : header(breadcrumbs(path), [checkpoint]),
+    isRoot
+      ? toolbar(status, info.hidden.includes(CONFIG))
+      : element("div", "controls", action("Compare", "compare")),
     notices(info),
     notices({ notices: [], warnings: info.problems }),
     figures([
@@ -109,7 +133,9 @@ export async function summary(path: string, checkpoint: string): Promise<Child[]
         element("code", "", command),
         element("span", "muted", author),
       ]),
-    listing.directory !== null && contents(listing.entries, listing.total, info.bytes),
+    ...(info.graph ? ends(info.graph) : []),
+    listing.directory !== null && contents(listing, path, info.bytes, order),
+    shares("quantization", info.schemes),
     shares("dtype", info.dtypes),
     info.devices.some(({ name }) => name !== "cpu") && shares("device", info.devices),
     listed("Tied tensors", info.ties, (group) => [

@@ -1,8 +1,18 @@
 import type { Entry, Statistics } from "../src/protocol/bindings";
 import { counted, formatCount, formatShape, formatSize } from "../src/protocol/units";
-import { type Child, element, figures, fill, header, notices, section } from "./elements";
+import {
+  breadcrumbs,
+  checkbox,
+  type Child,
+  element,
+  figures,
+  fill,
+  header,
+  notices,
+  section,
+} from "./elements";
 import { ValueGrid } from "./grid";
-import { heatmap } from "./heatmap";
+import { firstFlaw, heatmap } from "./heatmap";
 import { histogram } from "./histogram";
 import { ask } from "./host";
 import { formatNumber } from "./numbers";
@@ -15,6 +25,8 @@ export class TensorChoices {
   position: number[] = [];
   isLogarithmic = false;
   isSliceOnly = false;
+  /** Where the grid goes next: to the element that a link named, or to the first NaN or Inf. */
+  wanted: number[] | "flaw" | undefined = "flaw";
 }
 
 function statistics({ min, max, mean, std, zeros, nan, inf, count }: Statistics): HTMLElement {
@@ -23,7 +35,7 @@ function statistics({ min, max, mean, std, zeros, nan, inf, count }: Statistics)
     ["min", formatNumber(min)],
     ["max", formatNumber(max)],
     ["mean", formatNumber(mean)],
-    ["std", formatNumber(std)],
+    ["std (population)", formatNumber(std)],
     ["zeros", formatCount(zeros) + share],
     ["NaN", formatCount(nan), nan ? "bad" : ""],
     ["Inf", formatCount(inf), inf ? "bad" : ""],
@@ -34,20 +46,6 @@ function titled(title: string, option: Child, content: HTMLElement): HTMLElement
   const made = section(title, content);
   if (option) made.firstChild?.after(option);
   return made;
-}
-
-function checkbox(
-  label: string,
-  checked: boolean,
-  change: (checked: boolean) => void,
-): HTMLElement {
-  const input = Object.assign(element("input", ""), {
-    type: "checkbox",
-    checked,
-    id: label.replaceAll(" ", "-"),
-  });
-  input.addEventListener("change", () => change(input.checked));
-  return element("label", "option", input, label);
 }
 
 function distribution(
@@ -91,7 +89,14 @@ function picture(
     const map = ask("heatmap", { path: part, room: HEATMAP_CELLS }, request.signal);
     fill(
       chart,
-      map.then((found) => [heatmap(found, (position) => grid.moveTo([...slice, ...position]))]),
+      map.then((found) => {
+        const choose = (position: number[]) => grid.seek([...slice, ...position]);
+        const flaw =
+          choices.wanted === "flaw" && !choices.position.some(Boolean) && firstFlaw(found);
+        choices.wanted = undefined;
+        if (flaw) choose(flaw);
+        return [heatmap(found, choose)];
+      }),
     );
   }
 
@@ -107,7 +112,7 @@ function picture(
 function tensorHeader(entry: Entry, checkpoint: string): HTMLElement {
   // A file that holds one bare tensor has no other name for it.
   const isBare = entry.path === "/";
-  return header(isBare ? checkpoint : entry.path, [
+  return header(isBare ? checkpoint : breadcrumbs(entry.path), [
     !isBare && checkpoint,
     `${entry.dtype} ${formatShape(entry.shape ?? [])}`,
     counted(entry.parameters ?? 0, "element"),
@@ -146,6 +151,7 @@ export function tensor(stored: Entry, checkpoint: string, choices: TensorChoices
   const alone = entry.directory && isDense ? `${path}[...]` : path;
   const [numbers, bins] = distribution(alone, /int|bool/.test(entry.dtype ?? ""), choices);
   const grid = new ValueGrid(path, shape, choices.position);
+  if (Array.isArray(choices.wanted)) grid.seek(choices.wanted);
   const charts =
     entry.parameters > 1 &&
     element("div", "charts", bins, picture(path, isDense && shape.length > 2, choices, grid));

@@ -10,7 +10,10 @@ import type { Workbench } from "../workbench";
 import { pickNode } from "./finding";
 import type { Commands } from "./registering";
 
-async function choose(
+/** What to compare with, as `diff` takes it. Null is the saved file, and undefined no choice. */
+type Other = string | null | undefined;
+
+export async function choose(
   title: string,
   isFolder: boolean,
   near?: string,
@@ -34,22 +37,34 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
     await bench.reveal(session, "/", true);
   }
 
-  async function chooseOther(state: SessionState): Promise<string | undefined> {
-    const title = "Compare With";
+  async function chooseOther(state: SessionState, at: string): Promise<Other> {
+    const whole = (file?: string) => file && inFile(file, "/");
+    const browse = async (isFolder: boolean) =>
+      whole(await choose("Compare With", isFolder, state.file));
     const opened = sessions.all.filter(({ session }) => session !== state.session);
-    const chosen = await vscode.window.showQuickPick(
+    const choices: { label: string; description?: string; other: () => Other | Promise<Other> }[] =
       [
-        { label: "$(file) A file...", path: () => choose(title, false, state.file) },
-        { label: "$(folder) A model folder...", path: () => choose(title, true, state.file) },
+        { label: "$(file) A file...", other: () => browse(false) },
+        { label: "$(folder) A model folder...", other: () => browse(true) },
         ...opened.map(({ session, file }) => ({
           label: `$(database) ${withoutIcons(sessions.nameOf(session))}`,
           description: "as it is on disk",
-          path: () => file,
+          other: () => whole(file),
         })),
-      ],
-      { title: `Compare ${sessions.nameOf(state.session)}` },
-    );
-    return chosen?.path();
+      ];
+    if (at !== "/")
+      choices.push(
+        { label: "$(history) The saved file", other: () => null },
+        {
+          label: "$(list-tree) Another node of this checkpoint...",
+          async other() {
+            const entry = await pickNode(bench, state.session, "Compare with a node");
+            return entry && inFile("", entry.path);
+          },
+        },
+      );
+    const title = `Compare ${at === "/" ? "" : `${at} of `}${sessions.nameOf(state.session)}`;
+    return (await vscode.window.showQuickPick(choices, { title }))?.other();
   }
 
   return {
@@ -72,6 +87,7 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
       if (first instanceof Row) await bench.reveal(first.session, first.path, true);
     },
     async find(target) {
+      if (bench.targets.findOnPage(target)) return;
       const state = await bench.targets.session(target);
       const entry = state && (await pickNode(bench, state.session));
       if (!state || !entry) return;
@@ -92,12 +108,26 @@ export function browsingCommands(bench: Workbench, panels: Panels): Commands {
     },
     async showChanges(target) {
       const state = await bench.targets.session(target);
-      if (state) panels.report(state.session, { kind: "diff", other: null });
+      if (state) panels.report(state.session, { kind: "diff", other: null, path: "/" });
     },
     async compare(target) {
       const state = await bench.targets.session(target);
-      const file = state && (await chooseOther(state));
-      if (state && file) panels.report(state.session, { kind: "diff", other: inFile(file, "/") });
+      if (!state) return;
+      const path = target instanceof Row ? target.path : "/";
+      const other = await chooseOther(state, path);
+      if (other !== undefined) panels.report(state.session, { kind: "diff", other, path });
+    },
+    async evaluate(target) {
+      const state = await bench.targets.session(target);
+      if (state) panels.report(state.session, { kind: "eval" });
+    },
+    // The Explorer gives the clicked file, and then all that are selected.
+    async openRun(target, selected) {
+      const uris = [Array.isArray(selected) ? selected : target].flat();
+      const run = uris.filter((uri) => uri instanceof vscode.Uri).map((uri) => uri.fsPath);
+      const folder = run.length ? undefined : await choose("Open Training Run", true);
+      if (folder) run.push(folder);
+      if (run.length) panels.report(undefined, { kind: "run", run });
     },
   };
 }

@@ -1,4 +1,5 @@
 import * as vscode from "vscode";
+import { Pin } from "../pin";
 import * as paths from "../protocol/paths";
 import { byHarm } from "../protocol/notices";
 import { counted } from "../protocol/units";
@@ -33,23 +34,28 @@ export function editingCommands(bench: Workbench): Commands {
   const seen = ({ session, revision }: Row) => ({ session, ifRevision: revision });
 
   async function underNewName(method: "cp" | "mv", row: Row, suggestion: string): Promise<void> {
-    const [context, source] = [seen(row), row.path];
-    const sibling = (name: string) => paths.inside(paths.parent(source)) + paths.escape(name);
-    const isUnchanged = (name: string) => method === "mv" && name === paths.lastName(source);
+    using pin = new Pin(bench, [row]);
+    const sibling = (name: string) => paths.inside(paths.parent(pin.path)) + paths.escape(name);
+    const isUnchanged = (name: string) => method === "mv" && name === paths.lastName(pin.path);
+    const isTaken = async (name: string) =>
+      !isUnchanged(name) && (await tree.lookUp(row.session, sibling(name)));
     const name = await vscode.window.showInputBox({
       title: method === "mv" ? "Rename" : "Duplicate",
-      prompt: withoutLinks(`A new name for ${source} in ${nameOf(row)}`),
+      prompt: withoutLinks(`A new name for ${pin.path} in ${nameOf(row)}`),
       value: suggestion,
       // Given the name of a directory, `mv` and `cp` would put the node inside it.
       async validateInput(name) {
         if (!name) return "Type a name.";
-        const isTaken = !isUnchanged(name) && (await tree.lookUp(row.session, sibling(name)));
-        return isTaken ? withoutLinks(`${name} already exists here.`) : undefined;
+        return (await isTaken(name)) ? withoutLinks(`${name} already exists here.`) : undefined;
       },
     });
     if (!name || isUnchanged(name)) return;
-    const params = { ...context, sources: [source], destination: sibling(name) };
-    await insisting(nameOf(row), () => daemon.work(method, params));
+    await insisting(nameOf(row), () =>
+      pin.edit(async (context) => {
+        if (await isTaken(name)) throw new Error(`${sibling(name)} has been made meanwhile`);
+        return daemon.work(method, { ...context, sources: pin.paths, destination: sibling(name) });
+      }),
+    );
   }
 
   async function transfer(method: "cp" | "mv", rows: Row[], target: Row): Promise<boolean> {
@@ -143,7 +149,10 @@ export function editingCommands(bench: Workbench): Commands {
   async function setValue(target: unknown): Promise<void> {
     const row = target instanceof Row ? target : (await nodes(target))[0];
     if (row?.entry?.kind !== "value") return;
-    const [name, params] = [nameOf(row), { ...seen(row), path: row.path }];
+    using pin = new Pin(bench, [row]);
+    const name = nameOf(row);
+    const set = (value: string, dryRun: boolean) =>
+      pin.edit((context) => daemon.work("set", { ...context, path: pin.path, value, dryRun }));
     const box = {
       title: "Set Value",
       prompt: withoutLinks(`A number, a string or another literal for ${row.path} in ${name}`),
@@ -152,20 +161,20 @@ export function editingCommands(bench: Workbench): Commands {
     let value: string | undefined;
     while ((value = await vscode.window.showInputBox({ ...box, value }))) {
       // Only the daemon knows what the text means. It warns of a change of type.
-      const { warnings } = byHarm(await daemon.work("set", { ...params, value, dryRun: true }));
+      const { warnings } = byHarm(await set(value, true));
       if (warnings.length) {
-        const question = `${name}: Set ${params.path} to ${value}?`;
+        const question = `${name}: Set ${pin.path} to ${value}?`;
         const detail = `The result would be:\n${warnings.join("\n")}`;
         const chosen = await confirm(question, detail, "Correct It", "Set Anyway");
         if (!chosen) return;
         if (chosen === "Correct It") continue;
       }
-      const { notices } = await daemon.work("set", { ...params, value });
+      const { notices } = await set(value, false);
       showNotices(
         { notices: notices.filter((notice) => !warnings.includes(notice)), warnings: [] },
         name,
       );
-      return showDone(`Set ${params.path} in ${name}`);
+      return showDone(`Set ${pin.path} in ${name}`);
     }
   }
 
@@ -180,7 +189,7 @@ export function editingCommands(bench: Workbench): Commands {
     async move(target) {
       const rows = await nodes(target);
       if (!rows[0]) return;
-      const params = { ...seen(rows[0]), sources: rows.map((row) => row.path) };
+      using pin = new Pin(bench, [rows[0], ...rows.slice(1)]);
       const value = paths.inside(paths.parent(rows[0].path));
       const typed = await vscode.window.showInputBox({
         title: "Move To",
@@ -194,7 +203,10 @@ export function editingCommands(bench: Workbench): Commands {
       const destination = paths.inside("/" + paths.segments(typed).join("/"));
       await insisting(
         nameOf(rows[0]),
-        (flags) => daemon.work("mv", { ...params, destination, ...flags }),
+        (flags) =>
+          pin.edit((context) =>
+            daemon.work("mv", { ...context, sources: pin.paths, destination, ...flags }),
+          ),
         REPLACE,
       );
     },

@@ -18,9 +18,10 @@ interface Match extends vscode.QuickPickItem {
 export function pickNode(
   { daemon, sessions }: Workbench,
   session: string,
+  verb = "Find",
 ): Promise<Entry | undefined> {
   const picker = vscode.window.createQuickPick<Match>();
-  const title = (picker.title = `Find in ${sessions.nameOf(session)}`);
+  const title = (picker.title = `${verb} in ${sessions.nameOf(session)}`);
   picker.placeholder = "Part of a name, path or dotted key, or a pattern such as layers.*.bias";
   let search = new vscode.CancellationTokenSource();
   let timer: NodeJS.Timeout | undefined;
@@ -48,7 +49,7 @@ export function pickNode(
     picker.busy = false;
     picker.items = matches.map((entry) => ({
       label: withoutIcons(entry.path),
-      description: withoutIcons(factsOf(entry)),
+      description: withoutIcons((entry.value ? `gives ${entry.value} · ` : "") + factsOf(entry)),
       iconPath: iconOf(entry),
       alwaysShow: true,
       entry,

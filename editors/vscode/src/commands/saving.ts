@@ -1,11 +1,20 @@
 import { statSync } from "node:fs";
 import { dirname, isAbsolute, join, parse } from "node:path";
 import * as vscode from "vscode";
-import type { SessionState, Written } from "../protocol/bindings";
+import type { ResultOf, SessionState, Written } from "../protocol/bindings";
 import { lastName } from "../protocol/paths";
-import { fileName, formatSize } from "../protocol/units";
-import { insisting, type Override, showDone } from "../ui/messages";
+import { counted, fileName, formatCount, formatSize } from "../protocol/units";
+import { Row } from "../tree/rows";
+import {
+  insisting,
+  type Override,
+  showDone,
+  showError,
+  showNotices,
+  withoutLinks,
+} from "../ui/messages";
 import type { Workbench } from "../workbench";
+import { choose } from "./browsing";
 import type { Commands } from "./registering";
 
 const LOSSY: Override = { kind: "LossyError", flag: "lossy", button: "Leave Them Out" };
@@ -23,7 +32,7 @@ function avoidingFolders(path: string, suffix: string): string {
 }
 
 async function chooseDestination(
-  state: SessionState,
+  state: Pick<SessionState, "file">,
   name: string,
   title: string,
   isFolder: boolean,
@@ -34,6 +43,17 @@ async function chooseDestination(
     : undefined;
   const path = (await vscode.window.showSaveDialog({ title, defaultUri }))?.fsPath;
   return path && isFolder ? path + "/" : path;
+}
+
+async function reportSalvage(checkpoint: string, salvaged: ResultOf<"salvage">): Promise<void> {
+  const { rescued, unverified, lost } = salvaged;
+  const doubt = unverified ? `, ${formatCount(unverified)} with no checksum to verify` : "";
+  const outcome = `rescued ${counted(rescued, "tensor")}${doubt}`;
+  if (!lost.length) return showNotices({ notices: [outcome], warnings: [] }, checkpoint);
+  const warning = withoutLinks(`${checkpoint}: ${outcome}; lost ${formatCount(lost.length)}`);
+  if (!(await vscode.window.showWarningMessage(warning, "List the Lost"))) return;
+  const content = lost.map(({ path, reason }) => `${path}: ${reason}\n`).join("");
+  await vscode.window.showTextDocument(await vscode.workspace.openTextDocument({ content }));
 }
 
 export function savingCommands(bench: Workbench): Commands {
@@ -50,6 +70,7 @@ export function savingCommands(bench: Workbench): Commands {
     button: "Overwrite",
     instead: {
       question: "The file has changed on disk.",
+      detail: "Reload replays your edits on the new file. Overwrite replaces it.",
       button: "Reload",
       run: () => vscode.commands.executeCommand("graftd.reload", bench.tree.at(session, "/")),
     },
@@ -116,7 +137,38 @@ export function savingCommands(bench: Workbench): Commands {
     );
   }
 
+  /** Takes an open checkpoint, or a file that may not open. */
+  async function salvage(target: unknown): Promise<void> {
+    const state = target instanceof Row ? sessions.get(target.session) : undefined;
+    const file =
+      target instanceof vscode.Uri
+        ? target.fsPath
+        : (state?.file ?? (await choose("Salvage", false)));
+    if (!file) return;
+    const [{ name, ext }, isFolder] = [parse(file), isDirectory(file)];
+    const suggestion = isFolder ? `${name}${ext}-salvaged` : `${name}-salvaged${ext}`;
+    const checkpoint = sessions.nameOfFile(file);
+    const destination = await chooseDestination(
+      { file },
+      suggestion,
+      `Salvage ${checkpoint} To`,
+      isFolder,
+    );
+    if (!destination) return;
+    const params = { ...(state ? { session: state.session } : { file }), destination };
+    const saved = await insisting(
+      checkpoint,
+      (flags) => daemon.work("salvage", { ...params, ...flags }),
+      OVERWRITE,
+      LOSSY,
+    );
+    if (!saved) return;
+    reportSalvage(checkpoint, saved).catch(showError);
+    await vscode.commands.executeCommand("graftd.open", vscode.Uri.file(saved.file));
+  }
+
   return {
+    salvage,
     async save(target) {
       const session = (await bench.targets.session(target))?.session;
       if (!session) return;

@@ -87,7 +87,16 @@ export function sharingCommands(bench: Workbench): Commands {
       tree.refresh();
     },
     async setPath() {
-      await vscode.commands.executeCommand("workbench.action.openSettings", "graftd.path");
+      const settings = vscode.workspace.getConfiguration("graftd");
+      const path = await vscode.window.showInputBox({
+        title: "Set the Path of graftd",
+        prompt: "The executable on the workspace's machine, such as ~/graftd/.venv/bin/graftd",
+        value: settings.get<string>("path"),
+        ignoreFocusOut: true,
+      });
+      if (!path) return;
+      await settings.update("path", path.trim(), vscode.ConfigurationTarget.Global);
+      await daemon.connect();
     },
   };
 }

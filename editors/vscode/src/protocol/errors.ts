@@ -19,6 +19,11 @@ export class MissingExecutable extends Error {
   }
 }
 
+/** The error for a step that the user has called off. */
+export function cancellation(): Error {
+  return new ResponseError(0, "cancelled", { kind: "CancelledError" });
+}
+
 export function hasKind(error: unknown, kind: Kind): boolean {
   return error instanceof ResponseError && (error.data as { kind?: string })?.kind === kind;
 }

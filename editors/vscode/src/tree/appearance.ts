@@ -35,6 +35,8 @@ export function factsOf(entry: Entry): string {
     entry.kind === "tensor"
       ? [`${entry.dtype} ${formatShape(entry.shape ?? [])}`, size, entry.device, entry.type]
       : [entry.preview ?? counted(entry.children ?? 0, "entry"), size];
+  const { scheme, shape } = entry.quantized ?? {};
+  if (scheme && shape) facts[0] = `${scheme} ${formatShape(shape)}`;
   return [...facts, entry.resident && `resident on ${entry.resident}`, entry.note]
     .filter(Boolean)
     .join(" · ");

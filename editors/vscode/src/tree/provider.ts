@@ -6,13 +6,15 @@ import * as paths from "../protocol/paths";
 import type { Sessions } from "../sessions";
 import { showError } from "../ui/messages";
 import { moreItem, nodeItem, sessionItem, waitingItem } from "./appearance";
-import { type Item, More, Row, Rows, Waiting } from "./rows";
+import { type Item, More, PAGE, Row, Rows, Waiting } from "./rows";
 
 export class Provider implements vscode.TreeDataProvider<Item> {
   private readonly changed = new vscode.EventEmitter<Row | undefined>();
   readonly onDidChangeTreeData = this.changed.event;
   private readonly rows = new Map<string, Rows>();
   private drawn = "";
+  /** What `expanded` gave before the window was reloaded. */
+  formerlyExpanded: Record<string, string[]> = {};
 
   constructor(
     private readonly daemon: Daemon,
@@ -37,8 +39,17 @@ export class Provider implements vscode.TreeDataProvider<Item> {
 
   at(session: string, path: string): Row {
     let rows = this.rows.get(session);
-    if (!rows) this.rows.set(session, (rows = new Rows(session)));
+    if (!rows) {
+      this.rows.set(session, (rows = new Rows(session)));
+      for (const each of this.formerlyExpanded[session] ?? []) rows.at(each).isExpanded = true;
+      delete this.formerlyExpanded[session];
+    }
     return rows.at(path);
+  }
+
+  /** The paths of the expanded rows, by session. */
+  expanded(): Record<string, string[]> {
+    return Object.fromEntries([...this.rows].map(([session, rows]) => [session, rows.expanded()]));
   }
 
   refresh(row?: Row): void {
@@ -53,6 +64,22 @@ export class Provider implements vscode.TreeDataProvider<Item> {
       if (hasKind(error, "NotFoundError")) return undefined;
       throw error;
     }
+  }
+
+  /** A row with what is at its path now, even if the tree has never listed it. */
+  async current(row: Row): Promise<Row> {
+    const revision = this.sessions.get(row.session)?.revision;
+    return Object.assign(row, { revision, entry: await this.lookUp(row.session, row.path) });
+  }
+
+  /** As `lookUp`, but a quantized weight that is stored under another name gives its codes. */
+  async lookUpWeight(session: string, path: string): Promise<Entry | undefined> {
+    const entry = await this.lookUp(session, path);
+    const home = entry ? undefined : await this.lookUp(session, paths.parent(path));
+    if (!home) return entry;
+    const params = { session, path: home.path, long: true, limit: PAGE };
+    const { entries } = await this.daemon.read("ls", params);
+    return entries.find(({ quantized }) => quantized?.path === path);
   }
 
   getTreeItem(row: Item): vscode.TreeItem {

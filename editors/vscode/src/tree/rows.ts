@@ -52,6 +52,10 @@ export class Rows {
     return row;
   }
 
+  expanded(): string[] {
+    return [...this.byPath.values()].filter((row) => row.isExpanded).map((row) => row.path);
+  }
+
   follow(moves: paths.Moves): void {
     if (!moves.length) return;
     const moved = [];

@@ -14,6 +14,13 @@ export function withoutIcons(text: string): string {
   return text.replaceAll("$(", "$\u200b(");
 }
 
+/** A refusal without its advice for the command line, since a dialog has a button for that. */
+export function withoutFlags(refusal: string): string {
+  return refusal
+    .replace(/(?:[;.] |\n)(?:add|use|`)[^;.\n]*? (?:-f|--lossy)\b[^;.\n]*/gi, "")
+    .replace("Give a DEST", "Choose a destination");
+}
+
 /** A notification is cut to one line unless it has a button, so a long one is given a button. */
 function notify(severity: `show${"Error" | "Warning" | "Information"}Message`, text: string): void {
   const buttons = text.length > LINE_CHARACTERS ? ["Copy Message"] : [];
@@ -57,7 +64,7 @@ export interface Override {
   flag: "force" | "lossy";
   button: string;
   /** A safer course, which is offered first and ends the attempt. */
-  instead?: { question: string; button: string; run: () => Thenable<unknown> };
+  instead?: { question: string; detail: string; button: string; run: () => Thenable<unknown> };
 }
 
 export type Flags = Partial<Record<Override["flag"], true>>;
@@ -69,7 +76,7 @@ async function agrees(
 ): Promise<boolean> {
   const chosen = await confirm(
     `${checkpoint}: ${instead?.question ?? `${button}?`}`,
-    messageOf(refusal),
+    [withoutFlags(messageOf(refusal)), instead?.detail].filter(Boolean).join("\n\n"),
     ...(instead ? [instead.button, button] : [button]),
   );
   if (instead && chosen === instead.button) await instead.run();

@@ -53,13 +53,13 @@ export class Editor {
     this.tree = page.getByRole("tree", { name: "Checkpoints" });
     this.statusBar = page.locator(".statusbar-item:has(.codicon-database)");
     this.input = page.locator(".quick-input-box input");
-    this.view = page
+    this.frame = page
       .locator("iframe.webview.ready:visible")
       .last()
       .contentFrame()
       .locator("#active-frame")
-      .contentFrame()
-      .locator("main");
+      .contentFrame();
+    this.view = this.frame.locator("main");
   }
 
   async stop() {
@@ -145,8 +145,12 @@ export class Editor {
     await eventually(async () =>
       assert.equal(await this.input.inputValue(), `${this.workspace.folder}/${name}/`),
     );
-    await this.isDialogIdle();
-    await this.page.locator(".quick-input-widget").getByRole("button", { name: "OK" }).click();
+    const ok = this.page.locator(".quick-input-widget").getByRole("button", { name: "OK" });
+    // The dialog ignores a click while it lists the folder.
+    await eventually(async () => {
+      if (await ok.isVisible()) await ok.click(BRIEFLY);
+      await ok.waitFor({ state: "hidden", ...BRIEFLY });
+    });
   }
 
   async isDialogIdle() {
@@ -202,10 +206,9 @@ export class Editor {
   }
 
   async confirm(text, button) {
-    await this.page
-      .locator(".monaco-dialog-box", { hasText: text })
-      .getByRole("button", { name: button })
-      .click();
+    const dialog = this.page.locator(".monaco-dialog-box", { hasText: text });
+    assert.doesNotMatch(await dialog.innerText(), /\s(-f|--lossy)\b/);
+    await dialog.getByRole("button", { name: button }).click();
   }
 
   async screenshot(name) {
