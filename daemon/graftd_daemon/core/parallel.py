@@ -1,12 +1,11 @@
 """Spread one request's work over threads."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from graftd_daemon.core import progress
+from graftd_daemon.core import allowance, progress
 
 Piece = TypeVar("Piece")
 Outcome = TypeVar("Outcome")
@@ -16,8 +15,7 @@ _MOST_THREADS = 16
 
 
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(allowance.cores(), _MOST_THREADS)
 
 
 def in_parallel(

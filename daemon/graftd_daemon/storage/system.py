@@ -8,6 +8,9 @@ import os
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _SYNC_FILE_RANGE_WRITE = 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# A Python that was built for an old glibc, as conda-forge's is, has none of these.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _ALL_SEALS = 1033, 0b1111  # against more seals, shrinking, growing and writing
 
 
 def start_writeback(descriptor: int, offset: int, count: int) -> None:
@@ -36,13 +39,16 @@ def sync_folder(path: str) -> None:
 
 
 def shared_memory(nbytes: int) -> int:
-    """The descriptor of memory that other processes can map."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("graftd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    """The descriptor of memory that other processes can map. On macOS it is a temporary file."""
+    if hasattr(_LIBC, "memfd_create"):
+        descriptor: int = _LIBC.memfd_create(b"graftd", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         import tempfile
 
-        with tempfile.TemporaryFile() as file:
+        folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.TemporaryFile(dir=folder) as file:
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, nbytes)
     return descriptor
@@ -50,9 +56,8 @@ def shared_memory(nbytes: int) -> int:
 
 def seal(descriptor: int) -> None:
     """Make shared memory unchangeable, by this process and by any that receives it."""
-    if hasattr(os, "memfd_create"):
-        seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    if hasattr(_LIBC, "memfd_create"):
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _ALL_SEALS)
 
 
 def reuse_free_memory() -> None:
