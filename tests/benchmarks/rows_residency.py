@@ -25,7 +25,8 @@ def gpu(bench):
     import torch
     from safetensors.torch import load_file
 
-    jobs = "`load --to cuda`", '`state_dict(device="cuda")` of resident tensors'
+    fetch = '`state_dict(device="cuda")` of'
+    jobs = "`load --to cuda`", f"{fetch} resident tensors", f"{fetch} tensors that are not resident"
     if not torch.cuda.is_available():
         for job in jobs:
             bench.skip(job, "no GPU")
@@ -45,11 +46,10 @@ def gpu(bench):
             1.25,
             before=checkpoint.unload,
         )
+        ours = synchronised(lambda: checkpoint.state_dict(device="cuda"))
+        name = 'safetensors\' `load_file(device="cuda")`'
+        peer = synchronised(lambda: load_file(bench.file("dense.safetensors"), device="cuda"))
         checkpoint.load(to="cuda")
-        bench.compare(
-            jobs[1],
-            synchronised(lambda: checkpoint.state_dict(device="cuda")),
-            'safetensors\' `load_file(device="cuda")`',
-            synchronised(lambda: load_file(bench.file("dense.safetensors"), device="cuda")),
-            0.05,
-        )
+        bench.compare(jobs[1], ours, name, peer, 0.05)
+        checkpoint.unload()
+        bench.compare(jobs[2], ours, name, peer, 0.7)

@@ -89,6 +89,32 @@ def test_residency_outlasts_edits_and_saves_and_copies_stay_apart(opened):
     assert checkpoint.ls("c")["entries"][0]["resident"] == "cpu"
 
 
+def test_a_part_is_unloaded_after_a_save(opened, daemon):
+    checkpoint = opened(saved({"a": torch.ones(50_000), "b": torch.ones(5000)}, "a.pt"))
+    checkpoint.load()
+    checkpoint.mv("a", "c")
+    checkpoint.save()
+    checkpoint.unload("c")
+    assert resident(daemon, checkpoint) == {"cpu": 20_000}
+    assert checkpoint.ls("b")["entries"][0]["resident"] == "cpu"
+
+
+def test_a_part_is_unloaded_without_room_to_move_the_rest(new_daemon):
+    daemon = new_daemon(GRAFTD_MEMORY_BUDGET="1MB")
+    state = {"a": torch.randn(128_000), "b": torch.randn(64_000), "c": torch.randn(32_000)}
+    checkpoint = graftd.open(saved(state, "a.pt"))
+    checkpoint.load()
+    checkpoint.unload("c")
+    assert resident(daemon, checkpoint) == {"cpu": 768_000}
+    assert_same_weights(checkpoint.state_dict(), state)
+    checkpoint.rm("c")
+    os.truncate("a.pt", 10)
+    with pytest.warns(graftd.CheckpointWarning) as caught:
+        checkpoint.unload("b")
+        assert torch.equal(checkpoint["a"], state["a"])
+    assert any("nothing was freed" in str(each.message) for each in caught)
+
+
 def test_the_budget_is_kept_to(new_daemon):
     daemon = new_daemon(GRAFTD_MEMORY_BUDGET="1MB")
     saved(weights(), "a.pt")
@@ -163,26 +189,6 @@ def test_distilgpt2_generates_in_a_second_process(opened, daemon, device):
     tokens = tokenizer("The capital of France", return_tensors="pt").to(device)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
     assert done.stdout == tokenizer.decode(model.generate(**tokens, max_new_tokens=8)[0]) + "\n"
-
-
-@needs_gpu
-def test_cuda_ipc_copies_by_default_and_aliases_on_request(opened):
-    checkpoint = opened(saved({"w": torch.ones(1 << 20)}, "a.pt"))
-    checkpoint.load(to="cuda:0")
-    checkpoint.state_dict(device="cuda:0")["w"].zero_()
-    assert checkpoint["w"][0] == 1
-    allocated = torch.cuda.memory_allocated()
-    aliased = checkpoint.state_dict(device="cuda:0", alias=True)["w"]
-    assert aliased.is_cuda and aliased[0] == 1
-    assert torch.cuda.memory_allocated() - allocated < 1 << 20
-
-
-@needs_gpu
-def test_without_cuda_ipc_tensors_go_through_host_memory(new_daemon):
-    new_daemon(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
-    checkpoint = graftd.open(saved({"w": torch.ones(1000)}, "a.pt"))
-    checkpoint.load(to="cuda:0")
-    assert checkpoint.state_dict(device="cuda:0")["w"].sum() == 1000
 
 
 @needs_gpu

@@ -275,7 +275,7 @@ class Checkpoint(Methods):
 
         Tensors that `load` made resident are not read from disk again: on the CPU they are mapped
         without a copy, and on a GPU they are copied there. `alias=True` skips that copy too, but
-        then a write changes the resident tensor for every client.
+        then a write changes the resident tensor for every client, and for a save.
         """
         result: OrderedDict[str, Any] = self._fetch(
             path, state_dict=True, device=device, alias=alias

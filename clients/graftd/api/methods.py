@@ -812,13 +812,15 @@ class Methods(RunMethods):
             ),
         )
 
-    def load(self, path: str | None = None, *, to: str = "cpu") -> results.Residence:
+    def load(
+        self, path: str | None = None, *, to: str = "cpu", uuid: str | None = None
+    ) -> results.Residence:
         """Keep tensors resident, so that scripts get them without reading the disk.
 
-        This is not an edit, and does not change the device that is saved. Computation on a
-        resident tensor runs where it is.
+        This is not an edit, and does not change the device that is saved. Scans of a resident
+        tensor run where it is.
         """
-        return cast("results.Residence", self._call("load", {"path": path, "to": to}))
+        return cast("results.Residence", self._call("load", {"path": path, "to": to, "uuid": uuid}))
 
     def log(self, *, script: bool = False) -> results.Log:
         """List everything that has been done in this session, oldest first, with its author."""

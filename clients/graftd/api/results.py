@@ -259,6 +259,15 @@ class DiskUsage(TypedDict):
     omitted: int
 
 
+class Downloaded(TypedDict):
+    """Each copy is an offset in the window, an offset in the block, and a count of bytes."""
+
+    notices: list[str]
+    warnings: list[str]
+    copies: list[list[int]]
+    done: bool
+
+
 class Drawing(TypedDict):
     """`nodes` has producers before their consumers. `omitted` counts those past the limit."""
 
@@ -839,10 +848,14 @@ class Measured(TypedDict):
 
 
 class Memory(TypedDict):
-    """Host memory, whose descriptor the ticket collects; or a CUDA IPC handle."""
+    """A block. The ticket collects a descriptor for each, which as a rule maps it.
+
+    With `cuda`, a device's handle, the memory stays for as long as the descriptor is open. With
+    `download`, the descriptor maps a window, through which that method passes the block."""
 
     bytes: int
     cuda: dict[str, Any] | None
+    download: int | None
 
 
 class Merged(TypedDict):

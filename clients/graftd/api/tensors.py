@@ -1,60 +1,39 @@
-"""Tensors over the daemon's memory.
+"""Tensors over the daemon's memory, and tensors on their way to it.
 
-Host memory is mapped copy-on-write: it costs no copy, and a write changes only this process's
-view. A CUDA IPC handle is writable by everyone who holds it, so it is copied on the device unless
-the caller asks for an alias.
+Host memory is mapped copy-on-write: it costs no copy, and a write changes only this process's view.
 """
 
+import contextlib
 import hashlib
 import mmap
 import os
 import socket
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from graftd.api.values import HandleError
 from graftd.transport import launch
 from graftd_protocol import locations, wire
-from graftd_protocol.errors import DaemonError, DeviceError, UsageError
+from graftd_protocol.errors import DaemonError, UsageError
 
 
-def _collect(ticket: str, count: int) -> list[int]:
-    peer = launch.try_connect(locations.memory_socket_path())
-    descriptors: list[int] = []
-    if peer is not None:
-        with peer:
-            peer.sendall(ticket.encode())
-            descriptors = socket.recv_fds(peer, 1, count)[1]
-    if len(descriptors) != count:
+@contextlib.contextmanager
+def collected(fetched: dict[str, Any]) -> Iterator[list[int]]:
+    """The descriptor of each block of a `fetch`."""
+    count, descriptors = len(fetched["blocks"]), list[int]()
+    try:
+        if count and (peer := launch.try_connect(locations.memory_socket_path())):
+            with peer:
+                peer.sendall(fetched["ticket"].encode())
+                descriptors = socket.recv_fds(peer, 1, count)[1]
+        if len(descriptors) != count:
+            raise DaemonError("the daemon's shared memory could not be collected; try again")
+        yield descriptors
+    finally:
         for descriptor in descriptors:
             os.close(descriptor)
-        raise DaemonError("the daemon's shared memory could not be collected; try again")
-    return descriptors
-
-
-def _open_handle(shared: dict[str, Any]) -> torch.Tensor:
-    count = torch.cuda.device_count()
-    uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    if shared["torch"] != str(torch.__version__) or shared["uuid"] not in uuids:
-        raise HandleError
-    index = uuids.index(shared["uuid"])
-    try:
-        storage = torch.UntypedStorage._new_shared_cuda(index, *shared["handle"])
-    except RuntimeError as error:
-        raise HandleError from error
-    return torch.empty(0, dtype=torch.uint8, device=f"cuda:{index}").set_(storage)
-
-
-def _target(device: Any) -> torch.device:
-    try:
-        target = torch.device("cpu" if device is None else device)
-        if target.type == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError(f"torch {torch.__version__} sees no GPU in this process")
-        return torch.empty(0, device=target).device
-    except (RuntimeError, AssertionError) as error:
-        raise DeviceError(f"cannot use {device}: {str(error).splitlines()[0]}") from None
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -64,80 +43,61 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-class Receiver:
-    def __init__(self, fetched: dict[str, Any], device: Any, alias: bool) -> None:
-        self._device = _target(device)
-        self._views = fetched["views"]
-        hosted = [block for block in fetched["blocks"] if block["cuda"] is None]
-        descriptors = _collect(fetched["ticket"], len(hosted)) if hosted else []
-        try:
-            maps = [
-                mmap.mmap(descriptor, block["bytes"], access=mmap.ACCESS_COPY)
-                for descriptor, block in zip(descriptors, hosted, strict=True)
-            ]
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        blocks = [_open_handle(b["cuda"]) if b["cuda"] else maps.pop(0) for b in fetched["blocks"]]
-        seen: set[tuple[int, int]] = set()
-        self._storages: list[torch.Tensor] = []
-        try:
-            for number, start, nbytes in fetched["regions"]:
-                is_repeat = (number, start) in seen  # a `cp` shares bytes, and must not be a tie
-                seen.add((number, start))
-                self._storages.append(
-                    self._storage(blocks[number], start, nbytes, is_repeat, alias)
-                )
-        except torch.OutOfMemoryError:
-            self._storages.clear()
-            raise DeviceError(f"out of memory on {self._device}; fetch a smaller part") from None
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # before the handles close
-
-    def _storage(
-        self, block: Any, start: int, nbytes: int, is_repeat: bool, alias: bool
-    ) -> torch.Tensor:
+def mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
+    """The bytes of each region, on the CPU."""
+    with collected(fetched) as descriptors:
+        maps = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) for descriptor in descriptors]
+    seen: set[tuple[int, int]] = set()
+    storages = []
+    for number, start, nbytes in fetched["regions"]:
         if not nbytes:
-            return torch.empty(0, dtype=torch.uint8, device=self._device)
-        if isinstance(block, torch.Tensor):
-            return block[start : start + nbytes].to(self._device, copy=is_repeat or not alias)
-        mapped = torch.frombuffer(block, dtype=torch.uint8, count=nbytes, offset=start)
-        return mapped.to(self._device, copy=is_repeat)
+            storages.append(torch.empty(0, dtype=torch.uint8, device="cpu"))
+            continue
+        raw = torch.frombuffer(maps[number], dtype=torch.uint8, count=nbytes, offset=start)
+        # A `cp` shares bytes, and must not be a tie.
+        storages.append(raw.clone() if (number, start) in seen else raw)
+        seen.add((number, start))
+    return storages
 
-    def build(self, described: dict[str, Any]) -> Any:
-        if described["$type"] == "encoded":
-            return self._encoded(*described["value"])
-        region, dtype, shape, strides, offset, flags = self._views[described["value"]]
-        raw, element = self._storages[region], _dtype(dtype)
-        offset += raw.storage_offset() // element.itemsize
-        tensor = raw.new_empty(0, dtype=element).set_(raw.untyped_storage(), offset, shape, strides)
-        tensor = tensor.conj() if "c" in flags else tensor
-        tensor = tensor.neg() if "-" in flags else tensor
-        return tensor.numpy() if "n" in flags and tensor.is_cpu and dtype != "bfloat16" else tensor
 
-    def _encoded(
-        self, encoding: str, dtype: str, shape: list[int], settings: Any, described: Any
-    ) -> torch.Tensor:
-        parts = [self.build(part) for part in described]
-        options: Any = wire.decode(settings)
-        if encoding == "meta":
-            return torch.empty(shape, dtype=_dtype(dtype), device="meta")
-        if encoding == "sparse_coo":
-            indices, elements = parts
-            return torch.sparse_coo_tensor(indices, elements, shape, check_invariants=True)
-        if encoding.startswith("sparse_"):
-            bounds, indices, elements = parts
-            layout = getattr(torch, encoding)
-            return torch.sparse_compressed_tensor(
-                bounds, indices, elements, shape, layout=layout, check_invariants=True
-            )
-        if encoding != "quantized" or options[1] is not None:
-            raise UsageError(f"a {dtype} tensor has no Python value here; `export` it instead")
-        with warnings.catch_warnings(action="ignore"):
-            if len(parts) == 1:
-                return torch._make_per_tensor_quantized_tensor(parts[0], *options[3:])
-            integers, scales, zeros = parts
-            return torch._make_per_channel_quantized_tensor(integers, scales, zeros, options[3])
+def build(described: dict[str, Any], views: list[Any], storages: list[torch.Tensor]) -> Any:
+    """The tensor or array that a `fetch` describes."""
+    if described["$type"] == "encoded":
+        encoding, dtype, shape, settings, parts = described["value"]
+        return _encoded(
+            encoding, dtype, shape, settings, [build(p, views, storages) for p in parts]
+        )
+    region, dtype, shape, strides, offset, flags = views[described["value"]]
+    raw = storages[region]
+    tensor = raw.new_empty(0, dtype=_dtype(dtype))
+    tensor.set_(raw.untyped_storage(), offset, shape, strides)
+    tensor = tensor.conj() if "c" in flags else tensor
+    tensor = tensor.neg() if "-" in flags else tensor
+    return tensor.numpy() if "n" in flags and tensor.is_cpu and dtype != "bfloat16" else tensor
+
+
+def _encoded(
+    encoding: str, dtype: str, shape: list[int], settings: Any, parts: list[Any]
+) -> torch.Tensor:
+    options: Any = wire.decode(settings)
+    if encoding == "meta":
+        return torch.empty(shape, dtype=_dtype(dtype), device="meta")
+    if encoding == "sparse_coo":
+        indices, elements = parts
+        return torch.sparse_coo_tensor(indices, elements, shape, check_invariants=True)
+    if encoding.startswith("sparse_"):
+        bounds, indices, elements = parts
+        layout = getattr(torch, encoding)
+        return torch.sparse_compressed_tensor(
+            bounds, indices, elements, shape, layout=layout, check_invariants=True
+        )
+    if encoding != "quantized" or options[1] is not None:
+        raise UsageError(f"a {dtype} tensor has no Python value here; `export` it instead")
+    with warnings.catch_warnings(action="ignore"):
+        if len(parts) == 1:
+            return torch._make_per_tensor_quantized_tensor(parts[0], *options[3:])
+        integers, scales, zeros = parts
+        return torch._make_per_channel_quantized_tensor(integers, scales, zeros, options[3])
 
 
 def _for_upload(value: Any, seen: dict[int, Any]) -> Any:

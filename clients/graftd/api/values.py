@@ -6,7 +6,6 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 from graftd.api.result import Result
@@ -15,10 +14,6 @@ from graftd_protocol import wire
 from graftd_protocol.errors import Error, UsageError
 
 _PIECE_BYTES = 8 << 20
-
-
-class HandleError(Exception):
-    """This process cannot open a CUDA IPC handle."""
 
 
 class Reference:
@@ -75,27 +70,25 @@ def fetch(
     alias: bool = False,
     fetched_paths: set[str] | None = None,
 ) -> Any:
-    wants_gpu = device is not None and (isinstance(device, int) or str(device).startswith("cuda"))
     params = {"path": path, "stateDict": state_dict}
-    fetched = attachment.ask("fetch", params | {"cuda": wants_gpu})
+    if device is not None:
+        from graftd.api.device_fetch import fetch_to
+
+        fetched, storages = fetch_to(attachment, params, device, alias)
+    else:
+        fetched, storages = attachment.ask("fetch", params), None
     if fetched_paths is not None:
         fetched_paths.add(fetched["path"])
 
-    @cache
-    def receive() -> Any:
-        from graftd.api.tensors import Receiver
-
-        return Receiver(fetched, device, alias)
-
     def tensor(described: Any) -> Any:
-        return receive().build(described)
+        from graftd.api.tensors import build
 
-    if fetched["views"]:
-        try:
-            receive()
-        except HandleError:  # CUDA IPC does not work here, so go through host memory
-            fetched = attachment.ask("fetch", params)
-            receive()
+        return build(described, fetched["views"], storages or [])
+
+    if storages is None and fetched["views"]:
+        from graftd.api.tensors import mapped_storages
+
+        storages = mapped_storages(fetched)
     value = _decode(fetched["value"], tensor)
     if state_dict:
         value = OrderedDict(value)

@@ -185,6 +185,10 @@ class Attachment:
                 params[parameter.name] = self.absolute(parameter.word, value)
             elif parameter.name == "path" and parameter.default == "/" and value is None:
                 params["path"] = self.directory
+        if command.name == "load" and str(params.get("to")).startswith("cuda"):
+            from graftd_protocol import gpus
+
+            params["uuid"] = params.get("uuid") or gpus.identify(params["to"])
         if command.name == "close":
             self.open(allow_stale=True)
         if command.takes_run:

@@ -109,12 +109,14 @@ class Server:
             await asyncio.sleep(0.02)
 
     def _holds_something(self) -> bool:
-        return any(s.unsaved_count or s.residency.blocks() for s in self.registry.sessions)
+        registry = self.registry
+        return registry.budget.is_in_use or any(s.unsaved_count for s in registry.sessions)
 
     def _look_after(self) -> None:
         while not self.registry.stopping.wait(_TICK_SECONDS):
             try:
                 self._watcher.tick()
                 self._watcher.collect_garbage()
+                self.registry.budget.collect()
             except Exception:
                 log.exception("looking after sessions failed")

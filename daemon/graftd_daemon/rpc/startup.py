@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 
-from graftd_daemon.core import limits
+from graftd_daemon.core import allowance, limits
 from graftd_daemon.storage import system
 from graftd_protocol import locations, locks
 from graftd_protocol.errors import DaemonError, Error
@@ -62,6 +62,11 @@ def _prepare_process() -> None:
     threading.stack_size(limits.STACK_BYTES)
     sys.setswitchinterval(0.001)  # a small request must not wait long behind a busy thread
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy is used for bytes, not algebra
+    if allowance.CORE_QUOTA:  # torch counts the machine's cores, whatever the cgroup allows
+        os.environ.setdefault("OMP_NUM_THREADS", str(allowance.cores()))
+    # A trainer that starts the daemon may have chosen an allocator whose memory cannot be shared.
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        os.environ.pop(name, None)
     if os.environ.get("GRAFTD_HOME"):
         os.environ["GRAFTD_HOME"] = locations.state_folder()
     system.reuse_free_memory()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from graftd_daemon.core.tree.node import Node
     from graftd_daemon.sessions.session import Session
-    from graftd_daemon.sessions.transfers import Upload
+    from graftd_daemon.sessions.transfers import Download, Upload
     from graftd_protocol.paths import Path
 
 Notify = Callable[[str, dict[str, object]], None]
@@ -32,6 +32,7 @@ class Client:
         self.pid = pid
         self.notify = notify  # safe to call from any thread, and never waits
         self.uploads: dict[int, Upload] = {}
+        self.downloads: dict[int, Download] = {}
         # Each node as it last fetched it, oldest first: what it puts may be computed from these.
         self.reads: dict[Session, dict[Path, Read]] = {}
         # The objects that it was only given descriptions of, and where they were, by handle.

@@ -218,6 +218,7 @@ class Registry:
         self.offers.withdraw(client)
         self.has_garbage |= bool(client.reads or client.uploads)
         client.uploads.clear()
+        client.downloads.clear()
         client.reads.clear()
         self.clients.discard(client)
 

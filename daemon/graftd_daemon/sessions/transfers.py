@@ -2,15 +2,18 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import tempfile
 import threading
 from typing import IO
 
-from graftd_daemon.compute.memory.blocks import HostBlock
+from graftd_daemon.compute.memory.blocks import HostBlock, Loan
+from graftd_daemon.compute.memory.feed import Feed
 from graftd_daemon.core.tensor.data import Data, inline
 from graftd_daemon.sessions.client import Client
 from graftd_daemon.sessions.journal import folders
+from graftd_daemon.storage.descriptors import Pin
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import locations
 from graftd_protocol.errors import DiskError
@@ -51,16 +54,26 @@ class Upload:
             return SourceFile("an upload", file.fileno()).extent()
 
 
+class Download:
+    """A feed that a client draws on, with its window. It keeps the files that it reads open."""
+
+    def __init__(self, feed: Feed, sources: Pin) -> None:
+        self.feed = feed
+        self.block = HostBlock(feed.window_bytes)
+        self.window = memoryview(mmap.mmap(self.block.descriptor, feed.window_bytes))
+        self._sources = sources
+
+
 class Offers:
-    """Shared memory that clients may collect over the second socket, each offer once."""
+    """Descriptors that clients may collect over the second socket, each offer once."""
 
     _MOST_PER_CLIENT = 16
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._offers: dict[str, tuple[Client, list[HostBlock]]] = {}
+        self._offers: dict[str, tuple[Client, list[HostBlock | Loan]]] = {}
 
-    def make(self, client: Client, blocks: list[HostBlock]) -> str:
+    def make(self, client: Client, blocks: list[HostBlock | Loan]) -> str:
         ticket = os.urandom(16).hex()
         with self._lock:
             waiting = [old for old, (owner, _) in self._offers.items() if owner is client]
@@ -69,7 +82,7 @@ class Offers:
             self._offers[ticket] = client, blocks
         return ticket
 
-    def collect(self, ticket: str) -> list[HostBlock]:
+    def collect(self, ticket: str) -> list[HostBlock | Loan]:
         with self._lock:
             return self._offers.pop(ticket)[1] if ticket in self._offers else []
 

@@ -5,21 +5,21 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Param, Record, Result, query
+from graftd_daemon.commands.framework.declare import Param, Record, Result, query, service
 from graftd_daemon.compute.memory.blocks import (
     Block,
     HostBlock,
+    Loan,
     Resident,
     WorkerBlock,
     lay_out,
     populate,
 )
-from graftd_daemon.compute.memory.residency import host_memory
-from graftd_daemon.compute.worker.channel import WORKER
-from graftd_daemon.core import progress, tree
+from graftd_daemon.compute.memory.feed import Feed
+from graftd_daemon.core import allowance, progress, tree
 from graftd_daemon.core.limits import MAX_LITERAL_DEPTH
+from graftd_daemon.core.stored import fresh
 from graftd_daemon.core.tensor.compaction import by_storage, compact
-from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data, verify
 from graftd_daemon.core.tensor.elements import readable
 from graftd_daemon.core.tensor.encoding import decoded
@@ -30,6 +30,9 @@ from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Blob, Container, Symbol
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.client import Client, Read
+from graftd_daemon.sessions.transfers import Download
+from graftd_daemon.storage.descriptors import Pin
+from graftd_daemon.storage.sources import refs_of
 from graftd_protocol import paths, wire
 from graftd_protocol.errors import DeviceError, UsageError
 from graftd_protocol.paths import Path
@@ -39,6 +42,7 @@ Binary = bytes  # a field called `bytes` hides the type within its class
 
 _USUAL_READ = 32 << 20
 _MOST_READ = 1 << 30  # the reply is encoded in one go, while other clients wait
+_MOST_DOWNLOADS = 16  # for each client, whose threads may share it
 _MOST_DESCRIPTORS = 200  # one message can pass 253
 
 
@@ -62,10 +66,15 @@ class View(Record, kw_only=True, array_like=True):
 
 
 class Memory(Record, kw_only=True):
-    """Host memory, whose descriptor the ticket collects; or a CUDA IPC handle."""
+    """A block. The ticket collects a descriptor for each, which as a rule maps it.
+
+    With `cuda`, a device's handle, the memory stays for as long as the descriptor is open. With
+    `download`, the descriptor maps a window, through which that method passes the block.
+    """
 
     bytes: int
     cuda: dict[str, Any] | None = None
+    download: int | None = None
 
 
 class Fetched(Result, kw_only=True):
@@ -158,35 +167,58 @@ def _flags(tensor: Tensor) -> str:
     return "".join(letter for letter, is_set in flags.items() if is_set)
 
 
-def _transient_copies(wanted: dict[Data, str], context: ReadContext) -> dict[Data, Resident]:
-    """Copy storages into memory for the client, which the daemon releases once it is collected."""
-    placed, size = lay_out(wanted)
-    if size > host_memory():
-        raise DeviceError(f"out of memory: {format_size(size)} is more than this machine has")
-    return populate(HostBlock(size), placed, context) if wanted else {}
+class _Outlet:
+    """The blocks of one `fetch`, each with its description and the holder of its descriptor."""
+
+    def __init__(self, call: Call, cuda: bool, windowed: bool) -> None:
+        self._call, self._cuda, self._windowed = call, cuda, windowed
+        self.blocks: dict[Block, tuple[Memory, HostBlock | Loan]] = {}
+        self._refused: set[Block] = set()
+
+    def shares(self, block: Block) -> bool:
+        """Hand over a resident block as it is, if the client can use it so."""
+        if block in self.blocks or block in self._refused or len(self.blocks) >= _MOST_DESCRIPTORS:
+            return block in self.blocks
+        if isinstance(block, HostBlock) and not self._windowed:
+            self.blocks[block] = Memory(bytes=block.nbytes), block
+        elif isinstance(block, WorkerBlock) and self._cuda:
+            try:
+                if not self._windowed:  # a client that knows no loans
+                    raise DeviceError("this client is older than the daemon")
+                loan = block.lend()
+                self.blocks[block] = Memory(bytes=block.nbytes, cuda=loan.handle), loan
+            except DeviceError as error:
+                self._refused.add(block)
+                progress.warn(f"tensors on {block.device} were copied through the host: {error}")
+        return block in self.blocks
+
+    def copies(self, wanted: dict[Data, str]) -> dict[Data, Resident]:
+        """Put storages in one more block, which the daemon lets go once the client has it."""
+        call, (placed, size) = self._call, lay_out(wanted)
+        if self._windowed:
+            sources = Pin(refs_of(call.session.checkpoint.sources), "command")
+            download, number = Download(Feed(placed, size, call.context), sources), fresh() % 2**48
+            for abandoned in list(call.client.downloads)[:-_MOST_DOWNLOADS]:
+                call.client.downloads.pop(abandoned, None)
+            call.client.downloads[number] = download
+            outline = Block("the client", size)
+            self.blocks[outline] = Memory(bytes=size, download=number), download.block
+            return {data: Resident(data.nbytes, outline, start) for start, data, _ in placed}
+        if size > allowance.memory_bytes():
+            raise DeviceError(f"out of memory: {format_size(size)} is more than this machine has")
+        block = HostBlock(size)
+        self.blocks[block] = Memory(bytes=size), block
+        return populate(block, placed, call.context)
 
 
-def _share(block: WorkerBlock) -> dict[str, Any] | None:
-    with WORKER.channel() as channel:
-        handle: dict[str, Any] | None = channel.call("devices.share", number=block.number)
-    return handle
-
-
-def _deliver(call: Call, encoder: _Encoder, cuda: bool, result: Fetched) -> None:
+def _deliver(call: Call, encoder: _Encoder, outlet: _Outlet, result: Fetched) -> None:
     """Hand storages to the client: resident ones as they are, and the rest as copies."""
-    memories: dict[Block, Memory | None] = {}
-    for block in call.session.residency.blocks():
-        if isinstance(block, HostBlock) and len(memories) < _MOST_DESCRIPTORS:
-            memories[block] = Memory(bytes=block.nbytes)
     groups = by_storage(encoder.tensors)
     copies: dict[int, Resident] = {}
     compacted, wanted = {}, {}
     for identity, views in groups.items():
         copy = call.session.residency.copy_of(views[0].storage.data)
-        if copy and cuda and isinstance(copy.block, WorkerBlock) and copy.block not in memories:
-            handle = _share(copy.block)
-            memories[copy.block] = Memory(bytes=copy.block.nbytes, cuda=handle) if handle else None
-        if copy and memories.get(copy.block):
+        if copy and outlet.shares(copy.block):
             copies[identity] = copy
         else:
             compacted[identity] = plan = compact(views)
@@ -196,11 +228,11 @@ def _deliver(call: Call, encoder: _Encoder, cuda: bool, result: Fetched) -> None
                 and 2 * plan.reachable > views[0].storage.data.nbytes
             ):
                 verify(views[0].storage.data, encoder.labels[identity], call.context)
-    made = _transient_copies(wanted, call.context)
+    made = outlet.copies(wanted) if wanted else {}
     copies |= {identity: made[plan.data] for identity, plan in compacted.items()}
-    numbers = {block: n for n, block in enumerate(dict.fromkeys(c.block for c in copies.values()))}
+    numbers = {block: n for n, block in enumerate(outlet.blocks)}
     regions = {identity: number for number, identity in enumerate(copies)}
-    result.blocks = [memories.get(block) or Memory(bytes=block.nbytes) for block in numbers]
+    result.blocks = [memory for memory, _ in outlet.blocks.values()]
     result.regions = [
         Region(block=numbers[c.block], start=c.start, bytes=c.nbytes) for c in copies.values()
     ]
@@ -218,7 +250,7 @@ def _deliver(call: Call, encoder: _Encoder, cuda: bool, result: Fetched) -> None
                 flags=_flags(tensor),
             )
         )
-    if shared := [block for block in numbers if isinstance(block, HostBlock)]:
+    if shared := [holder for _, holder in outlet.blocks.values()]:
         result.ticket = call.registry.offers.make(call.client, shared)
 
 
@@ -228,6 +260,7 @@ def fetch(
     path: Annotated[str, Param("a node, or part of a tensor")] = "/",
     state_dict: Annotated[bool, Param("flatten a directory to dotted keys")] = False,
     cuda: Annotated[bool, Param("hand over tensors that are on a GPU by CUDA IPC")] = False,
+    windowed: Annotated[bool, Param("leave the rest to `download`; `cuda` needs this")] = False,
 ) -> Fetched:
     """Give a node's value to a program on this machine, with its tensors in shared memory."""
     at, node = select.only(select.select_parts(call.root, path), path)
@@ -247,11 +280,36 @@ def fetch(
         blocks=[],
         ticket=None,
     )
-    _deliver(call, encoder, cuda, result)
+    _deliver(call, encoder, _Outlet(call, cuda, windowed), result)
     reads = call.client.reads.setdefault(call.session, {})
     reads.pop(at, None)
     reads[at] = Read(tree.get(call.root, at), call.session.reloads)
     return result
+
+
+class Downloaded(Result, kw_only=True):
+    """Each copy is an offset in the window, an offset in the block, and a count of bytes."""
+
+    copies: list[tuple[int, int, int]]
+    done: bool
+
+
+@service("download", None, since="0.2.0")
+def download(
+    call: Call,
+    download: Annotated[int, Param("the number that `fetch` gave a block")],
+    stop: Annotated[bool, Param("give it up")] = False,
+) -> Downloaded:
+    """Put the next bytes of a fetched block in its window, where they stay for one more call."""
+    found = call.client.downloads.pop(download, None)  # one that fails is gone
+    if stop:
+        return Downloaded(copies=[], done=True)
+    if found is None:
+        raise UsageError(f"there is no download {download} on this connection")
+    copies = found.feed.fill(found.window)
+    if not found.feed.is_done:
+        call.client.downloads[download] = found
+    return Downloaded(copies=list(copies), done=found.feed.is_done)
 
 
 class Chunk(Result, kw_only=True):

@@ -3,8 +3,9 @@
 from typing import Annotated
 
 from graftd_daemon.commands.framework.call import Call
-from graftd_daemon.commands.framework.declare import Flag, Here, Result, query
+from graftd_daemon.commands.framework.declare import Flag, Here, Param, Result, query
 from graftd_daemon.commands.programs.daemon import Held
+from graftd_daemon.core import progress
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tree import keys, select
 from graftd_protocol.errors import UsageError
@@ -39,16 +40,20 @@ def load(
     call: Call,
     path: Here = "/",
     to: Annotated[str, Flag("--to", "cpu for shared memory, or a GPU", "DEVICE", "device")] = "cpu",
+    uuid: Annotated[str | None, Param("the UUID of the GPU that the caller means")] = None,
 ) -> Residence:
     """Keep tensors resident, so that scripts get them without reading the disk.
 
-    This is not an edit, and does not change the device that is saved. Computation on a resident
-    tensor runs where it is.
+    This is not an edit, and does not change the device that is saved. Scans of a resident tensor
+    run where it is.
     """
     count, storages = _storages(call, path)
     if not count:
         raise UsageError(f"there is no tensor at or below {path}")
-    call.session.residency.load(storages, call.registry.budget.resolve(to))
+    device = call.registry.budget.resolve(to, uuid)
+    if uuid and device != (to if ":" in to else f"{to}:0"):
+        progress.notice(f"your {to} is the daemon's {device}, and is listed as that")
+    call.session.residency.load(storages, device)
     return _residence(call, count, storages)
 
 
@@ -57,5 +62,6 @@ def unload(call: Call, path: Here = "/") -> Residence:
     """Free resident tensors. At the root, also those that edits have since removed."""
     count, storages = _storages(call, path)
     is_root = [at for at, _ in select.select_parts(call.root, path)] == [()]
-    call.session.residency.unload(None if is_root else set(storages))
+    residency = call.session.residency
+    residency.unload(None if is_root else residency.with_twins(set(storages)))
     return _residence(call, count, storages)

@@ -5,8 +5,10 @@ A descriptor or an IPC handle for each of 100,000 tensors would be too many.
 
 import contextlib
 import os
+import threading
 from typing import Any
 
+from graftd_daemon.compute.memory.feed import Feed, Placed
 from graftd_daemon.compute.worker import messages
 from graftd_daemon.compute.worker.channel import WORKER, Channel
 from graftd_daemon.core import progress
@@ -34,8 +36,8 @@ class Block:
     def is_alive(self) -> bool:
         return True
 
-    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
-        """Copy each data to its offset. Called from several threads, with separate lists."""
+    def fill(self, placed: Placed, context: ReadContext) -> None:
+        """Copy each data to its offset."""
         raise NotImplementedError
 
     def read_into(self, start: int, out: memoryview) -> None:
@@ -55,7 +57,13 @@ class HostBlock(Block):
         if self.descriptor >= 0:
             os.close(self.descriptor)
 
-    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
+    def fill(self, placed: Placed, context: ReadContext) -> None:
+        count = _LOADERS if self.nbytes > len(placed) << 16 else 1
+        shares = [placed[first::count] for first in range(min(count, len(placed)))]
+        in_parallel(lambda share: self._write(share, context), shares)
+        system.seal(self.descriptor)
+
+    def _write(self, placed: Placed, context: ReadContext) -> None:
         buffer = memoryview(bytearray(1 << 20))
         for start, data, label in placed:
             for chunk in stream(data, label, context, buffer):
@@ -69,9 +77,28 @@ class HostBlock(Block):
             out, start = out[count:], start + count
 
 
+class Loan:
+    """Another process's use of a device's block, which lasts while `descriptor` is open anywhere.
+
+    That is one end of a pipe, so the kernel ends the loan of a process that is killed.
+    """
+
+    def __init__(self, handle: dict[str, Any], descriptor: int) -> None:
+        self.handle = handle
+        self.descriptor = descriptor
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+
 class WorkerBlock(Block):
+    """Memory on a device. It is freed once it has been dropped and its loans have ended."""
+
     def __init__(self, device: str, nbytes: int) -> None:
         super().__init__(device, nbytes)
+        self.is_dropped = False
+        self._lock = threading.Lock()
+        self._loans: list[int] = []  # the other ends of their pipes
         self._pid: int | None = None
         with WORKER.channel() as channel:
             self._pid = channel.process.pid
@@ -81,20 +108,39 @@ class WorkerBlock(Block):
     def is_alive(self) -> bool:
         return self._pid is not None and self._pid == WORKER.pid
 
+    def lend(self) -> Loan:
+        with WORKER.channel() as channel:
+            handle = channel.call("devices.lend", number=self.number)
+        with self._lock:
+            if self.is_dropped:
+                raise DeviceError("they were unloaded meanwhile")
+            ours, theirs = os.pipe()
+            os.set_blocking(ours, False)
+            self._loans.append(ours)
+            return Loan(handle, theirs)
+
+    def settle(self) -> bool:
+        """Forget the loans that have ended, and return whether any is left."""
+        with self._lock:
+            for pipe in list(self._loans):
+                with contextlib.suppress(BlockingIOError):
+                    if not self.is_alive or not os.read(pipe, 1):
+                        self._loans.remove(pipe)
+                        os.close(pipe)
+            return bool(self._loans)
+
     def release(self) -> None:
         if self.is_alive:
-            self._pid = None
             with contextlib.suppress(Error), progress.Task().running(), WORKER.channel() as channel:
                 channel.call("devices.release", number=self.number)
+            self._pid = None
 
-    def fill(self, placed: list[tuple[int, Data, str]], context: ReadContext) -> None:
-        with WORKER.channel() as channel:
-            for start, data, label in placed:
-                for chunk in stream(data, label, context, channel.buffer):
-                    channel.call(
-                        "devices.upload", number=self.number, start=start, nbytes=len(chunk)
-                    )
-                    start += len(chunk)
+    def fill(self, placed: Placed, context: ReadContext) -> None:
+        feed = Feed(placed, self.nbytes, context)
+        with WORKER.window(feed.window_bytes) as channel:
+            while not feed.is_done:
+                channel.call("devices.upload", number=self.number, copies=feed.fill(channel.buffer))
+            channel.call("devices.upload", number=self.number, copies=[])  # waits for the last
 
     def read_into(self, start: int, out: memoryview) -> None:
         with WORKER.channel() as channel:
@@ -134,8 +180,8 @@ def stage(
 ) -> list[Any]:
     """Make a range of data available to a kernel, and return its place.
 
-    If it is resident on a device it stays there, and the kernel runs there. Otherwise it is read
-    into the channel's buffer at `at`.
+    If it is resident on a device, the kernel takes it from there. Otherwise it is read into the
+    channel's buffer at `at`.
     """
     if place := place_on_device(data, offset, nbytes, context):
         return place
@@ -144,7 +190,7 @@ def stage(
     return [None, at, nbytes]
 
 
-def lay_out(wanted: dict[Data, str]) -> tuple[list[tuple[int, Data, str]], int]:
+def lay_out(wanted: dict[Data, str]) -> tuple[Placed, int]:
     """Each data's offset in a new block, and that block's size."""
     placed, size = [], 0
     for data, label in wanted.items():
@@ -154,13 +200,7 @@ def lay_out(wanted: dict[Data, str]) -> tuple[list[tuple[int, Data, str]], int]:
     return placed, max(size, 1)
 
 
-def populate(
-    block: Block, placed: list[tuple[int, Data, str]], context: ReadContext
-) -> dict[Data, Resident]:
+def populate(block: Block, placed: Placed, context: ReadContext) -> dict[Data, Resident]:
     progress.current().begin(f"loading to {block.device}", block.nbytes)
-    count = _LOADERS if block.nbytes > len(placed) << 16 else 1
-    shares = [placed[first::count] for first in range(min(count, len(placed)))]
-    in_parallel(lambda share: block.fill(share, context), shares)
-    if isinstance(block, HostBlock):
-        system.seal(block.descriptor)
+    block.fill(placed, context)
     return {data: Resident(data.nbytes, block, start) for start, data, _ in placed}

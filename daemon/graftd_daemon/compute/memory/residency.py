@@ -3,9 +3,9 @@
 They are kept outside the tree, so undo never moves memory.
 """
 
-import contextlib
 import os
 import threading
+from collections.abc import Iterable
 
 from graftd_daemon.compute.memory.blocks import (
     HOST,
@@ -17,20 +17,13 @@ from graftd_daemon.compute.memory.blocks import (
     populate,
 )
 from graftd_daemon.compute.worker.channel import WORKER
+from graftd_daemon.core import allowance, progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
-from graftd_protocol.errors import DeviceError
+from graftd_protocol.errors import CancelledError, DeviceError, Error
 from graftd_protocol.units import format_size, parse_size
 
 _GPU_SHARE = 0.9
-
-
-def host_memory() -> int:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError), open(limit, "rb") as file:
-            total = min(total, int(file.read()))
-    return total
 
 
 class Budget:
@@ -41,7 +34,7 @@ class Budget:
         self._blocks: set[Block] = set()
         self.limits: dict[str, int] = {}
         stated = os.environ.get("GRAFTD_MEMORY_BUDGET")
-        self.limits[HOST] = parse_size(stated) if stated else host_memory() // 2
+        self.limits[HOST] = parse_size(stated) if stated else allowance.memory_bytes() // 2
 
     @staticmethod
     def _pool(device: str) -> str:
@@ -51,11 +44,16 @@ class Budget:
         blocks = [block for block in list(self._blocks) if block.is_alive]
         return sum(block.nbytes for block in blocks if self._pool(block.device) == pool)
 
-    def resolve(self, device: str) -> str:
+    @property
+    def is_in_use(self) -> bool:
+        return any(block.is_alive for block in list(self._blocks))
+
+    def resolve(self, device: str, uuid: str | None = None) -> str:
+        """The daemon's name for a device. A GPU's `uuid` overrules the caller's number for it."""
         if device == HOST:
             return device
         with WORKER.channel() as channel:
-            name, total = channel.call("devices.describe", name=device)
+            name, total = channel.call("devices.describe", name=device, uuid=uuid)
         if total is not None:
             stated = os.environ.get("GRAFTD_GPU_BUDGET")
             self.limits[name] = parse_size(stated) if stated else int(total * _GPU_SHARE)
@@ -63,6 +61,7 @@ class Budget:
 
     def allocate(self, device: str, nbytes: int) -> Block:
         pool = self._pool(device)
+        self.collect()
         with self._lock:
             used, limit = self.used(pool), self.limits[pool]
             if used + nbytes > limit:
@@ -77,9 +76,35 @@ class Budget:
             return block
 
     def free(self, block: Block) -> None:
-        self._blocks.discard(block)
         if isinstance(block, WorkerBlock):
+            block.is_dropped = True
+            self._collect(block)
+        else:
+            self._blocks.discard(block)
+
+    def collect(self) -> None:
+        """Free the dropped blocks that no other process uses any more."""
+        for block in list(self._blocks):
+            if isinstance(block, WorkerBlock):
+                self._collect(block)
+
+    def _collect(self, block: WorkerBlock) -> None:
+        is_dropped = block.is_dropped  # read first: once it is set, no loan begins
+        if not block.settle() and is_dropped:
             block.release()
+            self._blocks.discard(block)
+
+
+def _can_be_read_again(some: Iterable[Data]) -> bool:
+    try:
+        for data in some:
+            data.read(0, 1)
+    except CancelledError:
+        raise
+    except (Error, OSError) as error:
+        progress.warn(f"nothing was freed, since what stays has no room to move, and: {error}")
+        return False
+    return True
 
 
 class Residency:
@@ -129,20 +154,45 @@ class Residency:
         for block in before - {copy.block for copy in copies.values()}:
             self._budget.free(block)
 
+    def with_twins(self, some: set[Data]) -> set[Data]:
+        """These data, and their earlier selves from before a save, which share their copies."""
+        copies = self._copies
+        shared = {copies[data] for data in some if data in copies}
+        return {data for data, copy in copies.items() if copy in shared}
+
     def unload(self, unwanted: set[Data] | None = None) -> None:
         """Drop some data, or all. What shared a block with it moves to a smaller one."""
         with self._lock:
-            kept = {
-                d: c for d, c in self._copies.items() if unwanted is not None and d not in unwanted
-            }
-            shrunk = {copy.block for data, copy in self._copies.items() if data not in kept}
-            self._replace(kept)
-            for block in shrunk & self.blocks():
-                staying = {
-                    data: "a resident tensor" for data, c in kept.items() if c.block is block
-                }
-                with contextlib.suppress(DeviceError):  # without room to move, the block stays
-                    self._replace(self._copies | self._new_block(staying, block.device))
+            for device, latest in self._drop(unwanted):
+                self._bring(latest, device)
+
+    def _bring(self, latest: dict[Data, Data], device: str) -> None:
+        """Put these values in a new block, and make each the copy of its keys."""
+        made = self._new_block(dict.fromkeys(latest.values(), "a resident tensor"), device)
+        self._replace(self._copies | {data: made[twin] for data, twin in latest.items()})
+
+    def _drop(self, unwanted: set[Data] | None) -> list[tuple[str, dict[Data, Data]]]:
+        """Return what had no room to move, and must be read again now that its block is gone."""
+        kept = {d: c for d, c in self._copies.items() if unwanted is not None and d not in unwanted}
+        shrunk = {copy.block for copy in set(self._copies.values()) - set(kept.values())}
+        self._replace(kept)
+        homeless = []
+        for block in shrunk:
+            staying = {data: copy for data, copy in kept.items() if copy.block is block}
+            if isinstance(block, WorkerBlock) and block.settle():
+                then = "`unload` of all of it frees it" if staying else "it is freed"
+                size = format_size(block.nbytes)
+                progress.notice(f"a program uses {size} on {block.device}; {then} when that ends")
+            elif staying and block.is_alive:
+                newest = {copy: data for data, copy in staying.items()}
+                latest = {data: newest[copy] for data, copy in staying.items()}
+                try:
+                    self._bring(latest, block.device)
+                except DeviceError:
+                    if _can_be_read_again(newest.values()):
+                        self._replace({d: c for d, c in self._copies.items() if d not in staying})
+                        homeless.append((block.device, latest))
+        return homeless
 
     def carry_over(self, twins: dict[Data, Data]) -> None:
         """Keep copies resident across a save, under the data of the new file."""

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from graftd_daemon.compute.worker import messages
@@ -27,15 +27,17 @@ _IDLE_CHANNELS = 4
 
 
 class Channel:
-    def __init__(self, process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+    def __init__(
+        self, process: "subprocess.Popen[bytes]", control: socket.socket, nbytes: int
+    ) -> None:
         self.process = process
         self.in_step = True  # false while a reply is owed
         self._socket, theirs = socket.socketpair()
         self._replies = select.poll()
         self._replies.register(self._socket, select.POLLIN)
-        descriptor = system.shared_memory(messages.BUFFER_BYTES)
+        descriptor = system.shared_memory(nbytes)
         try:
-            self.buffer = memoryview(mmap.mmap(descriptor, messages.BUFFER_BYTES))
+            self.buffer = memoryview(mmap.mmap(descriptor, nbytes))
             socket.send_fds(control, [b"c"], [theirs.fileno(), descriptor])
         except OSError:
             raise _died() from None
@@ -52,14 +54,19 @@ class Channel:
                 progress.current().advance()
             reply = messages.receive(self._socket)
         except (OSError, EOFError):
-            self.process.kill()
-            self.process.wait()
+            self._end_worker()
             raise _died() from None
         self.in_step = True
-        code, result = reply
+        code, result, is_fatal = reply
+        if is_fatal:
+            self._end_worker()
         if code:
             raise from_code(code, result)
         return result
+
+    def _end_worker(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
     def close(self) -> None:
         self._socket.close()
@@ -80,7 +87,7 @@ class Worker:
         running = self._running
         return running[0].pid if running and running[0].poll() is None else None
 
-    def _take(self) -> Channel:
+    def _take(self, nbytes: int | None = None) -> Channel:
         with self._lock:
             if self.pid is None:
                 self._discard()
@@ -89,7 +96,13 @@ class Worker:
                 command = [sys.executable, "-P", "-m", "graftd_daemon.compute.worker.kernels"]
                 with theirs:
                     self._running = subprocess.Popen(command, stdin=theirs.fileno()), control
-            return self._idle.pop() if self._idle else Channel(*self._running)
+            if self._idle and not nbytes:
+                return self._idle.pop()
+            return Channel(*self._running, nbytes or messages.BUFFER_BYTES)
+
+    def window(self, nbytes: int) -> closing[Channel]:
+        """A channel for one upload. The worker pins its buffer until it is closed."""
+        return closing(self._take(nbytes))
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:

@@ -16,7 +16,6 @@ Kernel = Literal[
     "devices.upload",
     "devices.download",
     "devices.release",
-    "devices.share",
     "devices.lend",
 ]
 

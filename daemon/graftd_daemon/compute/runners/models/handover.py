@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from graftd_daemon.compute.memory.blocks import HOST, Block, HostBlock, Resident, WorkerBlock
+from graftd_daemon.compute.memory.blocks import HOST, Block, HostBlock, Loan, Resident, WorkerBlock
 from graftd_daemon.compute.memory.residency import Budget, Residency
 from graftd_daemon.compute.runners.models.requests import Memory, Weight
-from graftd_daemon.compute.worker.channel import WORKER
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tensor.data import Data
 from graftd_daemon.core.tensor.tensor import Tensor
@@ -40,12 +39,13 @@ class Weights(NamedTuple):
 
 
 class Handover:
-    """The blocks of one request. It keeps their descriptors open."""
+    """The blocks of one request. It keeps their descriptors open, and a device's memory there."""
 
     def __init__(self, device: str, *holders: Residency) -> None:
         self.device = device
         self.blocks: list[Memory] = []
         self.descriptors: list[int] = []
+        self.loans: list[Loan] = []
         self._holders = holders
         self._numbers: dict[Block, int] = {}
 
@@ -71,19 +71,20 @@ class Handover:
             if isinstance(block, HostBlock):
                 self.blocks.append(Memory(block.nbytes, descriptor=len(self.descriptors)))
                 self.descriptors.append(block.descriptor)
-            else:
-                self.blocks.append(Memory(block.nbytes, handle=_handle(block)))
+            elif isinstance(block, WorkerBlock):
+                self.loans.append(_loan(block))
+                self.blocks.append(Memory(block.nbytes, handle=self.loans[-1].handle))
         return self._numbers[block]
 
 
-def _handle(block: Block) -> dict[str, object]:
-    with WORKER.channel() as channel:
-        handle: dict[str, object] | None = channel.call("devices.lend", number=block.number)
-    if handle is None:
+def _loan(block: WorkerBlock) -> Loan:
+    try:
+        return block.lend()
+    except DeviceError as error:
         raise DeviceError(
-            f"processes cannot share memory on {block.device} here; `load --to cpu`, and run there"
-        )
-    return handle
+            f"the weights on {block.device} cannot be shared: {error}; "
+            "`load --to cpu`, and run there"
+        ) from None
 
 
 def _device_of(residency: Residency, storages: dict[Data, str]) -> str:
@@ -142,8 +143,10 @@ def resident(
     residency.load({data: key for data, key in missing.items() if data in saved}, device)
     residency.load({data: key for data, key in missing.items() if data not in saved}, device)
     guests = Residency(budget)
+    held = Handover(device, residency, guests)
     try:
         guests.load(foreign, device)
-        yield Handover(device, residency, guests)
+        yield held
     finally:
+        held.loans.clear()
         guests.unload()

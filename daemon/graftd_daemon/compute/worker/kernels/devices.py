@@ -8,10 +8,13 @@ import torch
 
 from graftd_daemon.compute.worker.kernels.operands import held, resident
 from graftd_daemon.storage import system
+from graftd_protocol import gpus
+from graftd_protocol.device_memory import Conveyor, HandleError, cuda_handle
 from graftd_protocol.errors import DeviceError
 
-# Kept mapped for good: unmapping memory that CUDA has pinned would leave it a stale address.
-_pinned: dict[int, torch.Tensor] = {}
+_conveyors: dict[int, Conveyor] = {}  # by the address of a channel's buffer
+_handles: dict[int, dict[str, Any]] = {}
+_used: set[torch.device] = set()  # the GPUs on which this process has had a context
 # The shared memory behind each block on `cpu:N`, which stands in for a GPU.
 _descriptors: dict[int, int] = {}
 
@@ -28,13 +31,21 @@ def _device(name: str) -> torch.device:
     if not torch.cuda.is_available():
         built = "sees no GPU" if torch.version.cuda else "was built without CUDA"
         raise DeviceError(f"cannot use {name}: the daemon's torch {torch.__version__} {built}")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise DeviceError(f"there is no {name}: the daemon sees {torch.cuda.device_count()} GPUs")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"there is no {name}: the daemon sees {gpus.seen(count)}")
     return torch.device("cuda", device.index or 0)
 
 
-def describe(_: torch.Tensor, name: str) -> list[Any]:
-    """The device's full name, and its memory if it has its own."""
+def describe(_: torch.Tensor, name: str, uuid: str | None) -> list[Any]:
+    """The device's full name here, and its memory if it has its own."""
+    if uuid is not None:
+        if uuid not in (uuids := gpus.visible() or []):
+            raise DeviceError(
+                f"your {name} is GPU-{uuid}, and the daemon was started where it sees only "
+                f"{gpus.seen(len(uuids))}. `graftd daemon stop`, and start it where it sees both "
+                "yours and those, or give this job a daemon of its own with GRAFTD_HOME"
+            )
+        name = f"cuda:{uuids.index(uuid)}"
     device = _device(name)
     total = None if device.type == "cpu" else torch.cuda.get_device_properties(device).total_memory
     return [str(device), total]
@@ -43,19 +54,35 @@ def describe(_: torch.Tensor, name: str) -> list[Any]:
 def allocate(buffer: torch.Tensor, number: int, name: str, nbytes: int) -> None:
     if (device := _device(name)).type == "cuda":
         resident[number] = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        _used.add(device)
     else:
         _descriptors[number] = descriptor = system.shared_memory(nbytes)
         resident[number] = torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
 
 
-def upload(buffer: torch.Tensor, number: int, start: int, nbytes: int) -> None:
-    target = held(number)
-    if target.is_cuda and buffer.data_ptr() not in _pinned:
-        # Pinned memory copies at the bus's full speed. If pinning is refused, copies still work.
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        runtime.cudaHostRegister(buffer.data_ptr(), buffer.numel(), 0)
-        _pinned[buffer.data_ptr()] = buffer
-    target[start : start + nbytes].copy_(buffer[:nbytes])
+def lost() -> torch.device | None:
+    """A GPU whose context has failed for good, as after an illegal access or an ECC error."""
+    for device in list(_used):
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return device
+    return None
+
+
+def upload(buffer: torch.Tensor, number: int, copies: list[list[int]]) -> None:
+    """Wait for the last call's copies, and start these. The daemon reads on meanwhile."""
+    block = held(number)
+    if buffer.data_ptr() not in _conveyors:
+        _conveyors[buffer.data_ptr()] = Conveyor(buffer, block.device)
+    parts = ((at, block[start : start + nbytes]) for at, start, nbytes in copies)
+    _conveyors[buffer.data_ptr()].send(parts)
+
+
+def finish(buffer: torch.Tensor) -> None:
+    """Let go of the buffer of a channel that has closed."""
+    if conveyor := _conveyors.pop(buffer.data_ptr(), None):
+        conveyor.close()
 
 
 def download(buffer: torch.Tensor, number: int, start: int, nbytes: int) -> None:
@@ -63,35 +90,27 @@ def download(buffer: torch.Tensor, number: int, start: int, nbytes: int) -> None
 
 
 def release(_: torch.Tensor, number: int) -> None:
+    _handles.pop(number, None)
+    if (descriptor := _descriptors.pop(number, None)) is not None:
+        os.close(descriptor)
     block = resident.pop(number, None)
-    if number in _descriptors:
-        os.close(_descriptors.pop(number))
     if block is not None and block.is_cuda:
-        del block
-        torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]
-        torch.cuda.empty_cache()
+        with torch.cuda.device(block.device):  # or it would make a context on the first GPU
+            del block
+            torch.cuda.empty_cache()
 
 
-def share(_: torch.Tensor, number: int) -> dict[str, Any] | None:
-    """A CUDA IPC handle as plain data, or None where there can be none.
-
-    The GPU is named by its UUID, since each process may number the GPUs differently.
-    """
+def lend(_: torch.Tensor, number: int) -> dict[str, Any]:
+    """What `open_handle` takes. The error's message is a clause that says why there is none."""
     block = held(number)
     if not block.is_cuda:
-        return None
-    torch.cuda.synchronize(block.device)
-    try:
-        _index, *handle = block.untyped_storage()._share_cuda_()  # type: ignore[no-untyped-call]
-    except RuntimeError:  # cudaMallocAsync, WSL2, or expandable segments in a container
-        return None
-    uuid = str(torch.cuda.get_device_properties(block.device).uuid)
-    return {"uuid": uuid, "torch": str(torch.__version__), "handle": handle}
-
-
-def lend(buffer: torch.Tensor, number: int) -> dict[str, Any] | None:
-    """Like `share`, and for a block on `cpu:N` the file through which it can be mapped."""
-    if held(number).is_cuda:
-        return share(buffer, number)
-    file = f"/proc/{os.getpid()}/fd/{_descriptors[number]}"
-    return {"file": file} if os.path.exists(file) else None
+        file = f"/proc/{os.getpid()}/fd/{_descriptors[number]}"
+        if not os.path.exists(file):
+            raise DeviceError("this system has no /proc")
+        return {"torch": str(torch.__version__), "file": file}
+    if number not in _handles:
+        try:
+            _handles[number] = cuda_handle(block)
+        except HandleError as error:
+            raise DeviceError(str(error)) from None
+    return _handles[number]

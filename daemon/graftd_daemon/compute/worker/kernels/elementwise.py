@@ -96,7 +96,7 @@ def evaluate(
     """Write the result at the start of the buffer. If `checked`, return how many overflowed."""
     values, target = _run(steps, position, operands(buffer, places, types)), dtype_named(dtype)
     result = buffer[: values.numel() * target.itemsize].view(target)
-    result.copy_(values if values.is_cpu else values.to(target))
+    result.copy_(values)
     return _overflows(values, result) if checked else 0
 
 
@@ -119,7 +119,7 @@ def _overflows(values: torch.Tensor, result: torch.Tensor) -> int:
     low, high = torch.aminmax(values)
     if least <= float(low) and float(high) <= most:
         return 0
-    wide = values.double().cpu()
+    wide = values.double()
     if not dtype.is_floating_point:  # NaN fails both comparisons, and has no integer either
         return int((~((wide.trunc() >= least) & (wide < float(most + 1)))).sum())
     # Some float8 types saturate instead of reaching infinity. Rounding down to the limit is fine.

@@ -31,6 +31,9 @@ def operand(buffer: torch.Tensor, place: list[Any], dtype: str) -> torch.Tensor:
 
 
 def operands(buffer: torch.Tensor, places: list[Any], types: list[str]) -> list[torch.Tensor]:
-    """Several operands, all on the device where the first one is."""
-    found = [operand(buffer, place, dtype) for place, dtype in zip(places, types, strict=True)]
-    return [tensor.to(found[0].device) for tensor in found]
+    """The operands of a result that may be saved. They are on the CPU, wherever they are kept.
+
+    A GPU's bits differ, through TF32, fused multiplication and the NaNs that its casts make.
+    """
+    pairs = zip(places, types, strict=True)
+    return [operand(buffer, place, dtype).cpu() for place, dtype in pairs]

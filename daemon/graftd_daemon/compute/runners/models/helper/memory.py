@@ -13,29 +13,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graftd_daemon.compute.runners.models.requests import Memory, Weight
+from graftd_protocol.device_memory import as_bytes, open_handle
 from graftd_protocol.errors import DeviceError
 
 
-def _open(block: Memory, descriptors: Sequence[int]) -> mmap.mmap | torch.UntypedStorage:
+def _open(block: Memory, descriptors: Sequence[int]) -> torch.Tensor:
     if block.descriptor is not None:
-        return mmap.mmap(descriptors[block.descriptor], block.nbytes, access=mmap.ACCESS_COPY)
+        mapped = mmap.mmap(descriptors[block.descriptor], block.nbytes, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(mapped, dtype=torch.uint8)
     assert block.handle is not None
-    if "file" in block.handle:
-        with open(block.handle["file"], "r+b") as file:
-            return mmap.mmap(file.fileno(), block.nbytes)
-    uuids = [
-        str(torch.cuda.get_device_properties(n).uuid) for n in range(torch.cuda.device_count())
-    ]
-    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_cuda(
-        uuids.index(block.handle["uuid"]), *block.handle["handle"]
-    )
-    return storage
-
-
-def _as_bytes(source: mmap.mmap | torch.UntypedStorage) -> torch.Tensor:
-    if isinstance(source, mmap.mmap):
-        return torch.frombuffer(source, dtype=torch.uint8)
-    return torch.empty(0, dtype=torch.uint8, device=source.device).set_(source)
+    return as_bytes(open_handle(block.handle))
 
 
 def _lies_in(tensor: object, blocks: list[torch.Tensor]) -> bool:
@@ -68,10 +55,12 @@ class _WriteGuard(TorchDispatchMode):
 
 class Blocks:
     def __init__(self, blocks: list[Memory], descriptors: Sequence[int]) -> None:
-        self._all = [_as_bytes(_open(block, descriptors)) for block in blocks]
+        self._all = [_open(block, descriptors) for block in blocks]
         self._writable = [raw for raw, b in zip(self._all, blocks, strict=True) if b.handle]
         # Where the models run. None if everything is in the host's shared memory.
         self.device = max(self._writable, key=len).device if self._writable else None
+        if self.device and self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or the first GPU would get a context too
 
     def guard(self) -> AbstractContextManager[object]:
         return _WriteGuard(self._writable) if self._writable else nullcontext()
