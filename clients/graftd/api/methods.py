@@ -654,8 +654,8 @@ class Methods(RunMethods):
         changes.
 
         A rename is sure if it has no rival and keeps the layer numbers. It also converts
-        Megatron's, Flax's and Keras's layouts, and fuses or splits experts. It exits with 1
-        unless the checkpoint fits.
+        Megatron's, Meta's, Flax's and Keras's layouts, and fuses or splits experts. It exits
+        with 1 unless the checkpoint fits.
         """
         return cast(
             "results.Fit",
