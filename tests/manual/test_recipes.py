@@ -31,6 +31,12 @@ def test_tutorial(daemon):
     assert_same_weights(scope["model"].model.layers[14].state_dict(), moved)
 
 
+def test_rankings(daemon):
+    manual_files.smollm2("smol")
+    manual_files.smollm2("chat", "-Instruct")
+    transcripts.replay(daemon, "docs/inspecting.md")
+
+
 def test_the_readme(daemon):
     manual_files.smollm2("smol")
     manual_files.training()

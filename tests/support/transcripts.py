@@ -29,7 +29,7 @@ def _pattern(text):
 
 def matches(shown, printed):
     """Decimals may differ by 5%, since processors round differently. So columns may shift too."""
-    pieces = re.split(r"^\.\.\.\n|\.\.\.", shown, flags=re.M)
+    pieces = re.split(r"^\.{3}\n|(?<!\.)\.{3}(?!\.)", shown, flags=re.M)
     found = re.fullmatch(".*?".join(map(_pattern, pieces)), printed, re.S)
     return bool(found) and all(
         math.isclose(float(a), float(b), rel_tol=0.05)
