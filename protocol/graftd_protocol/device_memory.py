@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from graftd_protocol.errors import HandleError
+
 _PORTABLE = 1  # pinned for every GPU's context
 # A process that closes a handle counts down in this file, and goes on quietly if there is none.
 _NO_COUNTER = b"/graftd-keeps-count"
@@ -49,10 +51,6 @@ class Conveyor:
             if self.is_pinned:
                 self.is_pinned = False
                 self._succeeds(lambda runtime: runtime.cudaHostUnregister(self._window.data_ptr()))
-
-
-class HandleError(Exception):
-    """A handle cannot be made or opened. The message is a clause that says why."""
 
 
 def first_line(error: BaseException) -> str:

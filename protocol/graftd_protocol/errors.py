@@ -133,6 +133,10 @@ class ClusterError(Error):
     code = 1014
 
 
+class HandleError(Exception):
+    """A CUDA IPC handle cannot be made or opened. The message is a clause that says why."""
+
+
 def from_code(code: int, message: str) -> Error:
     kinds: list[type[Error]] = [Error]
     for kind in kinds:

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from graftd.api.tensors import collected, mapped_storages
+from graftd.api.tensors import Receiver, collected
 from graftd.transport.attachment import Attachment
-from graftd_protocol.device_memory import Conveyor, HandleError, as_bytes, first_line, open_handle
-from graftd_protocol.errors import DeviceError, Error
+from graftd_protocol.device_memory import Conveyor, as_bytes, first_line, open_handle
+from graftd_protocol.errors import DeviceError, Error, HandleError
 
 Json = dict[str, Any]
 
@@ -111,10 +111,11 @@ def _receive(
 
 def _attempt(
     attachment: Attachment, params: Json, device: torch.device, alias: bool
-) -> tuple[Json, list[torch.Tensor]]:
+) -> tuple[Json, Receiver]:
     fetched = attachment.ask("fetch", params | {"windowed": True})
     try:
-        return fetched, _receive(attachment, fetched, device, alias)
+        storages = _receive(attachment, fetched, device, alias)
+        return fetched, Receiver(fetched, device, alias, storages)
     finally:
         for block in fetched["blocks"]:
             if block["download"] is not None and attachment.connection:
@@ -125,14 +126,14 @@ def _attempt(
 
 def fetch_to(
     attachment: Attachment, params: Json, device: Any, alias: bool
-) -> tuple[Json, list[torch.Tensor]]:
-    """The result of a `fetch`, and the bytes of each of its regions on the device."""
+) -> tuple[Json, Receiver]:
+    """The result of a `fetch`, and what builds its tensors on the device."""
     target = _target(device)
     try:
         # `cpu:N` stands in for a GPU.
         if target.type != "cuda" and (target.type != "cpu" or target.index is None):
             fetched = attachment.ask("fetch", params)
-            return fetched, [raw.to(target) for raw in mapped_storages(fetched)]
+            return fetched, Receiver(fetched, target, alias)
         try:
             return _attempt(attachment, params | {"cuda": True}, target, alias)
         except HandleError as error:

@@ -43,7 +43,7 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
+def _mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
     """The bytes of each region, on the CPU."""
     with collected(fetched) as descriptors:
         maps = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) for descriptor in descriptors]
@@ -60,20 +60,35 @@ def mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
     return storages
 
 
-def build(described: dict[str, Any], views: list[Any], storages: list[torch.Tensor]) -> Any:
-    """The tensor or array that a `fetch` describes."""
-    if described["$type"] == "encoded":
-        encoding, dtype, shape, settings, parts = described["value"]
-        return _encoded(
-            encoding, dtype, shape, settings, [build(p, views, storages) for p in parts]
-        )
-    region, dtype, shape, strides, offset, flags = views[described["value"]]
-    raw = storages[region]
-    tensor = raw.new_empty(0, dtype=_dtype(dtype))
-    tensor.set_(raw.untyped_storage(), offset, shape, strides)
-    tensor = tensor.conj() if "c" in flags else tensor
-    tensor = tensor.neg() if "-" in flags else tensor
-    return tensor.numpy() if "n" in flags and tensor.is_cpu and dtype != "bfloat16" else tensor
+class Receiver:
+    """Builds the tensors of a `fetch`, over `storages` if its regions are already on the device.
+
+    Otherwise they are mapped, and `alias` makes no difference.
+    """
+
+    def __init__(
+        self,
+        fetched: dict[str, Any],
+        device: Any,
+        alias: bool,
+        storages: list[torch.Tensor] | None = None,
+    ) -> None:
+        if storages is None:
+            target = "cpu" if device is None else device
+            storages = [raw.to(target) for raw in _mapped_storages(fetched)]
+        self._views, self._storages = fetched["views"], storages
+
+    def build(self, described: dict[str, Any]) -> Any:
+        if described["$type"] == "encoded":
+            encoding, dtype, shape, settings, parts = described["value"]
+            return _encoded(encoding, dtype, shape, settings, list(map(self.build, parts)))
+        region, dtype, shape, strides, offset, flags = self._views[described["value"]]
+        raw = self._storages[region]
+        tensor = raw.new_empty(0, dtype=_dtype(dtype))
+        tensor.set_(raw.untyped_storage(), offset, shape, strides)
+        tensor = tensor.conj() if "c" in flags else tensor
+        tensor = tensor.neg() if "-" in flags else tensor
+        return tensor.numpy() if "n" in flags and tensor.is_cpu and dtype != "bfloat16" else tensor
 
 
 def _encoded(

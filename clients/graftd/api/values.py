@@ -12,6 +12,7 @@ from graftd.api.result import Result
 from graftd.transport.attachment import Attachment
 from graftd_protocol import wire
 from graftd_protocol.errors import Error, UsageError
+from graftd_protocol.errors import HandleError as HandleError
 
 _PIECE_BYTES = 8 << 20
 
@@ -71,24 +72,23 @@ def fetch(
     fetched_paths: set[str] | None = None,
 ) -> Any:
     params = {"path": path, "stateDict": state_dict}
+    receiver: Any = None
     if device is not None:
         from graftd.api.device_fetch import fetch_to
 
-        fetched, storages = fetch_to(attachment, params, device, alias)
-    else:
-        fetched, storages = attachment.ask("fetch", params), None
+        fetched, receiver = fetch_to(attachment, params, device, alias)
+    elif (fetched := attachment.ask("fetch", params))["views"]:
+        from graftd.api.tensors import Receiver
+
+        receiver = Receiver(fetched, None, alias)
     if fetched_paths is not None:
         fetched_paths.add(fetched["path"])
 
     def tensor(described: Any) -> Any:
-        from graftd.api.tensors import build
+        from graftd.api.tensors import Receiver
 
-        return build(described, fetched["views"], storages or [])
+        return (receiver or Receiver(fetched, None, alias)).build(described)  # meta has no bytes
 
-    if storages is None and fetched["views"]:
-        from graftd.api.tensors import mapped_storages
-
-        storages = mapped_storages(fetched)
     value = _decode(fetched["value"], tensor)
     if state_dict:
         value = OrderedDict(value)

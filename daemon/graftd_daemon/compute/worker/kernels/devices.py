@@ -9,8 +9,8 @@ import torch
 from graftd_daemon.compute.worker.kernels.operands import held, resident
 from graftd_daemon.storage import system
 from graftd_protocol import gpus
-from graftd_protocol.device_memory import Conveyor, HandleError, cuda_handle
-from graftd_protocol.errors import DeviceError
+from graftd_protocol.device_memory import Conveyor, cuda_handle
+from graftd_protocol.errors import DeviceError, HandleError
 
 _conveyors: dict[int, Conveyor] = {}  # by the address of a channel's buffer
 _handles: dict[int, dict[str, Any]] = {}
