@@ -113,7 +113,7 @@ def test_a_best_checkpoint_from_before_an_edit_is_named(daemon, trained):
 
 def test_an_edit_that_parts_fused_experts_says_so(daemon, trained):
     trained("experts")
-    said = edited(daemon, "rm model/layers/0/*/experts/1")
+    said = edited(daemon, "rm model/layers/0/*/experts/1/w3")
     assert "/__optimizer__ is left as it is" in said
 
 

@@ -61,12 +61,15 @@ def lineup(root: Node) -> Lineup:
     for parameter in order.parameters:
         first, *others = (by_key[key] for key in parameter.keys)
         stored, built = weights[first].shape, parameter.shape
-        if built and others and (count := len({expert_of(by_key[k]) for k in parameter.keys})) > 1:
-            built = (count, *built[1:])
+        is_stack = built and len(built) > len(stored) and expert_of(first) is not None
+        if built and is_stack:
+            built = (len({expert_of(path) for path in (first, *others)}), *built[1:])
+        is_pieced = is_stack or others
         # Midway through edits of shapes, the config is not yet true to the weights.
-        shapes[first] = built if built and (others or sorted(built) == sorted(stored)) else stored
+        is_as_built = is_pieced or sorted(built or ()) == sorted(stored)
+        shapes[first] = built if built and is_as_built else stored
         groups[first] = parameter.group
-        pieces += [[first, *others]] if others else []
+        pieces += [[first, *others]] if is_pieced else []
     return Lineup(order.name, shapes, groups, tuple(pieces))
 
 
