@@ -30,8 +30,8 @@ def _looks_like_token_table(path: Path, tensor: AnyTensor) -> bool:
 
 def looks_like_head(path: Path) -> bool:
     is_in_a_layer = any(name in anatomy.STACKS for name in path)
-    module = path[-2:-1] or path[-1:]
-    is_named = module[0] in anatomy.HEADS or bool(_HEAD.search(module[0].lower()))
+    module = "".join(path[-2:-1] or path)
+    is_named = module in anatomy.HEADS or bool(_HEAD.search(module.lower()))
     return is_named and not is_in_a_layer
 
 
