@@ -150,7 +150,7 @@ def test_masks_may_be_infinite_and_parameters_named_like_them_may_not(daemon):
         ("LlamaForCausalLM", "slice lm_head/weight :11", "11 rows"),
         ("MixtralForCausalLM", "rm **/layers/0/*/experts/1 --renumber", "there are 7"),
         ("LlamaForCausalLM", "rm lm_head", "there is none"),
-        ("LlamaForCausalLM", "rm model/layers/1/self_attn", "has no self_attn"),
+        ("LlamaForCausalLM", "rm model/layers/1/self_attn", "4 missing"),
         ("LlamaForCausalLM", "slice **/down_proj/weight :,:5", "intermediate_size"),
     ],
 )

@@ -22,14 +22,15 @@ def _digest(content):
 
 def tree(client):
     """Every node, hidden ones too, and then the bytes of each tensor in the file's order."""
-    lines = []
+    lines, is_onnx = [], client.do("info")["format"] == "onnx"
+    later = (*_LATER, "/__metadata__") if is_onnx else _LATER
 
     def visit(entry):
         facts = [str(entry[field]) for field in _FIELDS if entry.get(field) is not None]
         lines.append(" ".join([entry["path"], *facts]))
         if entry["directory"] or entry["kind"] == "tensor":
             for child in client.do("ls", path=entry["path"], long=True, all=True)["entries"]:
-                if child["path"] not in (entry["path"], *_LATER):
+                if child["path"] not in (entry["path"], *later):
                     visit(child)
 
     visit(client.do("ls", path="/", long=True, itself=True)["entries"][0])

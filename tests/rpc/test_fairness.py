@@ -48,7 +48,7 @@ def slow_commit(job, begin=Task.uninterruptible):
     mark()
     wait_at_gate()
 
-def du(call, path):
+def du(call, **arguments):
     mark()
     {fault}
 

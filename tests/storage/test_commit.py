@@ -98,7 +98,7 @@ def test_a_failure_at_any_step_is_reported_as_it_happened(shimmed, action, quirk
         client.open(os.path.abspath(folder))
         client.do("mv", sources=["/k0"], destination="/a")
         client.do("set", path="/*", value=2)
-        shims.arm(daemon, step, action, "rename link mkdir")
+        shims.arm(daemon, step, action, "collect rename link mkdir")
         try:
             client.do("save")
             is_saved = True

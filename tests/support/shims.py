@@ -50,6 +50,12 @@ def _before(module, name, hook):
     setattr(module, name, hooked)
 
 
+def _name(call, source, target="", *_):
+    """A rename that only puts a written file in the staged tree is not a step of the commit."""
+    is_staged = call == "rename" and str(target).startswith(f"{os.path.dirname(source)}/new/")
+    return "collect" if is_staged else call
+
+
 def _count_steps(home):
     counting = threading.Lock()  # shards are written on several threads
 
@@ -62,7 +68,7 @@ def _count_steps(home):
             if not (home / "armed").exists() or any(str(home) in str(a) for a in arguments):
                 return
             step, action, *calls = (home / "armed").read_text().split()
-            if call not in calls:
+            if _name(call, *arguments) not in calls:
                 return
             (home / "armed").write_text(" ".join([str(int(step) - 1), action, *calls]))
             if int(step) == 0 or (int(step) < 0 and action == "break"):

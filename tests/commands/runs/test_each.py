@@ -30,7 +30,8 @@ def test_each_checkpoint_gets_all_or_nothing_and_the_disk_is_freed(daemon):
     assert _contents(files) == before
     result = graftd.Run("run").each(script)
     assert _outcomes(result) == ["saved", "failed", "failed", "saved"]
-    assert not [name for name in open_files(daemon.pid) if name.startswith(os.getcwd() + "/run/")]
+    held = {name for name in open_files(daemon.pid) if name.startswith(os.getcwd() + "/run/")}
+    assert held <= {str(files[0].absolute())}  # the idle session has moved to the new file
     assert _contents(files[1:3]) == before[1:3]
     assert sorted(os.listdir("run")) == sorted(file.name for file in files)
     for n in (0, 3):

@@ -209,7 +209,7 @@ def test_a_pattern_reaches_a_weight_that_is_stored_under_another_name(awq, daemo
     for line in ("set **/weight 0", "slice **/weight[:4]", "avg base --path **/weight"):
         assert "run `dequantize`" in daemon.error(awq, "-c", line)
     for pattern in ("**/weight", "{p,norm}/weight"):
-        assert "/p/scales" in daemon.out(awq, "rm", pattern, "-n")
+        assert "go with their codes" in daemon.run(awq, "rm", pattern, "-n").stderr
 
 
 def test_awqs_rescaling_is_told_where_models_meet(awq, daemon):
