@@ -8,6 +8,7 @@ import pytest
 
 from graftd import UsageError
 
+VERSIONS = '<ir_version: 9, opset_import: ["" : 18]>'
 FLATTENS = """
 <ir_version: 9, opset_import: ["" : 18]>
 net (float[1, 2, 3] x) => (float[1, 6] y) <int64[2] flat = {1, -1}> {
@@ -42,8 +43,39 @@ def test_any_batch_runs_after_one_command(opened):
         ckpt.dynamic_batch()
 
 
-def test_a_size_that_is_built_in_is_refused(opened):
-    ckpt = opened(model(JOINS))
+def test_a_batch_that_is_not_first_keeps_its_axis(opened):
+    body = """t = Transpose<perm = [1, 0, 2]>(x)
+        heads = Reshape(t, sizes)
+        y = Transpose<perm = [1, 0, 2, 3]>(heads)"""
+    head = "net (float[1, 3, 4] x) => (float[1, 3, 2, 2] y) <int64[4] sizes = {-1, 1, 2, 2}>"
+    ckpt = opened(model(f"{VERSIONS} {head} {{ {body} }}"))
+    ckpt.dynamic_batch()
+    ckpt.save("b.onnx")
+    x = np.arange(60, dtype="f4").reshape(5, 3, 4)
+    [y] = onnxruntime.InferenceSession("b.onnx").run(None, {"x": x})
+    np.testing.assert_array_equal(y, x.reshape(5, 3, 2, 2))
+
+
+def added_back(nodes):
+    """A graph whose output has the batch, whatever `nodes` keep of it."""
+    constants = "int64[3] sizes = {1, 2, 2}, int64[1] zero = {0}, float[3] ones = {1, 1, 1}"
+    head = f"net (float[1, 2, 2] x) => (float[1, 2, 2] y) <{constants}>"
+    return f"{VERSIONS} {head} {{ {nodes} y = Add(a, x) }}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        JOINS,
+        added_back("[join] a = Resize(x, , , sizes)"),
+        added_back("up = Resize(x, , ones) [join] a = Resize(up, , , sizes)"),
+        added_back("[join] a = Gather(x, zero)"),
+        added_back("[join] a = Squeeze(x, zero)"),
+    ],
+    ids=["concat", "resize", "resize of unknown", "gather", "squeeze"],
+)
+def test_a_size_that_is_built_in_is_refused(opened, source):
+    ckpt = opened(model(source))
     with pytest.raises(UsageError, match="built into /join"):
         ckpt.dynamic_batch()
     assert ckpt.status()["unsaved"] == 0

@@ -1,5 +1,8 @@
 """Let the batch size vary in a graph that was exported with a fixed one."""
 
+import re
+from math import prod
+
 from msgspec.structs import replace
 
 from graftd_daemon.core import progress, tree
@@ -16,6 +19,11 @@ from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError, UsageError
 
 _PROBE = 7919  # a prime batch size, which shows in any size that is a multiple of the batch
+
+# These give nothing for each sample, whatever the batch size was.
+_SUMMARIES = re.compile(
+    "Shape|ShapeN|Size|Rank|Reduce.*|Arg(Max|Min)|Mean|Sum|Prod|Max|Min|All|Any"
+)
 
 Target = tuple[int, ...]
 
@@ -43,8 +51,30 @@ def _has_batch(signal: Signal) -> bool:
     return any(isinstance(n, int) and n > 0 and n % _PROBE == 0 for n in signal.shape or ())
 
 
+def _is_open(signal: Signal) -> bool:
+    return exact(signal.shape) is None
+
+
+def _lists_samples(signal: Signal) -> bool:
+    """Whether the batch has an axis of its own, or else leads."""
+    shape = signal.shape or ()
+    return _PROBE in shape or _has_batch(Signal(shape=shape[:1]))
+
+
+def _inner_axis(data: Signal, old: Signal, batch: int) -> int | None:
+    """The one axis of a Reshape's result that a batch which is not first can go to."""
+    before, after = exact(data.shape), exact(old.shape)
+    if not (before and after and _PROBE in before[1:]):
+        return None
+    outer = prod(before[: before.index(_PROBE)])
+    axes = [n for n, size in enumerate(after) if size == batch and prod(after[:n]) == outer]
+    return axes[0] if len(axes) == 1 else None
+
+
 def _opened(target: Target, data: Signal, old: Signal, batch: int) -> Target | None:
     """A Reshape's constant target with the batch left to -1, or None if it has no such form."""
+    if (axis := _inner_axis(data, old, batch)) and target[axis] == batch:
+        return exact(tuple(-1 if n == axis else size for n, size in enumerate(old.shape or ())))
     if target[:1] in ((-1,), (0,)):
         return target
     is_first = not data.shape or data.shape[0] in (_PROBE, None)
@@ -59,6 +89,22 @@ def _joins_a_constant(inputs: list[Signal], output: Signal, batch: int) -> bool:
     """Whether a Concat puts something of the old batch size beside the batch."""
     firsts = {signal.shape[0] for signal in inputs if signal.shape}
     return {_PROBE, batch} <= firsts and (output.shape or [None])[0] in (_PROBE, batch, None)
+
+
+def _loses_batch(graph: Graph, vertex: Vertex, inputs: list[Signal], output: Signal) -> bool:
+    """Whether a node keeps only the old number of samples, or takes no other.
+
+    The first is silent when the graph runs, since a later node broadcasts the one sample.
+    """
+    operation = vertex.operation
+    if _has_batch(output) or _SUMMARIES.fullmatch(operation.op):
+        return False
+    if operation.op == "Resize":  # its sizes hold the batch, however little is known of its input
+        return not _is_open(output) and (_has_batch(inputs[0]) or _is_open(inputs[0]))
+    if not any(map(_has_batch, inputs)) or any(map(_is_open, inputs)):
+        return False
+    old = [graph.signal(graph.port(name)) for name in operation.inputs]
+    return not _is_open(graph.dialect.infer(operation, old)[0])
 
 
 def trace(graph: Graph, inputs: list[Vertex], batch: int, force: bool) -> dict[Vertex, Target]:
@@ -81,7 +127,7 @@ def trace(graph: Graph, inputs: list[Vertex], batch: int, force: bool) -> dict[V
         is_reshape = operation.op == "Reshape" and len(ports) == 2 and ports[1]
         if is_reshape and (target := given[1].integers) and not _has_batch(Signal(shape=target)):
             data = given[0]
-            if _has_batch(data) or exact(data.shape) is None:
+            if _has_batch(data) or _is_open(data):
                 new = _opened(target, data, graph.signal(Port(vertex)), batch)
                 if new is None:
                     stuck.append(vertex)
@@ -89,15 +135,19 @@ def trace(graph: Graph, inputs: list[Vertex], batch: int, force: bool) -> dict[V
                     targets[vertex], given[1] = new, given[1]._replace(values=new)
         signals = graph.dialect.infer(operation, given)
         probed |= {Port(vertex, number): signal for number, signal in enumerate(signals)}
-        if operation.op.startswith("Concat") and _joins_a_constant(given, signals[0], batch):
-            stuck.append(vertex)
+        if signals and vertex not in stuck[-1:]:
+            joins = operation.op.startswith("Concat") and _joins_a_constant(
+                given, signals[0], batch
+            )
+            if joins or _loses_batch(graph, vertex, given, signals[0]):
+                stuck.append(vertex)
     if stuck:
         text = f"the batch size {batch} is built into {spelled(stuck)}"
         if not force:
             raise UsageError(f"{text}; export the model again, or add -f and `replace` the sizes")
         progress.warn(f"{text}, so another size will not run")
     results = [port for port in graph.results() if port.vertex in downstream]
-    if unsure := [port for port in results if not _has_batch(probed.get(port, UNKNOWN))]:
+    if unsure := [port for port in results if not _lists_samples(probed.get(port, UNKNOWN))]:
         progress.warn(f"the batch could not be followed as far as {spelled(unsure)}")
     return targets
 
