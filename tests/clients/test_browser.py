@@ -124,3 +124,19 @@ def test_the_shell_comes_back_and_a_pipe_is_refused(daemon, terminal):
     screen.wait_for("m.safetensors:/>")
     screen.enter("status")
     screen.wait_for("rm /embed")
+
+
+def test_no_number_is_cut_short_and_a_move_says_where_it_went(daemon, terminal):
+    torch.save({"w": torch.ones(1), "d": {}, "learning_rate": 1.234567e-05}, "a.pt")
+    screen = terminal(daemon, "--private", "a.pt", "browse", columns=80, rows=24)
+    screen.wait_for("learning_rate = ...")
+    screen.type("r\x15d\r")
+    screen.wait_for("moved /w to /d/w")
+
+
+def test_a_file_of_one_complex_tensor(daemon, terminal):
+    torch.save(torch.full((2, 5), 1 / 3 - 2j / 3), "a.pt")
+    screen = terminal(daemon, "--private", "a.pt", "browse", columns=80, rows=24)
+    screen.wait_for("complex64  [2, 5]")
+    screen.type("\t\t")
+    screen.wait_for("1  0.3333-0.6667j  0.3333-0.6667j")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from graftd.browser import details
@@ -84,7 +84,7 @@ class Browser:
             while True:
                 page = {"offset": len(entries), "limit": most or _LATER_PAGE}
                 found = self.attachment.peek("ls", params | page)
-                if found["directory"] is None:
+                if found["directory"] is None and directory != "/":  # a file may be one tensor
                     break
                 entries += found["entries"]
                 if most or not found["entries"] or len(entries) >= found["total"]:
@@ -187,10 +187,14 @@ class Browser:
             self._edit("rm", {"paths": chosen}, f"removed {listed(chosen, 2)}")
 
     def rename(self, path: str, revision: int | None, name: str) -> None:
+        def describe(result: Json) -> str:  # a directory of that name takes it in
+            place = reduce(paths.follow, result["moves"], path)
+            return f"moved {path} to {place}; u undoes it"
+
         target = paths.join(parent_of(path), name)
         if name and target != path:
             params = {"sources": [path], "destination": target, "ifRevision": revision}
-            self._do("mv", params, lambda _: f"moved {path} to {target}; u undoes it")
+            self._do("mv", params, describe)
 
     def step(self, name: str) -> None:
         """Undo or redo."""

@@ -91,6 +91,7 @@ def _values(page: Page, ask: Ask, path: str, index: list[int]) -> None:
     def cell(value: object) -> tuple[str, str]:
         value = wire.decode(value)
         text = number(value) if isinstance(value, float) else str(value)
+        text = f"{value:.4g}" if isinstance(value, complex) else text
         return text, {"nan": "magenta", "inf": "red", "-inf": "red"}.get(text, "")
 
     if len(found["shape"]) < 2:  # a vector reads better down the page
@@ -99,6 +100,9 @@ def _values(page: Page, ask: Ask, path: str, index: list[int]) -> None:
         return
     if found["indices"]:
         page.wrap(f"[{', '.join(map(str, found['indices']))}, :, :]", "dim")
+    # Complex numbers and long integers are wider than a cell, and a wrapped row is unreadable.
+    widest = max((len(cell(v)[0]) for r in found["values"] for v in r[:columns]), default=0)
+    columns = min(columns, max((page.width - len(str(row + rows))) // (widest + 2), 1))
     across = range(column, min(column + columns, found["totalColumns"]))
     table = [[("", ""), *((str(n), "dim") for n in across)]]
     for n, values in enumerate(found["values"]):

@@ -63,10 +63,14 @@ def draw(
         style = "ansiblue bold" if entry["directory"] else ""
         style = "ansibrightblack" if changes and not amount else style
         style = {"!": "ansired bold", ">": "ansimagenta bold"}.get(flag, style)
-        name = entry["name"] + (f" = {entry['preview']}" if "preview" in entry else "")
+        name = (entry["name"] or "/") + (f" = {entry['preview']}" if "preview" in entry else "")
         room = width - _FIGURE - _BAR - 3
         label = f"{' ' * min(depth, room // 3)}{sign} "
-        name = name[: room - len(label)] if "preview" in entry else name
+        if "preview" in entry and get_cwidth(label + name) > room:
+            # A number that was cut short would read as another number.
+            is_cut = entry.get("type") not in ("int", "float", "complex")
+            name = name[: room - len(label) - 3] if is_cut else f"{entry['name']} = "
+            name = name + "..." if name.startswith(f"{entry['name']} = ") else entry["name"]
         line = [
             (style, flag),
             ("", amount.rjust(_FIGURE) + " "),
