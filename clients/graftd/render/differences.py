@@ -156,8 +156,12 @@ def show_diff(console: Console, params: Json, result: Json) -> None:
         _listing(console, params, found)
     if not (result["map"] or result["omitted"]):
         console.table([[_MARKS[f["kind"]], f["name"], f["summary"]] for f in files])
-    counts = {kind: sum(item["kind"] == kind for item in found) for kind in _MARKS}
+    # A map has only tensors, so a removed setting must not be counted as if it were one.
+    shown = [item for item in found if item["tensor"]] if result["map"] else found
+    counts = {kind: sum(item["kind"] == kind for item in shown) for kind in _MARKS}
     tally = [f"{count:,} {kind}" for kind, count in counts.items() if count]
+    if len(shown) < len(found):
+        tally.append(counted(len(found) - len(shown), "other difference"))
     if result["omitted"]:
         tally = [f"the top {len(found):,} of {len(found) + result['omitted']:,} differences"]
     if files:

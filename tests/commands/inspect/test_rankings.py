@@ -152,3 +152,9 @@ def test_a_save_makes_the_folders_above_a_new_one(pair, ckpt, tmp_path):
     assert not (tmp_path / "x").exists()
     ckpt.save("x/y/z/")
     torch.testing.assert_close(load_file("x/y/z/model.safetensors"), pair[1])
+
+
+def test_a_map_counts_its_tensors_apart_from_settings(daemon):
+    torch.save({"w": torch.ones(2), "epoch": 1}, "a.pt")
+    torch.save({"w": torch.zeros(2)}, "b.pt")
+    assert "1 changed, 1 other difference;" in daemon.out("b.pt", "diff", "a.pt", "--map", status=1)
