@@ -104,8 +104,9 @@ class Splitter:
     def _line(self, line: str) -> Iterator[Step]:
         position = 0
         while position < len(line):
+            earlier = line[:position].removesuffix(";")
             if (rest := line[position:].lstrip()).startswith("!"):
-                yield from grammar.statements(line[:position], self)
+                yield from grammar.statements(earlier, self)
                 yield SystemCommand(rest[1:])
                 return
             words, end, _ = grammar.scan(line, position)
@@ -113,7 +114,7 @@ class Splitter:
                 break
             at = grammar.operator_at(line, words)
             if at is not None and grammar.is_command(words, self):
-                yield from grammar.statements(line[:position], self)
+                yield from grammar.statements(earlier, self)
                 yield from self._redirected(line[position:], at - position, end - position)
                 return
             position = end + 1 if line[end : end + 1] == ";" else len(line)
@@ -129,8 +130,14 @@ class Splitter:
         elif operator == "|":
             if not files:
                 raise UsageError("| needs a command after it, as in: ls | wc -l")
-            yield Redirected(words, operator, line[at + 1 :])
-            return
+            # After `ls | wc; rm *`, the system's shell must not be the one to remove things.
+            while line[end : end + 1] == ";":
+                following, later, _ = grammar.scan(line, end + 1)
+                if grammar.is_command(following, self):
+                    break
+                end = later
+            end = end if line[end : end + 1] == ";" else len(line)
+            yield Redirected(words, operator, line[at + 1 : end])
         elif len(files) != 1 or quote or not files[0][1]:
             raise UsageError(f"{operator} takes one file, as in: {words[0]} {operator} out.txt")
         else:
