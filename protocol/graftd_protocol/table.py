@@ -99,7 +99,8 @@ class Command:
         sections = [
             f"usage: {self.usage}",
             self.summary,
-            self.description,
+            # A paragraph is one line, so that a terminal of any width wraps it evenly.
+            "\n\n".join(part.replace("\n", " ") for part in self.description.split("\n\n")),
             "\n".join(f"  {written:{width}}  {text}" for written, text in rows),
             "\n  ".join(["examples:", *self.examples]) if self.examples else "",
         ]

@@ -91,7 +91,7 @@ def test_two_terminals_and_a_script_see_each_others_edits(daemon, terminal, open
 def test_clear_clears_the_screen(shell):
     shell.enter("ls")
     shell.wait_for("optimizer/")
-    shell.enter("clear")
+    shell.enter("clear; !true")
     shell.wait_until(lambda: shell.text.startswith("a.pt:/>") and "optimizer" not in shell.text)
 
 
@@ -204,6 +204,7 @@ def test_pipes_files_and_system_commands(daemon, shell):
     for line, shown in (
         ("cd model; ls | tr a-z A-Z; echo done$?", "FEATURES/\ndone0"),
         ("cd /; ls -l > 'my list'; cat epoch >>my\\ list; !exit 3", "exit status 3"),
+        ("ls | wc -l; rm a.pt", "/a.pt does not exist"),
         ("ls nothing > new", "nothing"),
         ("rm epoch > a.pt", "a.pt is not text"),
         ("rm epoch > gone/x", "cannot write gone/x"),
@@ -273,3 +274,11 @@ def test_a_block_of_python_is_one_edit_and_replays(daemon, terminal):
     shell.wait_for("\n21\n")
     script = daemon.out("block.pt", "log", "--script")
     assert daemon.out("--private", "block.pt", stdin=script + "cat /") == "{'a': 10, 'b': 21}\n"
+
+
+def test_help_fills_its_lines_and_breaks_no_word(daemon, terminal):
+    screen = terminal(daemon, "help", "diff", columns=60, rows=60)
+    assert screen.wait_for_exit() == 0
+    paragraph = screen.text.partition("Renames")[2].partition("\n\n")[0].split("\n")
+    assert all(len(line) > 45 for line in paragraph[1:-1])
+    assert " ".join(screen.text.split()) == " ".join(daemon.out("help", "diff").split())

@@ -104,7 +104,7 @@ def _run(words: list[str]) -> int:
         from graftd_protocol.table import Table
 
         table = Table.load()
-        print(table.help(words[1]) if words[1:] else f"{USAGE}\n\n{table.help()}")
+        Console().write(table.help(words[1]) if words[1:] else f"{USAGE}\n\n{table.help()}")
         return 0 if words else 2
     first, *rest = words
     if first in ("-V", "--version"):
