@@ -359,6 +359,16 @@ def test_a_trainers_state_follows_an_edit_and_what_stays_behind_is_named(gs):
     assert optimizer.param_groups[0]["lr"] == 0.25
 
 
+def test_a_save_that_only_removes_a_file(gs):
+    (model := llama()).save_pretrained("run")
+    torch.save(torch.optim.SGD(model.parameters(), lr=0.5).state_dict(), "run/optimizer.pt")
+    gs.upload("run", gs.top)
+    expected = gs.contents(gs.top)
+    del expected["optimizer.pt"]
+    gs.daemon.run(gs.at, "-c", "rm __optimizer__; save")
+    assert gs.contents(gs.top) == expected
+
+
 def test_undo_does_not_read_a_replaced_object_as_the_old_one(gs):
     checkpoint = in_bucket(gs, weights(rows=64))
     checkpoint.rm("/layers/0")

@@ -67,6 +67,22 @@ def _spans_of(source: Info) -> list[range] | list[None]:
     return spans if len(spans) > 1 else [None]
 
 
+def _unchanged(folder: str, before: dict[str, Info | None]) -> dict[str, Info | None]:
+    """Look at the objects again. Some may be gone, and none may have been written."""
+    infos = bucket_of(folder).infos([f"{folder}/{name}" for name in before])
+    for now, old in zip(infos, before.values(), strict=True):
+        if now and now.version != (old.version if old else None):
+            raise changed(now.url)
+    return dict(zip(before, infos, strict=True))
+
+
+def remove(folder: str, before: dict[str, Info | None]) -> None:
+    """Commit a save that writes nothing. What it removes is no part of the weights."""
+    urls = [now.url for now in _unchanged(folder, before).values() if now]
+    progress.current().uninterruptible()
+    waits.each(bucket_of(folder).delete, urls)
+
+
 class Staging:
     """The hidden folder of one save."""
 
@@ -161,10 +177,7 @@ class Staging:
         ready = self._prepare([(new, self._at(n), new.mark) for n, new in staged.items() if new])
         copies = dict(zip(files, ready, strict=True))
         guard()
-        for name, now in self._infos(list(before)).items():
-            if now and now.version != (old.version if (old := before[name]) else None):
-                raise changed(now.url)
-            before[name] = now
+        before = _unchanged(self._folder, before)
         progress.current().uninterruptible()
         try:
             if is_one_step:

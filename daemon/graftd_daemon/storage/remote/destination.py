@@ -8,7 +8,7 @@ from graftd_daemon.storage import places
 from graftd_daemon.storage.destination import Contents, Destination, Receipt
 from graftd_daemon.storage.remote import waits
 from graftd_daemon.storage.remote.buckets import ANY, bucket_of
-from graftd_daemon.storage.remote.commit import Record, Staging
+from graftd_daemon.storage.remote.commit import Record, Staging, remove
 from graftd_daemon.storage.remote.files import Remote, RemoteFile
 from graftd_daemon.storage.remote.upload import StagedObject
 from graftd_protocol.errors import DiskError, Error
@@ -72,6 +72,7 @@ class BucketFolder(Destination):
     def commit(self, receipts: list[Receipt], guard: Callable[[], None]) -> None:
         if self._staging is None:
             guard()
+            remove(self._folder, self._before)
             return
         self._staging.commit(self._before, guard)
         files, self.view.staged = self.view.staged, {}
