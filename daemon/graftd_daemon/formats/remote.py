@@ -28,6 +28,7 @@ _COMPANIONS = (
     *(side_files.MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".tflite", ".h5")
+_TRAINING = ("optimizer", "scheduler", "scaler", "sampler", "rng_state", "training_args")
 
 
 class RemoteCandidate(Candidate):
@@ -80,7 +81,10 @@ class RemoteCandidate(Candidate):
     def other_files(self, wanted: Callable[[str], bool]) -> dict[str, SourceFile]:
         """The model's own, without its weights in any other form, which subfolders often hold."""
         found = [n for n in self._remote.names(self.path, _COMPANIONS) if not n.startswith(".")]
-        names = [n for n in found if wanted(n) and not n.endswith(("/", *_OTHER_WEIGHTS))]
+        # A run resumes from a bucket, and needs these files, whose names end as weights' do.
+        state = _TRAINING if urls.is_bucket(self.path) else ()
+        names = [n for n in found if n.startswith(state) or not n.endswith(_OTHER_WEIGHTS)]
+        names = [n for n in names if not n.endswith("/") and wanted(n)]
         modules = side_files.module_folders(self) if side_files.MODULES in names else []
         for module in modules:
             inner = self._remote.names(posixpath.join(self.path, module), _MODULE_FILES)

@@ -350,7 +350,8 @@ def test_a_trainers_state_follows_an_edit_and_what_stays_behind_is_named(gs):
     (model := llama()).save_pretrained("run")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     torch.save(optimizer.state_dict(), "run/optimizer.pt")
-    torch.save({}, "run/ema.pt")
+    for name in ("ema.pt", "rng_state.pth", "training_args.bin"):
+        torch.save({}, f"run/{name}")
     gs.upload("run", f"{gs.top}/a")
     checkpoint = graftd.open(f"{gs.at}/a")
     checkpoint.set("/__optimizer__/param_groups/0/lr", 0.25)
