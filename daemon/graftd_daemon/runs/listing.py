@@ -1,16 +1,18 @@
 """Which checkpoints a folder, a glob or a list of files means."""
 
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.formats import signatures
-from graftd_daemon.formats.api import Candidate, Format
-from graftd_daemon.formats.open import canonical, detect
+from graftd_daemon.formats.api import Format
+from graftd_daemon.formats.open import candidate_at, canonical, detect
 from graftd_daemon.formats.registry import FORMATS, HF
 from graftd_daemon.formats.write import require_absolute
+from graftd_daemon.storage import places
 from graftd_protocol import urls
 from graftd_protocol.errors import CancelledError, Error, NotFoundError, UsageError
 
@@ -29,12 +31,30 @@ _UNFINISHED = re.compile(r"(?<![a-z])(tmp|temp|part|partial|incomplete)$|^tmp[-_
 
 def is_glob(text: str) -> bool:
     """Whether a name is a pattern. One that exists is itself, whatever its characters."""
-    return glob.has_magic(text) and not urls.is_url(text) and not os.path.lexists(text)
+    return glob.has_magic(text) and not _exists(text)
+
+
+def _exists(text: str) -> bool:
+    """A web server has no listing to match a glob with, so its names are taken as they are."""
+    if not urls.is_bucket(text):
+        return urls.is_url(text) or os.path.lexists(text)
+    try:
+        return "?" not in text and candidate_at(canonical(text)).exists
+    except NotFoundError:
+        return False
+
+
+def _is_folder(path: str) -> bool:
+    """Unlike `places.is_folder`, it needs no right to list for an object."""
+    try:
+        return candidate_at(path).is_folder if urls.is_bucket(path) else os.path.isdir(path)
+    except NotFoundError:
+        return False
 
 
 def _format_of(path: str) -> Format | None:
     try:
-        return detect(Candidate(path))
+        return detect(candidate_at(path))
     except CancelledError:
         raise
     except (Error, OSError):
@@ -47,7 +67,7 @@ def _is_member(path: str) -> bool:
     name = os.path.basename(path)
     if name.startswith(".") or _UNFINISHED.search(name) or _SIDE_FILE.fullmatch(name):
         return False
-    if os.path.isdir(path):
+    if places.is_folder(path):
         return bool(STEP_FOLDER.fullmatch(name) or _format_of(path))
     return name.lower().endswith(_EXTENSIONS) or bool(
         STEP_FOLDER.fullmatch(name) and _format_of(path)
@@ -64,15 +84,15 @@ def _is_one_checkpoint(folder: str, names: list[str]) -> bool:
 
 
 def _members(folder: str) -> list[str]:
-    names = os.listdir(folder)
+    names = places.names(folder)
     paths = [os.path.join(folder, name) for name in names]
     if not _is_one_checkpoint(folder, names):
         found = [_checkpoint_in(path) for path in paths if _is_member(path)]
         inner = os.path.join(folder, "checkpoints")
-        if os.path.isdir(inner):
+        if places.is_folder(inner):
             return [path for path in found if not path.startswith(inner)] + _members(inner)
         return found
-    steps = [p for p in paths if STEP_FOLDER.fullmatch(os.path.basename(p)) and os.path.isdir(p)]
+    steps = [p for p in paths if STEP_FOLDER.fullmatch(os.path.basename(p)) and _is_folder(p)]
     if _format_of(folder) is HF:
         # The Trainer leaves the final model beside its checkpoints, and DeepSpeed's state in each.
         return [*(p for p in steps if not os.path.basename(p).startswith("global_step")), folder]
@@ -81,21 +101,49 @@ def _members(folder: str) -> list[str]:
 
 def _checkpoint_in(path: str) -> str:
     """The path itself, or the one checkpoint that a step's folder is only a wrapper for."""
-    if not os.path.isdir(path) or _format_of(path):
+    if not _is_folder(path) or _format_of(path):
         return path
     try:
-        inner = [p for name in os.listdir(path) if _is_member(p := os.path.join(path, name))]
+        inner = [p for name in places.names(path) if _is_member(p := os.path.join(path, name))]
     except OSError:
         return path
     return inner[0] if len(inner) == 1 and "-of-" not in os.path.basename(inner[0]) else path
 
 
-def _matches(pattern: str) -> list[str]:
+def _in_bucket(top: str, parts: Sequence[str]) -> Iterator[str]:
+    """What the parts of a glob match below a folder. Only folders that match are listed."""
+    part, *rest = parts
+    names = [name for name in places.in_bucket(top) if name[0] != "." or part[0] == "."]
+    if part == "**":
+        yield from _in_bucket(top, rest or ["*"])
+        for name in (name for name in names if name.endswith("/")):
+            yield from _in_bucket(f"{top}/{name[:-1]}", parts)
+        return
+    for name in names:
+        if (bare := name.rstrip("/")) == part or fnmatch.fnmatchcase(bare, part):
+            if not rest:
+                yield f"{top}/{bare}"
+            elif name != bare:
+                yield from _in_bucket(f"{top}/{bare}", rest)
+
+
+def _on_disk(pattern: str) -> list[str]:
     top = pattern
     while not os.path.isdir(top):  # the folders that exist may have brackets in their names
         top = os.path.dirname(top)
     names = glob.glob(os.path.relpath(pattern, top), root_dir=top, recursive=True)
-    found = [os.path.join(top, name) for name in names]
+    return [os.path.join(top, name) for name in names]
+
+
+def _matches(pattern: str) -> list[str]:
+    if urls.is_bucket(pattern):
+        parts = pattern.rstrip("/").split("/")
+        # The folders above the first wildcard are not listed, since that may be forbidden.
+        first = next((n for n in range(3, len(parts)) if glob.has_magic(parts[n])), 0)
+        top = "/".join(parts[:first])
+        found = list(_in_bucket(canonical(top), list(filter(None, parts[first:])))) if top else []
+    else:
+        found = _on_disk(pattern)
     return [_checkpoint_in(path) for path in list(filter(_is_member, found)) or found]
 
 
@@ -105,12 +153,15 @@ def files_of(run: Sequence[str], may_be_empty: bool = False) -> list[str]:
     for text in run:
         if not urls.is_url(text):
             require_absolute(text)
-        if is_glob(text):
+        is_pattern = is_glob(text)
+        path = canonical(text) if urls.is_url(text) and not is_pattern else text
+        if is_pattern:
             members, lack = _matches(text), f"no checkpoint matches {text}"
-        elif os.path.isdir(text) and not run[1:]:
-            members, lack = _members(os.path.realpath(text)), f"{text} holds no checkpoint"
-        elif urls.is_url(text) or os.path.lexists(text) or _format_of(canonical(text)):
-            members, lack = [_checkpoint_in(text)], ""
+        elif _is_folder(path) and not run[1:]:
+            folder = path if urls.is_url(path) else os.path.realpath(path)
+            members, lack = _members(folder), f"{text} holds no checkpoint"
+        elif _exists(path) or _format_of(canonical(text)):
+            members, lack = [_checkpoint_in(path)], ""
         else:
             members, lack = [], f"{text}: no such file or folder"
         if not members and not may_be_empty:
