@@ -1,6 +1,7 @@
 """A real scheduler and real workers give the figures and bytes that threads give."""
 
 import contextlib
+import gzip
 import json
 import os
 import signal
@@ -36,7 +37,7 @@ def tasks(daemon):
 
 @pytest.fixture(scope="module")
 def _clustered():
-    daemon = Daemon(**SETTINGS)
+    daemon = Daemon(**SETTINGS, no_proxy="127.0.0.1", NO_PROXY="127.0.0.1")
     daemon.run("daemon", "cluster", "start", "--workers", "1")
     yield daemon
     daemon.stop()
@@ -118,6 +119,16 @@ def test_uploads_and_replaced_files_reach_the_result(clustered):
         model.save("out.safetensors")
         assert tasks(clustered) > before
     torch.testing.assert_close(load_file("out.safetensors"), weights(0) | {"a": upload})
+
+
+@pytest.mark.parametrize("name", ["m.safetensors?signature=secret", "m.safetensors.gz"])
+def test_what_only_the_daemon_can_fetch_reaches_the_result(clustered, name):
+    save_file(weights(0), "m.safetensors")
+    Path("m.safetensors.gz").write_bytes(gzip.compress(Path("m.safetensors").read_bytes(), 1))
+    with WebServer(os.getcwd()) as server:
+        server.intercept = lambda r: r.path.endswith(".safetensors") and r.reply(403)
+        clustered.run("--private", f"{server.url}/{name}", "export", "/", "out.pt")
+    torch.testing.assert_close(torch.load("out.pt"), weights(0))
 
 
 def test_damage_is_found_on_a_worker(clustered):

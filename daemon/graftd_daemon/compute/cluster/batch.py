@@ -21,7 +21,7 @@ from graftd_daemon.core.tensor.context import ReadContext, Work
 from graftd_daemon.core.tensor.data import Inline
 from graftd_daemon.storage import descriptors
 from graftd_daemon.storage.sources import Extent, SourceFile
-from graftd_protocol import errors, locations, urls
+from graftd_protocol import errors, locations
 from graftd_protocol.errors import ClusterError, Error, InternalError
 
 # Pickled functions are bytecode, so Python's version counts too.
@@ -46,9 +46,7 @@ def _read_only(children: dict[str, object]) -> MappingProxyType[str, object]:
 
 
 def _is_private(file: SourceFile) -> bool:
-    """Whether only the daemon can read a file: an upload, or a version that has lost its name."""
-    if urls.is_url(file.path):
-        return False
+    """Whether only the daemon can read a file: an upload, or one that no name leads to."""
     return file.path.startswith(locations.state_folder() + os.sep) or not file.can_be_shared
 
 

@@ -74,5 +74,10 @@ def credentials_of(name: str) -> Credentials:
     return _given.get(name, Credentials())
 
 
+def has_credentials(name: str) -> bool:
+    """Whether the URL came with a password or a query, which no other process is told."""
+    return name in _given
+
+
 def without_mark(name: str) -> str:
     return _QUERY_MARK.sub(r"\1", name)

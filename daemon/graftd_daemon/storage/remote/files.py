@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from graftd_daemon.core import progress
 from graftd_daemon.storage.descriptors import Descriptor, SourceRef
-from graftd_daemon.storage.remote import waits
+from graftd_daemon.storage.remote import addresses, waits
 from graftd_daemon.storage.remote.failures import FailureError, RefusedError, as_failure, explained
 from graftd_daemon.storage.remote.store import Answer, Store
 from graftd_daemon.storage.sources import SourceFile, Stamp, truncated
@@ -178,6 +178,10 @@ class RemoteFile(SourceFile):
         return None
 
     @property
+    def can_be_shared(self) -> bool:
+        return not self.is_saved_over and not addresses.has_credentials(self.store.name)
+
+    @property
     def is_current(self) -> bool:
         return not self.changed and not self.superseded
 
@@ -274,6 +278,10 @@ class _SentFile(SourceFile):
     @property
     def _file(self) -> RemoteFile:
         return _opened(self.ref)
+
+    @property
+    def can_be_shared(self) -> bool:
+        return True
 
     @property
     def is_current(self) -> bool:
