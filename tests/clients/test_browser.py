@@ -1,5 +1,7 @@
 """`browse`, in a real terminal of 80 by 24."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -127,9 +129,9 @@ def test_the_shell_comes_back_and_a_pipe_is_refused(daemon, terminal):
 
 
 def test_no_number_is_cut_short_and_a_move_says_where_it_went(daemon, terminal):
-    torch.save({"w": torch.ones(1), "d": {}, "learning_rate": 1.234567e-05}, "a.pt")
+    torch.save({"w": torch.ones(1), "d": {}, "lr": 1.2345678901234e-05}, "a.pt")
     screen = terminal(daemon, "--private", "a.pt", "browse", columns=80, rows=24)
-    screen.wait_for("learning_rate = ...")
+    screen.wait_for("lr = ~1.23e-05")
     screen.type("r\x15d\r")
     screen.wait_for("moved /w to /d/w")
 
@@ -140,3 +142,15 @@ def test_a_file_of_one_complex_tensor(daemon, terminal):
     screen.wait_for("complex64  [2, 5]")
     screen.type("\t\t")
     screen.wait_for("1  0.3333-0.6667j  0.3333-0.6667j")
+
+
+def test_a_python_line_cannot_take_the_browser_with_it(browser):
+    screen = browser(weights())
+    screen.type(":py input()\r")
+    screen.wait_for("EOFError")
+    screen.type(":while not open('began', 'w').close(): pass\r")
+    screen.wait_until(lambda: os.path.exists("began"))
+    screen.type("\x03")
+    screen.wait_for("error: cancelled")
+    screen.type("q")
+    assert screen.wait_for_exit() == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -264,7 +265,7 @@ class Browser:
         self.fail(error)
 
     def cancel(self) -> None:
-        (self.work if self.work.waiting else self._differ).cancel()
+        (self.work if self.work.waiting else self._differ).interrupt()
 
     def _compare(self) -> None:
         def show(changes: Changes) -> None:
@@ -291,8 +292,13 @@ class Browser:
         def execute() -> None:
             printed = io.StringIO()
             self.attachment.directory = directory
-            with contextlib.redirect_stdout(printed):
+            # The terminal is the screen's: a note would garble it, and `input()` would take keys.
+            usual = sys.stdin, sys.stdout, sys.stderr
+            sys.stdin, sys.stdout, sys.stderr = io.StringIO(), printed, printed
+            try:
                 interpreter.execute_on(page, line)
+            finally:
+                sys.stdin, sys.stdout, sys.stderr = usual
             page.wrap(printed.getvalue())
 
         def show(_: None) -> None:

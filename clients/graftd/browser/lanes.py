@@ -1,13 +1,17 @@
 """Threads that wait for the daemon, so that the keyboard never does."""
 
+import ctypes
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from graftd.transport.attachment import Attachment
 from graftd.transport.connection import SharedConnection
+from graftd_protocol.errors import CancelledError
 
 Answer = TypeVar("Answer")
 Post = Callable[[Callable[[], None]], None]  # runs a function on the keyboard's thread
@@ -36,6 +40,16 @@ class Lane:
         if self.waiting and isinstance(self._attachment.connection, SharedConnection):
             self._attachment.connection.cancel(self._thread)
 
+    def interrupt(self) -> None:
+        """Do as Ctrl-C does. A signal would reach only the keyboard's thread, not a Python line."""
+        thread = self._thread.ident or 0
+        stack = traceback.walk_stack(sys._current_frames()[thread])
+        if any(frame.f_code.co_filename == "<py>" for frame, _ in stack):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
+            )
+        self.cancel()
+
     def drop(self) -> None:
         """Lose interest in all earlier jobs."""
         self._round += 1
@@ -59,6 +73,8 @@ class Lane:
             number, job, then = item
             try:
                 outcome = partial(then, job()) if number == self._round else None
+            except KeyboardInterrupt:
+                outcome = partial(self._on_error, CancelledError("cancelled"))
             except Exception as error:
                 outcome = partial(self._on_error, error)
             self._post(partial(self._deliver, number, outcome))

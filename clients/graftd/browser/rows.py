@@ -27,6 +27,20 @@ def fitted(text: str, width: int) -> str:
     return text + " " * (width - get_cwidth(text))
 
 
+def _name(entry: Entry, width: int) -> str:
+    """A name, and as much of its value as fits. A number is rounded: cut, it reads as another."""
+    name, value = str(entry["name"] or "/"), entry.get("preview")
+    if value is None:
+        return name
+    room = width - get_cwidth(f"{name} = ")
+    if get_cwidth(value) > room:
+        try:
+            value = f"~{float(value):.3g}"
+        except ValueError:
+            value = value[: max(room - 3, 0)] + "..."
+    return f"{name} = {value}" if len(value) <= room else name
+
+
 def _gauge(entry: Entry, changes: Changes | None, whole: int) -> tuple[str, float, str]:
     """The figure, the share of its bar, and its colour."""
     if changes is None:
@@ -63,19 +77,13 @@ def draw(
         style = "ansiblue bold" if entry["directory"] else ""
         style = "ansibrightblack" if changes and not amount else style
         style = {"!": "ansired bold", ">": "ansimagenta bold"}.get(flag, style)
-        name = (entry["name"] or "/") + (f" = {entry['preview']}" if "preview" in entry else "")
         room = width - _FIGURE - _BAR - 3
         label = f"{' ' * min(depth, room // 3)}{sign} "
-        if "preview" in entry and get_cwidth(label + name) > room:
-            # A number that was cut short would read as another number.
-            is_cut = entry.get("type") not in ("int", "float", "complex")
-            name = name[: room - len(label) - 3] if is_cut else f"{entry['name']} = "
-            name = name + "..." if name.startswith(f"{entry['name']} = ") else entry["name"]
         line = [
             (style, flag),
             ("", amount.rjust(_FIGURE) + " "),
             (colour, charts.bar(console, share, _BAR).ljust(_BAR) + " "),
-            (style, label + fitted(name, room - len(label))),
+            (style, label + fitted(_name(entry, room - len(label)), room - len(label))),
         ]
         if number == outline.cursor:
             line = [("reverse" if n != 2 else style, text) for n, (style, text) in enumerate(line)]
