@@ -104,7 +104,7 @@ def test_what_takes_the_space(kernel):
         ("4.8 KB", "/embed"),
         ("3.1 KB", "/layers"),
     ]
-    assert page.values("style") == ["width:10.0ch", "width:6.0ch"]
+    assert page.values("style") == ["width:16.0ch", "width:10.25ch"]
     assert "4.8 KB" in kernel.run("tuned.du()")["text/plain"]
 
 
@@ -155,6 +155,7 @@ def test_tables_become_data_frames(kernel):
     assert kernel.value("broken.stats().to_pandas().query('nan > 0').path.tolist()") == [
         "/layers/1/up"
     ]
+    assert kernel.value("tuned.check().to_pandas().query('count > 0').path.tolist()") == []
     assert kernel.value("int(tuned.hist('embed').to_pandas()['count'].sum())") == 600
     assert kernel.value("tuned.heatmap('layers/0/up').to_pandas().shape") == (8, 6)
     assert kernel.value("graftd.Run('run').table().to_pandas().step.tolist()") == [0, 1, 2]
