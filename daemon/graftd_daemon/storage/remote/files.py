@@ -83,6 +83,11 @@ class _Span(NamedTuple):
     end: int
     answer: Future[Answer]
 
+    @property
+    def has_failed(self) -> bool:
+        """One that was read ahead may fail with nobody waiting, and is no news to a later read."""
+        return self.answer.done() and self.answer.exception() is not None
+
 
 class _Cache:
     """The latest ranges of all files, arrived or on their way. Least recently used first."""
@@ -93,7 +98,7 @@ class _Cache:
 
     def find(self, owner: object, offset: int) -> _Span | None:
         for span in reversed(self._spans):
-            if span.owner is owner and span.start <= offset < span.end:
+            if span.owner is owner and span.start <= offset < span.end and not span.has_failed:
                 self._spans[span] = self._spans.pop(span)
                 return span
         return None
