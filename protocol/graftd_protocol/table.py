@@ -44,6 +44,7 @@ class Parameter:
         if lists:
             options = lists[0].get("items", {}).get("anyOf", [lists[0].get("items", {})])
         self.types: set[str] = {option.get("type", "string") for option in options} - {"null"}
+        self.minimum: float | None = next((o["minimum"] for o in options if "minimum" in o), None)
         self.choices: list[str] = [
             choice for option in options for choice in option.get("enum", ())
         ]

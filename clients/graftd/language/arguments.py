@@ -17,10 +17,13 @@ def _value(parameter: Parameter, word: str) -> object:
     label = parameter.flags[0] if parameter.flags else parameter.metavar
     if "string" not in parameter.types:
         try:
-            return float(word) if "number" in parameter.types else int(word)
+            number = float(word) if "number" in parameter.types else int(word)
         except ValueError:
             kind = "a number" if "number" in parameter.types else "a whole number"
             raise UsageError(f"{label} takes {kind}, not {word!r}") from None
+        if parameter.minimum is not None and number < parameter.minimum:
+            raise UsageError(f"{label} takes {parameter.minimum:g} or more, not {word}")
+        return number
     if parameter.choices and word not in parameter.choices:
         raise UsageError(f"{label} takes one of {', '.join(parameter.choices)}, not {word!r}")
     if parameter.word == "text" and not parameter.is_list:

@@ -182,6 +182,9 @@ class Attachment:
                     self.absolute(parameter.word, v) if isinstance(v, str) else v for v in value
                 ]
             elif isinstance(value, str):
+                if parameter.choices and value not in parameter.choices:
+                    choices = ", ".join(parameter.choices)
+                    raise UsageError(f"{parameter.name} takes one of {choices}, not {value!r}")
                 params[parameter.name] = self.absolute(parameter.word, value)
             elif parameter.name == "path" and parameter.default == "/" and value is None:
                 params["path"] = self.directory

@@ -158,3 +158,9 @@ def test_a_map_counts_its_tensors_apart_from_settings(daemon):
     torch.save({"w": torch.ones(2), "epoch": 1}, "a.pt")
     torch.save({"w": torch.zeros(2)}, "b.pt")
     assert "1 changed, 1 other difference;" in daemon.out("b.pt", "diff", "a.pt", "--map", status=1)
+
+
+def test_a_wrong_key_or_count_says_what_would_do(daemon, ckpt):
+    assert "--top takes 1 or more" in daemon.error("tuned.safetensors", "ls", "--top", "0")
+    with pytest.raises(UsageError, match="sort takes one of absmax, count"):
+        ckpt.stats(sort="norm")

@@ -159,7 +159,7 @@ def _match(root: Node, text: str) -> list[Located]:
 
 def _missing(root: Node, text: str) -> NotFoundError:
     if has_wildcard(text):
-        return NotFoundError(f"nothing matches {text}; `find` searches at any depth")
+        return NotFoundError(f"nothing matches {text}; `find --name` searches at any depth")
     import difflib
 
     found: list[Located] = [((), root)]
