@@ -19,7 +19,7 @@ from graftd_daemon.formats import flat_table, repeats
 from graftd_daemon.formats.api import Candidate, Checkpoint, Codec, Job, PlannedFile
 from graftd_daemon.formats.flat_table import Named
 from graftd_daemon.storage.output import Pieces
-from graftd_daemon.storage.sources import Extent, SourceFile, truncated
+from graftd_daemon.storage.sources import SourceFile, truncated
 from graftd_protocol.errors import Error, FormatError
 
 METADATA = "__metadata__"
@@ -119,7 +119,7 @@ def described(file: SourceFile, base: int, key: str, description: Description) -
         raise FormatError(
             f"the header gives {key} {end - begin:,} bytes, which does not fit {code} {list(shape)}"
         )
-    data = Extent(end - begin, file, base + begin)
+    data = file.extent(base + begin, end - begin)
     if dtype:
         return dense(data, dtype, shape)
     if code == "F4" and shape[-1] % 2 == 0:  # torch holds these two to an element
@@ -138,7 +138,7 @@ def _all_described(
         begin, end = entry.data_offsets
         like = models.get(kind := (entry.dtype, entry.shape, end - begin))
         if type(like) is Tensor and begin >= 0:
-            storage = Storage(identity := fresh(), Extent(end - begin, file, base + begin))
+            storage = Storage(identity := fresh(), file.extent(base + begin, end - begin))
             tensors[key] = Tensor(identity, storage, like.dtype, like.shape, like.strides)
         else:
             tensors[key] = models[kind] = described(file, base, key, entry)

@@ -80,8 +80,6 @@ class SourceFile:
     @property
     def can_be_shared(self) -> bool:
         """Whether another process could open these bytes by name."""
-        if type(self) is not SourceFile:  # such as an archive's member, whose path only labels it
-            return False
         return not self._entry.is_unnamed and self._entry.can_reopen
 
     @property
