@@ -84,7 +84,9 @@ def _apply(call: Call, member: Member, calls: list[MethodCall], dry_run: bool) -
                 row.results.append(inner.prepare()())
         if calls[-1].method == "save":
             row.outcome = "would save" if dry_run else "saved"
-            row.bytes_after = None if dry_run else Member(member.file, member.name).size
+            if not dry_run:
+                [saved] = members.in_step_order(members.listed([member.file]), call.context)
+                row.bytes_after = saved.size
     except (Error, OSError) as error:
         member.fail(error)
         row.outcome, row.problem = "failed", member.problem
