@@ -38,7 +38,6 @@ def main(folder):
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.compile = lambda function=None, **_: function or (lambda inner: inner)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
 
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.dist_checkpointing.strategies import filesystem_async
@@ -83,6 +82,7 @@ def main(folder):
 
     def divide(rank):
         """Load as one of two tensor-parallel ranks, and save that rank's own file."""
+        are_saved.wait()
         torch.distributed.init_process_group(
             "gloo", f"file://{folder}/two", rank=rank, world_size=2
         )
@@ -94,6 +94,13 @@ def main(folder):
             os.makedirs(home)
             torch.save({"model": model.state_dict()}, f"{home}/model_optim_rng.pt")
 
+    # The ranks are forked first, since gloo's threads would not survive a fork.
+    forks = multiprocessing.get_context("fork")
+    are_saved = forks.Event()
+    ranks = [forks.Process(target=divide, args=[rank], daemon=True) for rank in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     torch.manual_seed(0)
     for name in MODELS:
@@ -109,14 +116,10 @@ def main(folder):
         state = model.sharded_state_dict(metadata={"non_homogeneous_layers": name in NUMBERED})
         dist_checkpointing.save(state, f"{folder}/{name}")
         torch.save({"model": model.state_dict()}, f"{folder}/{name}.pt")
-    parallel_state.destroy_model_parallel()
-    torch.distributed.destroy_process_group()
-    ranks = [multiprocessing.get_context("fork").Process(target=divide, args=[n]) for n in (0, 1)]
-    for rank in ranks:
-        rank.start()
+    are_saved.set()
     for rank in ranks:
         rank.join()
-    assert not any(rank.exitcode for rank in ranks)
+    assert [rank.exitcode for rank in ranks] == [0, 0], ranks
 
 
 if __name__ == "__main__":
