@@ -24,11 +24,8 @@ _TABLES = {
 def _flat(row: Json) -> Json:
     """Give a tree's entry, or a checkpoint's values, columns of their own."""
     values = {path: wire.decode(value) for path, value in row.get("values", {}).items()}
-    return (
-        {k: v for k, v in row.items() if k not in ("entry", "values")}
-        | values
-        | row.get("entry", {})
-    )
+    own = {k: v for k, v in row.items() if k not in ("entry", "values")}
+    return {**own, **values, **row.get("entry", {})}
 
 
 def _is_table(value: object) -> bool:

@@ -114,6 +114,6 @@ def patched(tensor: Tensor, index: geometry.Index, values: Tensor) -> Tensor:
     source = source.source if isinstance(source, Vouched) else source
     # A loop over rows must not make a chain as deep as it is long.
     if isinstance(source, Patched) and (source.shape, source.item_size) == (tensor.shape, size):
-        source, patches = source.source, [*source.patches, patch]
+        patches, source = [*source.patches, patch], source.source
     data = Patched(tensor.nbytes, source, size, tensor.shape, tuple(patches))
     return derived(tensor, data, tensor.dtype, tensor.shape)
