@@ -207,7 +207,8 @@ export class Editor {
 
   async confirm(text, button) {
     const dialog = this.page.locator(".monaco-dialog-box", { hasText: text });
-    assert.doesNotMatch(await dialog.innerText(), /\s(-f|--lossy)\b/);
+    // A dialog advises no flags, though it may quote a command that someone ran.
+    assert.doesNotMatch((await dialog.innerText()).replace(/ ran: .*/g, ""), /\s(-f|--lossy)\b/);
     await dialog.getByRole("button", { name: button }).click();
   }
 
