@@ -174,7 +174,8 @@ def test_edits_that_wait_for_a_batch_take_no_thread(new_daemon):
         client.call("initialize")  # by now the edit has its place in the queue
     assert client.event("$/progress")["value"]["title"] == "waiting for holder"
     assert len(os.listdir(f"/proc/{pid}/task")) < 12
-    _cancel(*waiting.pop(3))
+    cancelled = waiting.pop(3)  # kept, or its socket would close too
+    _cancel(*cancelled)
     waiting.pop(5)[0].close()
     wait_until(lambda: len(holder.do("who")["clients"]) == 70)
     holder.do("commit")
