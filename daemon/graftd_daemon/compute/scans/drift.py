@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graftd_daemon.compute.executor import by_size
-from graftd_daemon.compute.scans.numbers import CHUNK_ELEMENTS, NARROW, Scratch, in_storage_order
+from graftd_daemon.compute.scans.numbers import (
+    CHUNK_ELEMENTS,
+    NARROW,
+    NARROW_CHUNK_ELEMENTS,
+    Scratch,
+    in_storage_order,
+)
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.elements import readable
@@ -99,11 +105,12 @@ def _follow(versions: Versions, span: range, context: ReadContext) -> dict[int, 
     present = {n: (t.dtype, readable(t, context)) for n, t in enumerate(versions) if t}
     types = {dtype for dtype, _ in present.values()}
     is_single = len(types) == 1 and types <= {"float32", *NARROW}
+    step = NARROW_CHUNK_ELEMENTS if is_single else CHUNK_ELEMENTS
     buffers, task = context.for_thread(_two_scratches), progress.current()
     found: dict[int, list[Drift]] = {number: [] for number in present}
     with np.errstate(all="ignore"):
-        for first in span[::CHUNK_ELEMENTS]:
-            count, chunk = min(CHUNK_ELEMENTS, span.stop - first), None
+        for first in span[::step]:
+            count, chunk = min(step, span.stop - first), None
             for number, (dtype, data) in present.items():
                 scratch, size = buffers[number % 2], dtypes.ITEM_SIZES[dtype]
                 try:
