@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +56,10 @@ def many_edits(bench):
         _write_experts(bench.file(f"experts-{layers}"), layers, 256)
 
     def halve(layers):
-        with graftd.open(bench.file(f"experts-{layers}"), private=True) as model:
+        with (
+            graftd.open(bench.file(f"experts-{layers}"), private=True) as model,
+            warnings.catch_warnings(action="ignore"),  # these experts have no router
+        ):
             return timed(lambda: model.rm("model/layers/*/mlp/experts/{0..127}", renumber=True))
 
     def moves(count):

@@ -89,6 +89,7 @@ def main() -> int:
         print(f"graftd: {error}", file=sys.stderr)
         return 2
     gc.freeze()
+    gc.set_threshold(700, 10, 1000)  # a full collection visits every open tree, so do few
     gc.enable()
     for number in (signal.SIGTERM, signal.SIGINT):  # unsaved edits stay in their journals
         signal.signal(number, lambda *_: server.registry.stopping.set())

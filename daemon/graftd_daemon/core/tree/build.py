@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import repeat
+from sys import intern
 
 from msgspec.structs import replace
 
@@ -43,7 +44,8 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
         siblings = (directories.get(above) or directory(above)) if found else top
         below = directories.setdefault(prefix, {})
         node = siblings.get(name)
-        siblings[name] = Node(None, below) if node is None else replace(node, children=below)
+        node = Node(None, below) if node is None else replace(node, children=below)
+        siblings[intern(name)] = node  # each layer repeats the same few names
         return below
 
     for rank, entry in enumerate(entries):
@@ -67,7 +69,7 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
                 rank = earlier.rank  # a repeated key keeps its place and takes the last value
             if key in directories:
                 children = directories[key]
-        siblings[name] = Node(value, children, rank, slot)
+        siblings[intern(name)] = Node(value, children, rank, slot)
 
     # String keys own their names. Everything else takes a suffix if its name is in use.
     for rank, (key, value, children, slot) in late:

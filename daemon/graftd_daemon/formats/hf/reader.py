@@ -138,8 +138,10 @@ def differing_steps(shards: list[Shard]) -> list[str]:
 
 
 def _read_shards(
-    near: Candidate, folder: str, listing: dict[str, list[str]]
-) -> tuple[list[Shard], list[str]]:
+    near: Candidate, folder: str, file: SourceFile
+) -> tuple[dict[str, Any], list[Shard], list[str]]:
+    """The index in `file`, the shards that it names, and their problems."""
+    index, listing = read_index(file)
     present = near.map(lambda name: near.beside(inside(folder, name)).exists, listing)
     missing = [
         f"{name} is missing, with {counted(len(names), 'tensor')}: {listed(names, 20)}"
@@ -161,7 +163,10 @@ def _read_shards(
             problems.append(
                 f"{shard.name} holds {listed(extra)}, which the index does not put there"
             )
-    return shards, problems + differing_steps(shards)
+    if index["weight_map"] == homes:
+        own = dict(zip(homes, homes, strict=True))  # keep the shards' strings, in the index's order
+        index["weight_map"] = {own[key]: homes[key] for key in index["weight_map"]}
+    return index, shards, problems + differing_steps(shards)
 
 
 def _entry_file(candidate: Candidate) -> tuple[str, str]:
@@ -181,8 +186,7 @@ def read(candidate: Candidate) -> Checkpoint:
     first = candidate.beside(os.path.join(folder, entry))
     if entry.endswith(".json"):
         sources.append(first.file)
-        index, listing = read_index(sources[0])
-        shards, problems = _read_shards(candidate, folder, listing)
+        index, shards, problems = _read_shards(candidate, folder, first.file)
     else:
         if not first.exists:
             raise FormatError(f"{entry} is a link to a file that is missing")
