@@ -8,6 +8,7 @@ from functools import cache
 from uuid import UUID
 
 from graftd_protocol.errors import DeviceError
+from graftd_protocol.units import counted
 
 _NO_DEVICE = 100
 
@@ -59,7 +60,7 @@ def seen(count: int) -> str:
     """A number of GPUs, with the setting that limits it."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     cause = "" if setting is None else f", with CUDA_VISIBLE_DEVICES={setting}"
-    return f"{count} GPU{'' if count == 1 else 's'}{cause}"
+    return counted(count, "GPU") + cause
 
 
 if __name__ == "__main__":

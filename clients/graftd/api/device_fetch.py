@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from graftd.api.tensors import Receiver, collected
+from graftd.api.tensors import Receiver, collected, storages_of
 from graftd.transport.attachment import Attachment
 from graftd_protocol.device_memory import Conveyor, as_bytes, first_line, open_handle
 from graftd_protocol.errors import DeviceError, Error, HandleError
@@ -95,15 +95,7 @@ def _receive(
         for (block, descriptor), targets in zip(pairs, made, strict=True):
             if block["download"] is not None:
                 _download(attachment, block["download"], descriptor, targets)
-    storages, seen = [], set()
-    for number, start, nbytes in fetched["regions"]:
-        if not nbytes:
-            storages.append(torch.empty(0, dtype=torch.uint8, device=device))
-            continue
-        raw = made[number][start]
-        # A `cp` shares bytes, and must not be a tie.
-        storages.append(raw.clone() if (number, start) in seen else raw)
-        seen.add((number, start))
+    storages = storages_of(fetched, device, lambda number, start, _: made[number][start])
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return storages

@@ -9,7 +9,7 @@ import mmap
 import os
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,21 +43,32 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def _mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
-    """The bytes of each region, on the CPU."""
-    with collected(fetched) as descriptors:
-        maps = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) for descriptor in descriptors]
+def storages_of(
+    fetched: dict[str, Any], device: Any, bytes_at: Callable[[int, int, int], torch.Tensor]
+) -> list[torch.Tensor]:
+    """The bytes of each region. `bytes_at` takes its block's number, its start and its size."""
     seen: set[tuple[int, int]] = set()
     storages = []
     for number, start, nbytes in fetched["regions"]:
         if not nbytes:
-            storages.append(torch.empty(0, dtype=torch.uint8, device="cpu"))
+            storages.append(torch.empty(0, dtype=torch.uint8, device=device))
             continue
-        raw = torch.frombuffer(maps[number], dtype=torch.uint8, count=nbytes, offset=start)
+        raw = bytes_at(number, start, nbytes)
         # A `cp` shares bytes, and must not be a tie.
         storages.append(raw.clone() if (number, start) in seen else raw)
         seen.add((number, start))
     return storages
+
+
+def _mapped_storages(fetched: dict[str, Any]) -> list[torch.Tensor]:
+    """The bytes of each region, on the CPU."""
+    with collected(fetched) as descriptors:
+        maps = [mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY) for descriptor in descriptors]
+
+    def mapped(number: int, start: int, nbytes: int) -> torch.Tensor:
+        return torch.frombuffer(maps[number], dtype=torch.uint8, count=nbytes, offset=start)
+
+    return storages_of(fetched, "cpu", mapped)
 
 
 class Receiver:

@@ -88,6 +88,16 @@ def is_command(words: list[tuple[int, str]], commands: Container[str]) -> bool:
     return bool(words) and words[0][1] in commands and not is_assignment
 
 
+def end_before_command(line: str, end: int, commands: Container[str]) -> int:
+    """Move a statement's end past each `;` that no command follows."""
+    while line[end : end + 1] == ";":
+        following, later, _ = scan(line, end + 1)
+        if is_command(following, commands):
+            break
+        end = later
+    return end
+
+
 def statements(line: str, commands: Container[str]) -> Iterator[Statement]:
     position = 0
     while position < len(line):
@@ -100,11 +110,8 @@ def statements(line: str, commands: Container[str]) -> Iterator[Statement]:
                 raise UsageError(f"the quote {quote} is not closed")
             yield [word for _, word in words]
         elif words:
-            while line[end : end + 1] == ";" and words[0][1] not in ("y", "n"):
-                following, later, _ = scan(line, end + 1)
-                if is_command(following, commands):
-                    break
-                end = later
+            if words[0][1] not in ("y", "n"):
+                end = end_before_command(line, end, commands)
             yield line[words[0][0] : end].strip(), False
         if line[end : end + 1] == "#":
             return

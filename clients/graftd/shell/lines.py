@@ -131,11 +131,7 @@ class Splitter:
             if not files:
                 raise UsageError("| needs a command after it, as in: ls | wc -l")
             # After `ls | wc; rm *`, the system's shell must not be the one to remove things.
-            while line[end : end + 1] == ";":
-                following, later, _ = grammar.scan(line, end + 1)
-                if grammar.is_command(following, self):
-                    break
-                end = later
+            end = grammar.end_before_command(line, end, self)
             end = end if line[end : end + 1] == ";" else len(line)
             yield Redirected(words, operator, line[at + 1 : end])
         elif len(files) != 1 or quote or not files[0][1]:

@@ -223,10 +223,11 @@ def examine(
         return findings + _by_names(root, config, stacks_in(root))
     if not verdict.findings and not verdict.unchecked:
         return findings
-    stacks = set(map(paths.spell, stacks_in(root)))
-    for guess in _by_names(root, config, stacks_in(root)):
+    stacks = stacks_in(root)
+    homes = set(map(paths.spell, stacks))
+    for guess in _by_names(root, config, stacks):
         below = [f for f in verdict.findings if f"{f.path}/".startswith(f"{guess.path or ''}/")]
-        if below and guess.kind == "layers" and guess.path not in stacks:
+        if below and guess.kind == "layers" and guess.path not in homes:
             continue  # the architecture has named the tensors that set this layer apart
         if below and (guess.kind == "config" or guess.path != below[0].path):
             guess.severity = min(finding.severity for finding in below)  # damage sorts first

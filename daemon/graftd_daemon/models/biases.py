@@ -12,7 +12,7 @@ from graftd_protocol.paths import Path
 
 # The bias beside each name of a weight. Keras 2 adds `:0`, and Keras 3 numbers its variables.
 BIASES = {"weight": "bias", "kernel": "bias", "kernel:0": "bias:0", "0": "1"}
-KERAS_KERNEL_GROUP = re.compile(r"(\w+_)?dense|(depthwise_)?conv[123]d(_transpose)?")
+_KERAS_KERNEL_GROUP = re.compile(r"(\w+_)?dense|(depthwise_)?conv[123]d(_transpose)?")
 _KERAS_TRANSPOSED = re.compile(r"conv[123]d_transpose")
 _TRANSPOSED = re.compile(r"deconv|transp|conv_?t|tconv|upconv|upsampl|(?<![a-z])ups?(?![a-z])")
 
@@ -25,7 +25,7 @@ class Bias(NamedTuple):
 
 def _is_weight(path: Path) -> bool:
     if path[-2:] == ("vars", "0") and path[2:]:
-        return bool(KERAS_KERNEL_GROUP.fullmatch(re.sub(r"_[0-9]+\Z", "", path[-3])))
+        return bool(_KERAS_KERNEL_GROUP.fullmatch(re.sub(r"_[0-9]+\Z", "", path[-3])))
     return bool(path) and path[-1] in BIASES and path[-1] != "0"
 
 

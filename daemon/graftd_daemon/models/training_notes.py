@@ -11,15 +11,16 @@ from graftd_protocol import paths
 from graftd_protocol.units import listed
 
 
+def _identities(root: Node) -> dict[paths.Path, int]:
+    return {at: id(tensor) for at, tensor in tree.tensors(root)}
+
+
 def _notice_best(trail: Trail, root: Node) -> None:
     """Warn, at the first edit of the weights, that the Trainer may end on unedited ones."""
     best = tree.find(root, (anatomy.TRAINER_STATE, "best_model_checkpoint"))
     if not best or not isinstance(best.value, Scalar) or not best.value.value:
         return
-    saved, old, new = (
-        {at: id(t) for at, t in tree.tensors(top)} for top in (trail.saved, trail.before, root)
-    )
-    if saved == old != new:
+    if _identities(trail.saved) == _identities(trail.before) != _identities(root):
         name = paths.printable(brief(best, 200))
         progress.warn(
             f"with load_best_model_at_end, the Trainer ends by loading {name} over these weights, "

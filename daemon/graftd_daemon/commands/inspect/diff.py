@@ -26,6 +26,7 @@ from graftd_daemon.formats import registry as formats
 from graftd_daemon.formats.api import Checkpoint
 from graftd_daemon.formats.open import canonical
 from graftd_daemon.models import anatomy, quantized
+from graftd_daemon.models.quantized.guard import AWQ_RESCALES
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
 from graftd_protocol.paths import Path
@@ -356,10 +357,7 @@ def diff(
     at, node = weights.comparable(call.root, path, raw)
     base = _base(call, other, path, at, raw)
     if other and _has_awq(node) != _has_awq(base.node):
-        progress.notice(
-            "AWQ scales up a weight's input channels, and scales down the norm or layer before it, "
-            "so these figures can overstate what quantizing cost"
-        )
+        progress.notice(f"{AWQ_RESCALES}, so these figures can overstate what quantizing cost")
     is_alike = base.format == call.session.checkpoint.format and bool(at) == bool(base.path)
     # Between two folders, training state is compared as files, unless its entry is named.
     skipped = anatomy.TRAINING_FILES if other is not None and not at else {}

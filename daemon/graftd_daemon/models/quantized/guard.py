@@ -34,6 +34,10 @@ _HARMLESS = (
     | Dequantize
 )
 
+AWQ_RESCALES = (
+    "AWQ scales up a weight's input channels, and scales down the norm or layer before it"
+)
+
 
 def _names(found: Iterable[Group]) -> str:
     return listed([f"{paths.spell(group.path)} ({group.scheme})" for group in found], 2)
@@ -61,8 +65,8 @@ def warn_of_rescaling(roots: list[Node]) -> None:
     """Warn of arithmetic between models, if AWQ has moved scales between the tensors of some."""
     if any(group.scheme.startswith("awq") for root in roots for group in groups(root).values()):
         progress.warn(
-            "AWQ scales up a weight's input channels, and scales down the norm or layer before "
-            "it, so these models' weights are on different scales; use the unquantized ones"
+            f"{AWQ_RESCALES}, so these models' weights are on different scales; "
+            "use the unquantized ones"
         )
 
 
