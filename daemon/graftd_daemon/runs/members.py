@@ -109,12 +109,15 @@ class Member:
                     metrics.counter(checkpoint, metrics.STEPS, context),
                     metrics.counter(checkpoint, ("epoch",), context),
                 )
+                part = checkpoint.rank_part()
             self.require_unchanged()
         except (Error, OSError) as error:
             self.fail(error)
             return _Counters(None, None)
         mix = versions.mix_in(checkpoint)
         oddities = list(filter(None, [*checkpoint.problems, mix and mix.warning()]))
+        if part and part.is_partial:
+            oddities.append(part.note)
         for text in oddities:
             progress.warn(f"{self.name}: {text}")
         if others := [file for file in checkpoint.sources if file.path not in self._stamps]:

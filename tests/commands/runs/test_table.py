@@ -103,3 +103,11 @@ def test_avg_takes_a_glob_in_step_order_and_counts_itself_once(opened):
     checkpoint.avg("run/*.pt", weights=[1, 2, 5])
     first, second, own = (weights["head.weight"] for weights in states)
     torch.testing.assert_close(checkpoint["model/head.weight"], (own + 2 * first + 5 * second) / 8)
+
+
+@pytest.mark.parametrize("command", ["table", "timeline"])
+def test_one_ranks_file_is_named_as_that_each_time(daemon, command):
+    weights, shapes = {"w": torch.empty(0), "b": torch.ones(2)}, [{"w": torch.Size((2, 4))}]
+    torch.save({"module": weights, "param_shapes": shapes}, "rank.pt")
+    for _ in range(2):  # the second time, its figures are cached
+        assert "one rank's file" in daemon.run("rank.pt", command).stderr
