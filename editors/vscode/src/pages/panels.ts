@@ -43,7 +43,8 @@ export class Panels
       page = this.adopt(panel, kind);
     }
     page.visit(session, subject, origin);
-    page.panel.reveal(undefined, preserveFocus);
+    // A reveal focuses the page anew, and a key that is pressed meanwhile is lost.
+    if (page !== origin) page.panel.reveal(undefined, preserveFocus);
   }
 
   async deserializeWebviewPanel(panel: vscode.WebviewPanel, bookmark?: Bookmark): Promise<void> {
