@@ -68,8 +68,7 @@ export class Sessions {
 
   private async attach(link: Link): Promise<void> {
     link.on<Change>("didChange", (change) => {
-      const state = this.get(change.session);
-      if (state) [state.revision, state.unsaved] = [change.revision, change.unsaved];
+      this.apply(change);
       this.edited.fire(change);
     });
     link.on<{ session: string }>("didChangeFile", ({ session }) => {
@@ -95,14 +94,23 @@ export class Sessions {
     await this.list(link);
   }
 
+  private apply({ session, revision, unsaved }: Change): void {
+    const state = this.get(session);
+    if (state && state.revision <= revision) Object.assign(state, { revision, unsaved });
+  }
+
   private async list(link: Link): Promise<void> {
     const listing = ++this.listings;
-    const status = await link.call("daemonStatus", {});
+    const meanwhile: Change[] = [];
+    const listener = this.onDidEdit((change) => meanwhile.push(change));
+    const status = await link.call("daemonStatus", {}).finally(() => void listener.dispose());
     // Answers can overtake each other.
     if (listing < this.shown) return;
     this.shown = listing;
     this.socket = status.socket;
     this.all = status.sessions.filter((state) => !state.private);
+    // So can an edit that was made after the daemon had read the revisions.
+    for (const change of meanwhile) this.apply(change);
     this.waiting = status.waiting ?? [];
     this.listChanged.fire();
   }
