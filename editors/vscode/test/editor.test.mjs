@@ -222,8 +222,7 @@ test("a click that hides a report leaves the keyboard in the tree", async () => 
   await editor.row("epoch").click();
   await shows(editor.view.locator("pre"), "12");
   await editor.press("F2");
-  await editor.asks("Rename");
-  await editor.press("Escape");
+  await editor.dismiss("Rename");
 });
 
 test("a subtree is exported, and loaded to a device", async () => {

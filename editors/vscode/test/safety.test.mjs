@@ -73,8 +73,7 @@ test("keys on a page act on its checkpoint, whichever row was clicked last", asy
   ]) {
     await clickPage();
     await editor.press(key);
-    await editor.asks(title);
-    await editor.press("Escape");
+    await editor.dismiss(title);
   }
 });
 
@@ -87,8 +86,7 @@ test("so does the palette", async () => {
     ["Compare With...", `Compare ${B}`],
   ]) {
     await editor.command(`graftd: ${command}`);
-    await editor.asks(title);
-    await editor.press("Escape");
+    await editor.dismiss(title);
   }
   await editor.command("graftd: Close Checkpoint");
   await editor.confirm(`${B}: Drop the Edits?`, "Cancel");
@@ -124,11 +122,9 @@ test("when the tree and the page show different checkpoints, it asks", async () 
   await graftd(B, "set", "epoch", "6");
   await showBAndClickA();
   await editor.page.locator(".sidebar").getByRole("button", { name: /^Undo/ }).click();
-  await editor.asks("Which checkpoint?");
-  await editor.press("Escape");
+  await editor.dismiss("Which checkpoint?");
   await editor.command("graftd: Redo");
-  await editor.asks("Which checkpoint?");
-  await editor.press("Escape");
+  await editor.dismiss("Which checkpoint?");
   await editor.focus(A);
   await editor.press("Control+s");
   await editor.asks("Which checkpoint?");

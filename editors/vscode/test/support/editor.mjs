@@ -157,14 +157,31 @@ export class Editor {
     await this.page.locator(".quick-input-progress.active").waitFor(GONE);
   }
 
+  /** Closes the box that has this title. */
+  async dismiss(title) {
+    await this.asks(title);
+    // A page takes the focus back late, and then a file dialog stays open without the keys.
+    await eventually(async () => {
+      if (await this.input.isVisible()) await this.input.press("Escape", BRIEFLY);
+      await this.input.waitFor({ state: "hidden", ...BRIEFLY });
+    });
+  }
+
   async command(title) {
-    // A key is lost if it goes to a page that is closing.
+    // A key is lost to a page that is closing, or that takes the focus back from the palette.
     await eventually(async () => {
       await this.press("F1");
       await this.input.fill(`>${title}`, BRIEFLY);
       await this.page.locator(".quick-input-list .focused", { hasText: title }).waitFor(BRIEFLY);
+      const keys = await this.input.evaluateHandle((box) => {
+        const keys = [];
+        box.addEventListener("keydown", ({ key }) => keys.push(key), { capture: true, once: true });
+        return keys;
+      });
+      await this.press("Enter");
+      // A command that reloads the window takes the list with it.
+      assert.notDeepEqual(await keys.jsonValue().catch(() => undefined), []);
     });
-    await this.press("Enter");
   }
 
   async menu(name, item) {
