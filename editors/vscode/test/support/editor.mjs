@@ -168,19 +168,18 @@ export class Editor {
   }
 
   async command(title) {
-    // A key is lost to a page that is closing, or that takes the focus back from the palette.
+    // A page or a revealed row may take the focus at any moment, which closes the palette.
     await eventually(async () => {
       await this.press("F1");
       await this.input.fill(`>${title}`, BRIEFLY);
       await this.page.locator(".quick-input-list .focused", { hasText: title }).waitFor(BRIEFLY);
-      const keys = await this.input.evaluateHandle((box) => {
-        const keys = [];
-        box.addEventListener("keydown", ({ key }) => keys.push(key), { capture: true, once: true });
-        return keys;
+      // So Enter is sent in the same step as the check, and reaches nothing else.
+      await this.input.evaluate((box) => {
+        const { activeElement, defaultView } = box.ownerDocument;
+        if (activeElement !== box) throw new Error("The palette has lost the focus");
+        const enter = { key: "Enter", code: "Enter", keyCode: 13, bubbles: true };
+        box.dispatchEvent(new defaultView.KeyboardEvent("keydown", enter));
       });
-      await this.press("Enter");
-      // A command that reloads the window takes the list with it.
-      assert.notDeepEqual(await keys.jsonValue().catch(() => undefined), []);
     });
   }
 
