@@ -8,6 +8,7 @@ import fractions
 import functools
 import os
 import pickle
+import random
 import sys
 import types
 
@@ -241,3 +242,30 @@ def test_a_shared_object_stays_one_or_is_said_to_part(daemon):
     assert "separate objects" in daemon.run(file, "-c", "set x/lr 5; save b.pt").stderr
     daemon.run(file, "-c", "set */lr 5; save")
     assert (result := torch.load(file))["x"] is result["y"]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_long_state_dict_keeps_each_tensor_s_own_form(daemon, zipped):
+    """Past the first few dozen, tensors that look alike are read by a shorter way."""
+    chance, state = random.Random(0), {}
+    shapes = [(), (6,), (2, 3), (3, 2), (1, 2, 3), (1, 1, 3, 2), (300,), (70_000,), (0, 2)]
+    for number in range(600):
+        dtype = chance.choice([torch.float32, torch.float32, torch.int32, torch.bfloat16])
+        fresh = (100 * torch.rand(chance.choice(shapes))).to(dtype)
+        earlier = chance.choice([fresh, *state.values()])
+        state[f"layers.{number}.weight"] = chance.choice(
+            [
+                fresh,
+                fresh.clone().requires_grad_(fresh.is_floating_point()),
+                torch.nn.Parameter(fresh.float(), requires_grad=False),
+                fresh.t() if fresh.ndim == 2 else fresh.flatten()[1:],
+                earlier,
+                earlier.detach().flatten()[:2],
+            ]
+        )
+    torch.save(state, "long.pt", _use_new_zipfile_serialization=zipped)
+    with graftd.open("long.pt") as ckpt:
+        ckpt.mv("layers/599", "last")
+        ckpt.save("out.pt")
+    state["last.weight"] = state.pop("layers.599.weight")
+    assert_same(load_trusted("out.pt"), state)

@@ -4,7 +4,7 @@ Each is matched strictly. One that differs in any way stays an object, and is wr
 was read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
@@ -78,7 +78,9 @@ def storage_id(raw: Any) -> StorageId | None:
     dtype = STORAGE_DTYPES.get(kind.name)
     if dtype is None and kind.name != "UntypedStorage":
         return None
-    view = raw[5] if len(raw) == 6 else None
+    if len(raw) == 5:
+        return StorageId(key, dtype, device, count * _item_size(dtype), 0)
+    view = raw[5]
     offset = view[1] if type(view) is tuple and len(view) == 3 and _is_count(view[1]) else 0
     length = view[2] if type(view) is tuple and len(view) == 3 and _is_count(view[2]) else None
     return StorageId(key, dtype, device, count * _item_size(dtype), offset, length)
@@ -123,6 +125,7 @@ class Recogniser:
     ) -> None:
         self._lift = lift
         self._storage = storage
+        self._forms: dict[Hashable, Tensor] = {}
         self._readers: dict[str, Callable[[Call], Value | None]] = {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,
@@ -143,6 +146,17 @@ class Recogniser:
             self._readers[f"{package}.multiarray._reconstruct"] = self._array
             self._readers[f"{package}.numeric._frombuffer"] = self._array
             self._readers[f"{package}.multiarray.scalar"] = self._numpy_scalar
+
+    def repeated(self, call: Call) -> Tensor | None:
+        """A tensor that is an earlier one but for its storage, and so needs few checks."""
+        like = self._forms.get(call.form)
+        if like is None or not (_is_bare(call) and _is_bare(call.args[5])):
+            return None
+        found = self._storage(call.args[0])
+        if found is None or found[0].data.nbytes != like.storage.data.nbytes:
+            return None
+        dtype, traits = like.dtype, like.traits
+        return Tensor(fresh(), found[0], dtype, like.shape, like.strides, like.offset, traits)
 
     def value(self, call: Call) -> Value | None:
         if call.opcode == "persistent":
@@ -192,7 +206,10 @@ class Recogniser:
             traits = replace(
                 traits, conjugate=flags.get("conj", False), negative=flags.get("neg", False)
             )
-        return self._view(args, dtype, traits)
+        tensor = self._view(args, dtype, traits)
+        if tensor and call.form:
+            self._forms[call.form] = tensor
+        return tensor
 
     def _parameter(self, call: Call) -> Value | None:
         stateful = call.function.name.endswith("state")

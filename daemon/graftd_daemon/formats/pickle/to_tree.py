@@ -63,6 +63,10 @@ class _Lifter:
         if kind not in (Call, tuple, Pairs, list, Members):
             return Node(_atom(raw))
         key = id(raw)
+        is_alone = kind is Call and raw.form and key not in self.shared
+        if is_alone and self.depth < self.deepest and (tensor := self.recogniser.repeated(raw)):
+            self.tensors += 1
+            return Node(tensor)
         if key in self.enclosing:
             return Node(Reference(self.enclosing[key]))
         if key in self.finished:

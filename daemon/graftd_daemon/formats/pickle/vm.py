@@ -2,8 +2,11 @@
 
 import codecs
 import pickle as op
+import re
 import struct
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from graftd_daemon.core import progress
@@ -45,6 +48,7 @@ class Call:
     state: Any = NO_STATE
     elements: list[Any] | None = None
     items: list[Any] | None = None
+    form: Hashable = None  # equal for tensors that, as they were made, differ only in their key
 
 
 class Pickle(NamedTuple):
@@ -73,6 +77,25 @@ _COUNTED = {
 _LEFT_IN_FILE = {"str": 16 << 10, "bytes": 1024, "python2": 1024, "bytearray": 0, "int": 1 << 62}
 _CONSTANTS = {op.NONE[0]: None, op.NEWTRUE[0]: True, op.NEWFALSE[0]: False, op.EMPTY_TUPLE[0]: ()}
 _unpack_u32 = struct.Struct("<I").unpack_from
+_unpack_puts = struct.Struct("<7I").unpack
+
+# A tensor as torch.save spells it, once its function, classes and device are in the memo.
+_PARTS = {b"int": rb"(?:K.|M..|J....)", b"put": rb"r(....)"}
+_PARTS[b"sizes"] = rb"%(int)b\x85|%(int)b{2}\x86|%(int)b{3}\x87|\(%(int)b{4,8}t" % _PARTS
+_TENSOR = re.compile(
+    rb"h(.\(\(h.h.)X(.)\0\0\0([0-9]{1,20})%(put)bh(.)(%(int)b)t%(put)bQ"  # its storage
+    rb"(%(int)b)(%(sizes)b)%(put)b(%(sizes)b)%(put)b"  # offset, shape and strides
+    rb"([\x88\x89])h(.)\)R%(put)bt%(put)bR%(put)b" % _PARTS,  # requires_grad, and no hooks
+    re.DOTALL,
+).match
+_PUTS = (4, 7, 10, 12, 15, 16, 17)  # the numbers of its groups
+_FIELDS = tuple(number for number in range(1, 18) if number not in _PUTS)
+
+
+@lru_cache(maxsize=4096)
+def _number(opcodes: bytes) -> Any:
+    """The integer, or the tuple of them, that some opcodes make."""
+    return load(inline(opcodes + op.STOP)).root
 
 
 def _cut_short() -> TruncatedError:
@@ -98,6 +121,7 @@ class Machine:
         self.shared: set[int] = set()
         self.persistent: list[Call] = []
         self.symbols: dict[tuple[str, str], Symbol] = {}
+        self.forms: dict[Hashable, Hashable] = {}
         self.protocol = 0
         self.placed = 0  # entries of containers, each of which will be a node
 
@@ -130,6 +154,9 @@ class Machine:
                 push(window[at])
                 at += 1
             elif code == 0x68:  # BINGET
+                if window[at + 1] == 0x28 and (end := self.tensor(window, at - 1, fetched)):
+                    at = end
+                    continue
                 push(memo[window[at]])
                 fetched.add(window[at])
                 at += 1
@@ -171,6 +198,29 @@ class Machine:
                 at = self.counted(window, at, *_COUNTED[code])
             else:
                 at = self.rare(bytes([code]), window, at)
+
+    def tensor(self, window: bytes, at: int, fetched: set[int]) -> int:
+        """Run the thirty opcodes of a plain tensor as one step. Give their end, or else 0."""
+        found = _TENSOR(window, at, len(window) - _MARGIN)
+        if found is None:
+            return 0
+        lead, size, key, device, count, offset, shape, strides, flag, hooks = found.group(*_FIELDS)
+        memo, puts = self.memo, _unpack_puts(b"".join(found.group(*_PUTS)))
+        if size[0] != len(key) or min(puts) < 256:  # such a put may replace what it then fetches
+            return 0
+        indices = lead[0], lead[4], lead[6], device[0], hooks[0]
+        fetched.update(indices)
+        function, tag, kind, device, hooks = objects = [memo[index] for index in indices]
+        form = count, offset, shape, strides, flag, *map(id, objects)
+        key, shape, strides = key.decode(), _number(shape), _number(strides)
+        identifier = tag, kind, key, device, _number(count)
+        stored, empty = Call("persistent", None, (identifier,)), Call("reduce", hooks, ())
+        args = stored, _number(offset), shape, strides, flag == op.NEWTRUE, empty
+        call = Call("reduce", function, args, form=self.forms.setdefault(form, form))
+        memo.update(zip(puts, (key, identifier, shape, strides, empty, args, call), strict=True))
+        self.persistent.append(stored)
+        self.stack.append(call)
+        return found.end()
 
     def counted(self, window: bytes, at: int, width: int, kind: str) -> int:
         size = int.from_bytes(window[at : at + width], "little")
