@@ -10,6 +10,7 @@ Path = tuple[str, ...]
 
 _SPECIAL = frozenset("\\/*?[]{},'\"; ")
 _PLAIN = re.compile(r"\w[\w.-]*\Z", re.ASCII).match
+_PLAIN_PATH = re.compile(r"(?:/\w[\w.-]*)+\Z", re.ASCII).match
 _ESCAPE = r"(?s)\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)"
 
 
@@ -42,6 +43,9 @@ def unescape(text: str) -> str:
 
 
 def spell(path: Path) -> str:
+    text = "/" + "/".join(path)
+    if _PLAIN_PATH(text) and text.count("/") == len(path):
+        return text
     return "/" + "/".join(map(escape, path))
 
 

@@ -64,7 +64,7 @@ class Map(Elementwise, frozen=True, tag="Map"):
 
 
 def map_of(expression: Expression, tensors: Sequence[Tensor], dtype: str, label: str = "") -> Map:
-    nbytes, types = tensors[0].count * ITEM_SIZES[dtype], tuple(t.dtype for t in tensors)
+    nbytes, types = tensors[0].count * ITEM_SIZES[dtype], tuple([t.dtype for t in tensors])
     return Map(nbytes, expression, tuple(map(contents, tensors)), types, dtype, label)
 
 

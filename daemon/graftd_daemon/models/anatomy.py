@@ -82,7 +82,8 @@ def is_bookkeeping(path: Path, node: Node) -> bool:
 
 def optimizer_at(path: Path) -> Path | None:
     """The optimizer of optax, Keras or TensorFlow that a tensor is in, going by names alone."""
-    found = _OPTIMIZER_NAME.search("/" + "/".join(path) + "/")
+    text = "/" + "/".join(path) + "/"
+    found = _OPTIMIZER_NAME.search(text) if "opt" in text.lower() else None
     return found and path[: found.string.count("/", 0, found.end()) - 1]
 
 

@@ -23,6 +23,7 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 _SCAN_AT_ONCE_BYTES = 256 << 20
+_COST_OF_A_READ_BYTES = 8 << 10  # a scan takes as long over this much as to start on a tensor
 _CONSTANT_BYTES = 64 << 10
 _CASTABLE = dtypes.FLOATS | dtypes.INTEGERS | {"bool", "complex64", "complex128"}
 
@@ -57,7 +58,7 @@ def _extremes(
     low, high = room
     narrowed = {kind for kind, span in spans.items() if span and (span[0] < low or span[1] > high)}
     risky = [(path, tensor) for path, tensor in tensors if tensor.dtype in narrowed]
-    if sum(tensor.nbytes for _, tensor in risky) > _SCAN_AT_ONCE_BYTES:
+    if sum(tensor.nbytes + _COST_OF_A_READ_BYTES for _, tensor in risky) > _SCAN_AT_ONCE_BYTES:
         if dtype != "bfloat16":  # its range is all but float32's
             progress.notice(
                 f"values too large for {dtype} will be reported as they are read or saved"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.draft import Draft
 from graftd_daemon.core.stored import Stored, fresh
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Tensor
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_protocol import paths
@@ -51,8 +51,8 @@ class Move(Change, frozen=True, tag="Move"):
     def apply(self, root: Node) -> Node:
         draft = Draft(root)
         detach = draft.detach_value if self.values_only else draft.detach
-        deepest_first = sorted(self.pairs, key=lambda pair: -len(pair[0]))
-        nodes = {source: detach(source) for source, _ in deepest_first}
+        deepest_first = sorted((source for source, _ in self.pairs), key=len, reverse=True)
+        nodes = {source: detach(source) for source in deepest_first}
         # Entries that change container arrive in the order in which they were stored.
         for source, target in sorted(self.pairs, key=lambda pair: _first_rank(nodes[pair[0]])):
             home = tree.owner(root, source)[0]
@@ -152,7 +152,7 @@ class Rewrite(Change, frozen=True, tag="Rewrite"):
 
 def tensor_at(root: Node, path: Path) -> AnyTensor:
     value = tree.get(root, path).value
-    if not isinstance(value, Tensor | Encoded):
+    if not isinstance(value, AnyTensor):
         raise UsageError(f"{paths.spell(path)} is not a tensor")
     return value
 
@@ -163,8 +163,8 @@ def rewrite_tied(
     results: dict[object, AnyTensor] = {}
     for path in targets:
         tensor = tensor_at(root, path)
-        if tensor.tie not in results:
-            results[tensor.tie] = rewrite(tensor, path)
+        if (tie := tensor.tie) not in results:
+            results[tie] = rewrite(tensor, path)
     named, followers = set(targets), []
     identities: dict[int, int] = {}
 

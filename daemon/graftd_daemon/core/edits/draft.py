@@ -30,19 +30,22 @@ class _Branch:
         self.changed: dict[str, _Branch | None] = {}
 
     def child(self, name: str) -> "_Branch | None":
-        if name not in self.changed and name in self.node.children:
-            self.changed[name] = _Branch(self.node.children[name])
-        return self.changed.get(name)
+        if name in self.changed:
+            return self.changed[name]
+        node = self.node.children.get(name)
+        if node is None:
+            return None
+        branch = self.changed[name] = _Branch(node)
+        return branch
 
     def freeze(self, path: Path) -> Node | None:
         node = self.node
         if self.changed:
-            changes = {
-                name: branch and branch.freeze((*path, name))
-                for name, branch in self.changed.items()
-            }
-            node = replace(node, children=updated(node.children, changes))
-            if isinstance(node.value, Container):
+            changes: dict[str, Node | None] = {}
+            for name, branch in self.changed.items():
+                changes[name] = branch.freeze((*path, name)) if branch else None
+            node = Node(node.value, updated(node.children, changes), node.rank, node.slot)
+            if type(node.value) is Container:
                 node = _settled(path, self.node, node, node.value)
         return node if node.value is not None or node.children else None
 
@@ -61,7 +64,7 @@ class Draft:
     def _branch(self, path: Path) -> _Branch:
         branch = self._root
         for name in path:
-            child = branch.child(name)
+            child = branch.changed.get(name) or branch.child(name)
             if child is None:
                 raise NotFoundError(f"{paths.spell(path)} does not exist")
             branch = child
@@ -77,6 +80,12 @@ class Draft:
 
     def detach_value(self, path: Path) -> Node:
         """Take one entry out, and leave the longer keys that start with its key."""
+        parent = self._branch(path[:-1])
+        if path and path[-1] not in parent.changed:
+            untouched = parent.node.children.get(path[-1])
+            if untouched and not untouched.children:
+                parent.changed[path[-1]] = None
+                return untouched
         branch = self._branch(path)
         node = branch.node
         if isinstance(node.value, Container) or not node.children:
@@ -124,7 +133,8 @@ class Draft:
         if came_from != path[:depth]:
             node = _reranked(node)
         slot = _slot(path, node, holder.node, direct)
-        node = replace(node, slot=slot)
+        if slot is not node.slot:
+            node = replace(node, slot=slot)
         if _has_joined_name(name, node, container.separator) or (slot.key and "~" in name):
             holder.node = replace(holder.node, value=replace(container, irregular=True))
         if joins and old and old.value is None and not isinstance(node.value, Container | None):
@@ -138,16 +148,18 @@ class Draft:
         parent = holder = self._root
         depth = 0
         for level, name in enumerate(path, 1):
-            container = holder.node.value
-            if not isinstance(container, Container) or (
-                not container.is_directory and name not in parent.node.children
-            ):
-                raise UsageError(f"{paths.spell(path[:depth])} is not a directory")
-            if parent is not holder and container.separator is None:
+            if parent is holder:
+                value = holder.node.value
+                if not isinstance(value, Container) or (
+                    not value.is_directory and name not in parent.node.children
+                ):
+                    raise UsageError(f"{paths.spell(path[:depth])} is not a directory")
+                container = value
+            elif container.separator is None:
                 raise UsageError(f"{paths.spell(path[: level - 1])} is not a directory")
             if level == len(path):
                 break
-            child = parent.child(name)
+            child = parent.changed.get(name) or parent.child(name)
             if child is None:
                 made = _VIRTUAL
                 if container.separator is None:
@@ -155,7 +167,7 @@ class Draft:
                     made = replace(made, slot=_slot(path[:level], made, holder.node, True))
                 child = parent.changed[name] = _Branch(made)
             parent = child
-            if isinstance(parent.node.value, Container):
+            if type(child.node.value) is Container:
                 holder, depth = parent, level
         return parent, holder, depth
 
@@ -200,9 +212,9 @@ def _has_joined_name(name: str, node: Node, separator: str | None) -> bool:
         return False
     if separator in name:
         return True
-    return not isinstance(node.value, Container) and any(
-        separator in below for below in node.children
-    )
+    if not node.children or isinstance(node.value, Container):
+        return False
+    return any(separator in below for below in node.children)
 
 
 def _slot(path: Path, node: Node, holder: Node, direct: bool) -> Slot:

@@ -28,9 +28,9 @@ class Remark(Change, frozen=True, tag="Remark"):
 
 def _refuse_arguments(root: Node, change: Change) -> None:
     """Refuse a change inside a value such as a torch.Size or an enum, which is set whole."""
-    for parent in {path[:-1] for path in change.touched() if path}:
-        home, holder = tree.owner(root, (*parent, ""))
-        if isinstance(holder.value, Container) and holder.value.kind == "call":
+    for path in change.touched():
+        home, holder = tree.owner(root, path)
+        if path and type(holder.value) is Container and holder.value.kind == "call":
             raise UsageError(
                 f"{paths.spell(home)} is a {holder.value.type_label()}, which is one value; "
                 "`set` it as a whole"

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 
-from graftd_daemon.core import tree
+from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Move
 from graftd_daemon.core.edits.reorder import numbered
 from graftd_daemon.core.tree import keys
@@ -27,10 +27,10 @@ def _segments(holder: Node, key: str, containers: Collection[str]) -> Path:
     separator = holder.value.separator if isinstance(holder.value, Container) else None
     if separator is None:
         return (key,)
-    pieces = key.split(separator)
-    prefixes = (separator.join(pieces[:n]) for n in range(1, len(pieces)) if containers)
-    splits = all(pieces) and not any(prefix in containers for prefix in prefixes)
-    return tuple(pieces) if splits else (key,)
+    pieces = tuple(key.split(separator))
+    if containers and any(separator.join(pieces[:n]) in containers for n in range(1, len(pieces))):
+        return (key,)
+    return pieces if all(pieces) else (key,)
 
 
 def routes_in(home: Path, holder: Node, new_keys: dict[Path, str]) -> list[tuple[Path, Path]]:
@@ -39,26 +39,32 @@ def routes_in(home: Path, holder: Node, new_keys: dict[Path, str]) -> list[tuple
     for relative, child in tree.entries(holder):
         if child.slot.hidden or not _has_text_key(child):
             continue
-        key = new_keys.get(relative, keys.key_text(relative, child, separator))
-        if not key and relative in new_keys:
+        key = new_keys.get(relative)
+        if key is None:
+            key = keys.key_text(relative, child, separator)
+        elif not key:
             raise UsageError(f"{paths.spell(home + relative)} would be left without a name")
         if (other := final.setdefault(key, relative)) != relative:
             both = f"{paths.spell(home + other)} and {paths.spell(home + relative)}"
             raise ExistsError(f"{both} would both be called {paths.printable(key)}")
-        if isinstance(child.value, Container):
+        if type(child.value) is Container:
             containers.add(key)
     return [(home + old, home + _segments(holder, k, containers)) for old, k in new_keys.items()]
 
 
 def _scopes(root: Node, path: Path, node: Node) -> Iterator[tuple[Path, Node, list[Located]]]:
     """Each container with keys at or below `path`, and those of its entries."""
-    if path and not isinstance(node.value, Container):
+    progress.current().advance()
+    below = tree.entries(node)
+    if isinstance(node.value, Container):
+        yield path, node, below
+    elif path:
         home, holder = tree.owner(root, path)
-        own = tree.entries(node) if node.value is None else [((), node), *tree.entries(node)]
+        own = below if node.value is None else [((), node), *below]
         yield home, holder, [(path[len(home) :] + relative, child) for relative, child in own]
-    for at, child in tree.walk(node, path):
-        if isinstance(child.value, Container):
-            yield at, child, tree.entries(child)
+    for relative, child in below:
+        if type(child.value) is Container and not child.slot.hidden:
+            yield from _scopes(root, path + relative, child)
 
 
 def renames(

@@ -127,13 +127,11 @@ class Trail:
         pending: list[tuple[Path, Node, Node]] = [((), self.before, root)]
         for path, old, new in pending:
             was, now = old.value, new.value
-            if isinstance(was, AnyTensor) and isinstance(now, AnyTensor) and was.shape != now.shape:
-                found.append((path, was, now))
-            pending += [
-                ((*path, name), former, child)
-                for name, child in new.children.items()
-                if (former := old.children.get(name, child)) is not child
-            ]
+            if was and isinstance(was, AnyTensor) and isinstance(now, AnyTensor):
+                found += [(path, was, now)] if was.shape != now.shape else []
+            for name, child in new.children.items():
+                if (former := old.children.get(name, child)) is not child:
+                    pending.append(((*path, name), former, child))
         return found
 
     def new_path(self, path: Path) -> Path | None:

@@ -34,9 +34,12 @@ def derived(
 ) -> Tensor:
     """A tensor in the place of `like`. The checksums of all that it is made from still count."""
     stored: dict[Data, None] = {}
-    for source in (tensor.storage.data for tensor in (like, *others)):
-        stored |= dict.fromkeys(source.stored if isinstance(source, Vouched) else (source,))
-    checked = tuple(source for source in stored if source.checksum())
+    for tensor in (like, *others):
+        whole = tensor.storage.data
+        for source in whole.stored if type(whole) is Vouched else (whole,):
+            if source.checksum():
+                stored[source] = None
+    checked = tuple(stored)
     if checked and checked != (data,):
         data = Vouched(data.nbytes, data, checked)
     return with_contents(like, data, dtype, shape)

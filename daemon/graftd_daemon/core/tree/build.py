@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from itertools import repeat
 from sys import intern
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -42,33 +43,33 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
         assert separator
         above, found, name = prefix.rpartition(separator)
         siblings = (directories.get(above) or directory(above)) if found else top
-        below = directories.setdefault(prefix, {})
-        node = siblings.get(name)
-        node = Node(None, below) if node is None else replace(node, children=below)
-        siblings[intern(name)] = node  # each layer repeats the same few names
-        return below
+        return directories.setdefault(prefix, _below(siblings, name))
 
     for rank, entry in enumerate(entries):
         key, value, children, slot = entry
-        if slot.key or slot.hidden or not key or (slot.role and separator):
+        if not key or (slot is not ITEM and (slot.key or slot.hidden or (slot.role and separator))):
             late.append((rank, entry))
             continue
         siblings, name = top, key
         if separator and separator in key:
             if all_split or _splits(key, separator, closed):
-                prefix, _, name = key.rpartition(separator)
-                siblings = directories.get(prefix) or directory(prefix)
+                # Most modules have a key or two, so only the directories above them are noted.
+                pieces = key.rsplit(separator, 2)
+                if len(pieces) == 3:
+                    siblings = directories.get(pieces[0]) or directory(pieces[0])
+                siblings, name = _below(siblings, pieces[-2]), pieces[-1]
             else:
                 irregular = True
-        earlier = siblings.get(name)
-        if earlier is not None:
+        if children and type(value) is not Container:
+            children = dict(children)  # longer keys may join them
+        if siblings and (earlier := siblings.get(name)) is not None:
             if earlier.value is not None and earlier.slot.role != slot.role:
                 late.append((rank, entry))
                 continue
             if earlier.value is not None:
                 rank = earlier.rank  # a repeated key keeps its place and takes the last value
-            if key in directories:
-                children = directories[key]
+            if earlier.children and type(earlier.value) is not Container:
+                children = earlier.children
         siblings[intern(name)] = Node(value, children, rank, slot)
 
     # String keys own their names. Everything else takes a suffix if its name is in use.
@@ -87,6 +88,17 @@ def build(container: Container, given: Iterable[Entry]) -> Node:
             slot = replace(slot, key=slot.key or Node(Scalar(key)))
         top[name] = Node(value, children, rank, slot)
     return Node(replace(container, irregular=True) if irregular else container, top)
+
+
+def _below(siblings: dict[str, Node], name: str) -> dict[str, Node]:
+    """The children of a directory that `build` is filling, which is made if need be."""
+    node = siblings.get(name)
+    if node is not None and node.children:
+        return cast("dict[str, Node]", node.children)
+    children: dict[str, Node] = {}
+    node = Node(None, children) if node is None else replace(node, children=children)
+    siblings[intern(name)] = node  # each layer repeats the same few names
+    return children
 
 
 def _all_split(keys: list[str], separator: str | None, closed: set[str]) -> bool:

@@ -37,7 +37,7 @@ class Overlay(Mapping[str, Child]):
 
 
 def updated(children: Mapping[str, Child], changes: dict[str, Child | None]) -> Mapping[str, Child]:
-    if isinstance(children, Overlay):
+    if type(children) is Overlay:
         changes = children.changes | changes
         children = children.base
     if len(children) >= _COPY_BELOW and len(changes) < _COPY_BELOW:
@@ -53,10 +53,10 @@ def updated(children: Mapping[str, Child], changes: dict[str, Child | None]) -> 
 
 def differing(first: Mapping[str, Child], second: Mapping[str, Child]) -> list[str]:
     """The names whose children are not the very same in both."""
-    bases, names = [], dict[str, Child | None]()
-    for side in (first, second):
-        bases.append(side.base if isinstance(side, Overlay) else side)
-        names |= side.changes if isinstance(side, Overlay) else {}
-    if bases[0] is not bases[1]:
-        names = {**bases[0], **bases[1], **names}
+    if type(first) is not Overlay and type(second) is not Overlay:
+        names: Mapping[str, Child | None] = {} if first is second else {**first, **second}
+    else:
+        base, changes = (first.base, first.changes) if type(first) is Overlay else (first, {})
+        other, more = (second.base, second.changes) if type(second) is Overlay else (second, {})
+        names = changes | more if base is other else {**base, **other, **changes, **more}
     return [name for name in names if first.get(name) is not second.get(name)]

@@ -18,7 +18,7 @@ from types import MappingProxyType
 
 from graftd_daemon.core import progress
 from graftd_daemon.core.stored import Stored
-from graftd_daemon.core.tensor.tensor import AnyTensor, Encoded, Tensor
+from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.values import Container, Value
 from graftd_protocol import paths
 from graftd_protocol.errors import NotFoundError
@@ -89,16 +89,16 @@ def get(root: Node, path: Path) -> Node:
 
 def owner(root: Node, path: Path) -> Located:
     """The nearest container above `path`, which need not exist: the one that holds its key."""
-    found: Located = ((), root)
-    node = root
-    for depth, name in enumerate(path[:-1], 1):
+    holder = node = root
+    depth = 0
+    for level, name in enumerate(path[:-1], 1):
         child = node.children.get(name)
         if child is None:
             break
         node = child
-        if isinstance(node.value, Container):
-            found = path[:depth], node
-    return found
+        if type(child.value) is Container:
+            holder, depth = child, level
+    return path[:depth], holder
 
 
 def entries(node: Node) -> list[Located]:
@@ -110,7 +110,7 @@ def entries(node: Node) -> list[Located]:
             path = (*prefix, name)
             if child.value is not None:
                 found.append((path, child))
-            if child.children and not isinstance(child.value, Container):
+            if child.children and type(child.value) is not Container:
                 pending.append((path, child))
     found.sort(key=lambda entry: entry[1].rank)
     return found
@@ -127,7 +127,7 @@ def walk(node: Node, path: Path = (), hidden: bool = False) -> Iterator[Located]
         for relative, child in remaining:
             if hidden or not child.slot.hidden:
                 yield prefix + relative, child
-                if child.children and isinstance(child.value, Container):
+                if child.children and type(child.value) is Container:
                     task.advance()
                     stack.append((prefix + relative, iter(entries(child))))
                     break
@@ -139,7 +139,7 @@ def tensors(node: Node, path: Path = (), hidden: bool = False) -> list[tuple[Pat
     return [
         (found, child.value)
         for found, child in walk(node, path, hidden)
-        if isinstance(child.value, Tensor | Encoded)
+        if isinstance(child.value, AnyTensor)
     ]
 
 

@@ -20,7 +20,7 @@ def map_tensors(node: Node, function: TensorMap, path: Path | None = ()) -> Node
     Nodes with nothing new below them are returned as they are.
     """
     value, slot = node.value, node.slot
-    if isinstance(value, Tensor | Encoded):
+    if value is not None and isinstance(value, AnyTensor):
         value = function(value, path)
     if slot.key is not None and (key := map_tensors(slot.key, function, None)) is not slot.key:
         slot = replace(slot, key=key)

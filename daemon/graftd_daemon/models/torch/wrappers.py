@@ -161,7 +161,8 @@ def _identity(node: Node) -> int | None:
 
 def _visit(path: Path, before: Node, after: Node, outermost: list[tuple[Path, Node]]) -> Node:
     """`after`, with the wrappers at or below it restated. They are added to `outermost`."""
-    stated, changes = _stated(before), dict[str, Node | None]()
+    stated = _stated(before) if before.value else None
+    changes: dict[str, Node | None] = {}
     for name in differing(before.children, after.children):
         old, new = before.children.get(name), after.children.get(name)
         if old and new and old.children:

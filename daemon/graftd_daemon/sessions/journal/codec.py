@@ -34,6 +34,15 @@ def encode(value: object, external: External) -> list[Any]:
     seen: dict[int, list[Any]] = {}
 
     def visit(value: object) -> object:
+        if isinstance(value, tuple):
+            # Most are paths, and an edit may have a million: spare each name a call.
+            if value and type(value[0]) is str:
+                try:
+                    if "".join(value).isascii():
+                        return ["t", *value]
+                except TypeError:
+                    pass
+            return ["t", *map(visit, value)]
         if value is None or isinstance(value, bool | float | bytes):
             return value
         if isinstance(value, int):
@@ -41,9 +50,6 @@ def encode(value: object, external: External) -> list[Any]:
         if isinstance(value, str):
             plain = value.isascii() or value.isprintable()
             return value if plain else ["s", value.encode("utf-8", "surrogatepass")]
-        if isinstance(value, tuple):
-            # Most are paths, and an edit may have a million: spare each name a call.
-            return ["t", *[v if type(v) is str and v.isascii() else visit(v) for v in value]]
         if isinstance(value, list):
             return ["l"]
         if isinstance(value, complex):
