@@ -23,8 +23,9 @@ from graftd_daemon.formats.open import canonical
 from graftd_daemon.models import anatomy, quantized
 from graftd_daemon.models.hf import architecture, settings
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
+from graftd_daemon.models.hf.config_differences import differences
 from graftd_daemon.models.key_match import Key, Shapes
-from graftd_daemon.models.layouts import megatron, plan, trained_settings
+from graftd_daemon.models.layouts import megatron, plan
 from graftd_daemon.models.layouts.table import Table, Weight, key_of, spell, table_of
 from graftd_daemon.models.quantized import guard
 from graftd_protocol import paths
@@ -211,7 +212,9 @@ def likeness(
         text = "\n  ".join([f"this would not be a model like {name}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
     plan.warn_of_guesses(table, request)
-    trained_settings.warn_of_replaced(_own_config(call), config)
+    if replaced := differences(dict(_own_config(call)), dict(config)):
+        said = [f"{name} goes from {old} to {new}" for name, (old, new) in replaced.items()]
+        progress.warn(f"the source has a config too, and BASE's replaces it: {listed(said)}")
     tensors = _finished(table, base, casts)
     _report(source, table, [paths.spell(weight.sources[0]) for weight in aside.values()], unused)
     root = build(new_dict(), (leaf(*item) for item in tensors.items()))

@@ -3,7 +3,7 @@
 Two models can have the same tensors and compute different things, and no shape shows it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from graftd_daemon.core import progress
@@ -31,8 +31,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "softmax_scale": (),
     "softmax_type": ("vanilla",),
 }
-# These parts of a config do not change what the model computes.
-_BOOKKEEPING = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
 
 
 def _flat(config: Settings) -> dict[str, Any]:
@@ -130,20 +128,3 @@ def hold_meta(params: Settings, config: Settings) -> None:
         "use_scaled_rope": flat["rope_type"] == "llama3",
     }
     return _require({"use_scaled_rope": False, **params}, expected)
-
-
-def _differences(own: Settings, theirs: Settings, above: str = "") -> Iterator[str]:
-    theirs = _flat(theirs)
-    for name, value in _flat(own).items():
-        if name.startswith("_") or name in _BOOKKEEPING or name not in theirs:
-            continue
-        if isinstance(value, dict) and isinstance(theirs[name], dict):
-            yield from _differences(value, theirs[name], f"{above}{name}.")
-        elif value != theirs[name]:
-            yield f"{above}{name} goes from {value} to {theirs[name]}"
-
-
-def warn_of_replaced(own: Settings, config: Settings) -> None:
-    """Warn of the settings that change when a checkpoint gets another config for its own."""
-    if own and config and (changes := list(_differences(own, config))):
-        progress.warn(f"the source has a config too, and BASE's replaces it: {listed(changes)}")
