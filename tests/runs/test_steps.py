@@ -14,6 +14,8 @@ from graftd_daemon.runs import steps
         (["model.ckpt-7", "model.ckpt-70"], [7, 70]),
         (["8/model.pt", "16/model.pt"], [8, 16]),
         (["model.h5"], [None]),
+        (["mp_rank_00_model_states.pt"], [None]),
+        (["rank0/100.pt", "rank1/50.pt"], [100, 50]),
     ],
 )
 def test_steps_in_names(names, expected):

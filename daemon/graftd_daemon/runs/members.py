@@ -117,7 +117,7 @@ class Member:
         mix = versions.mix_in(checkpoint)
         oddities = list(filter(None, [*checkpoint.problems, mix and mix.warning()]))
         if part and part.is_partial:
-            oddities.append(part.note)
+            oddities.append(part.note.replace(os.path.basename(self.file), "it", 1))
         for text in oddities:
             progress.warn(f"{self.name}: {text}")
         if others := [file for file in checkpoint.sources if file.path not in self._stamps]:

@@ -12,6 +12,7 @@ _PATTERNS = (
     re.compile(r"epochs?[-_=]?(\d{1,18})", re.I),
 )
 _WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,18}(?!\.?\d)")
+_RANK = re.compile(r"rank[-_]?[\d_]+", re.I)
 _EXTENSION = re.compile(r"\.[a-z]\w*$")
 
 
@@ -29,6 +30,7 @@ def short_names(files: Sequence[str]) -> list[str]:
 
 def in_names(names: Sequence[str]) -> list[int | None]:
     """The number that each name calls a step or an epoch, or else the first that tells it apart."""
+    names = [_RANK.sub("rank_", name) for name in names]
     shared = len(_shared_start(names).rstrip("0123456789.")) if names[1:] else 0
 
     def number(name: str) -> int | None:
