@@ -53,6 +53,21 @@ def test_figures_are_of_the_decoded_weight(fp8):
     assert scale["max"] == stored["p.weight_scale_inv"].max()
 
 
+def test_the_heads_of_a_packed_layer_are_refused_as_quantized(opened):
+    parts = {
+        "qweight": torch.zeros(16, 2, dtype=torch.int32),
+        "qzeros": torch.zeros(1, 2, dtype=torch.int32),
+        "scales": torch.ones(1, 16, dtype=torch.float16),
+    }
+    stored = {f"attn.{x}_proj.{name}": t.clone() for x in "qkvo" for name, t in parts.items()}
+    ckpt = opened(folder("awq", stored, {"quant_method": "awq", "bits": 4, "group_size": 16}))
+    with pytest.raises(graftd.UsageError, match=r"is quantized.*`dequantize /attn` first"):
+        ckpt.slice("attn[0:2]", heads=4)
+    ckpt.dequantize("attn")
+    ckpt.slice("attn[0:2]", heads=4)
+    assert ckpt["attn/q_proj/weight"].shape == (8, 16)
+
+
 def test_info_tree_and_ls_name_the_scheme(fp8, daemon):
     assert "fp8: 1 weight, 10 bits for each value" in daemon.out("fp8", "info")
     assert daemon.out("fp8", "tree", "p").split()[-2:] == ["10", "bits"]

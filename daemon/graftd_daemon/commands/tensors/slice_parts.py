@@ -10,7 +10,7 @@ from graftd_daemon.core.edits.reshape import Resize, Selection, Slice, selection
 from graftd_daemon.core.tensor import geometry
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy, attention_heads, biases, routers
+from graftd_daemon.models import anatomy, attention_heads, biases, quantized, routers
 from graftd_daemon.models.hf import config, vocabulary
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -108,6 +108,11 @@ def of_modules(
             size = _head_size(root, layer, heads)
             kept = _kept(index, layer.query_rows // size, "heads", path)
             rows += attention_heads.keeping(root, layer, kept, size)
+        elif packed := quantized.groups_under(root, path):
+            raise UsageError(
+                f"{paths.spell(packed[0].path)} is quantized, so its rows cannot be cut; "
+                f"`dequantize {paths.spell(path)}` first"
+            )
         else:
             raise UsageError(
                 f"{paths.spell(path)} is not a tensor, a layer with a weight, a mixture's experts, "
