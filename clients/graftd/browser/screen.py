@@ -128,7 +128,10 @@ class Screen:
             text = f"{self.browser.progress or 'working'}... Ctrl-C cancels"
         lines = [paths.printable(line) for line in text.split("\n")]
         wrapped = [piece for line in lines for piece in textwrap.wrap(line, self._width)]
-        return wrapped[:_MOST_MESSAGE_LINES] or [""]
+        if len(wrapped) > _MOST_MESSAGE_LINES:
+            shown = _MOST_MESSAGE_LINES - 1
+            return [*wrapped[:shown], f"... and {len(wrapped) - shown} more lines"]
+        return wrapped or [""]
 
     @property
     def _height(self) -> int:
