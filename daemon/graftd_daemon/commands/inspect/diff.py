@@ -208,6 +208,18 @@ def _only_value(tensor: Tensor, context: ReadContext) -> str:
     return str((value if is_native else value.astype(np.float32))[0])
 
 
+def _lone(path: Path, leaf: Node, is_new: bool) -> Difference:
+    """The difference that a leaf makes by being on one side only."""
+    return Difference(
+        path=paths.spell(path),
+        kind="added" if is_new else "removed",
+        tensor=isinstance(leaf.value, Tensor | Encoded),
+        before=None if is_new else _describe(leaf),
+        after=_describe(leaf) if is_new else None,
+        bytes=_bytes(leaf),
+    )
+
+
 def _rank(difference: Difference, key: Key) -> tuple[bool, bool, float]:
     """What a difference is ranked by. A new NaN or Inf is the largest change there is."""
     alarms = (difference.new_nan or 0) + (difference.new_inf or 0)
@@ -391,31 +403,8 @@ def diff(
         moved = Difference(path=paths.spell(at + target), kind="renamed", tensor=True, old=was_at)
         moved.bytes = _bytes(arrivals[target])
         found.append(moved)
-    for relative, leaf in old.leaves.items():
-        is_tensor, spelled = (
-            isinstance(leaf.value, Tensor | Encoded),
-            paths.spell(base.path + relative),
-        )
-        found.append(
-            Difference(
-                path=spelled,
-                kind="removed",
-                tensor=is_tensor,
-                before=_describe(leaf),
-                bytes=_bytes(leaf),
-            )
-        )
-    for relative, leaf in new.leaves.items():
-        is_tensor, spelled = isinstance(leaf.value, Tensor | Encoded), paths.spell(at + relative)
-        found.append(
-            Difference(
-                path=spelled,
-                kind="added",
-                tensor=is_tensor,
-                after=_describe(leaf),
-                bytes=_bytes(leaf),
-            )
-        )
+    found += [_lone(base.path + each, leaf, is_new=False) for each, leaf in old.leaves.items()]
+    found += [_lone(at + each, leaf, is_new=True) for each, leaf in new.leaves.items()]
     if other is None and not found and not at and call.history.state.unsaved:
         progress.notice(
             "the unsaved edits leave names and values as they were; `status` lists them"
