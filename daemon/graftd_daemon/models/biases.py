@@ -1,4 +1,4 @@
-"""Which axis of a layer's weight its bias goes with."""
+"""Which axis of a layer's weight its bias goes with, and what else has a part for each row."""
 
 import re
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from graftd_protocol.paths import Path
 
 # The bias beside each name of a weight. Keras 2 adds `:0`, and Keras 3 numbers its variables.
 BIASES = {"weight": "bias", "kernel": "bias", "kernel:0": "bias:0", "0": "1"}
+STATISTICS = ("running_mean", "running_var")  # of a BatchNorm
 _KERAS_KERNEL_GROUP = re.compile(r"(\w+_)?dense|(depthwise_)?conv[123]d(_transpose)?")
 _KERAS_TRANSPOSED = re.compile(r"conv[123]d_transpose")
 _TRANSPOSED = re.compile(r"deconv|transp|conv_?t|tconv|upconv|upsampl|(?<![a-z])ups?(?![a-z])")
@@ -54,6 +55,18 @@ def bias_of(root: Node, weight: Path, tensor: AnyTensor) -> Bias | None:
     if axes == [0, 1] and rank > 2:
         return Bias(path, int(bool(_TRANSPOSED.search("".join(weight[-2:-1]).lower()))), False)
     return Bias(path, axes[0] if axes else None)
+
+
+def alike_beside(root: Node, weight: Path, tensor: AnyTensor) -> list[Path]:
+    """The layer's tensors, besides its weight and bias, that are as long as the weight."""
+    if not _is_weight(weight) or not tensor.shape:
+        return []
+    return [
+        (*weight[:-1], name)
+        for name, node in tree.get(root, weight[:-1]).children.items()
+        if isinstance(node.value, AnyTensor) and node.value.shape[:1] == tensor.shape[:1]
+        if name not in (weight[-1], BIASES[weight[-1]]) and not node.slot.hidden
+    ]
 
 
 def doubt(weight: Path, bias: Bias) -> str:

@@ -39,35 +39,44 @@ def _companions(root: Node, path: Path, tensor: AnyTensor, change: Slice) -> lis
         progress.warn(biases.doubt(path, bias))
     if bias and bias.axis is not None and is_cut[bias.axis]:
         found.append((bias.path, 0, kept[bias.axis]))
+    beside = biases.alike_beside(root, path, tensor) if is_cut[0] else []
+    found += [(at, 0, kept[0]) for at in beside if at[-1] in biases.STATISTICS]
     if is_cut[0] and (anatomy.is_token_table(path) or path[-2:-1] == ("lm_head",)):
         alike = vocabulary.companions(root, Resize((path,), len(kept[0]), "zeros"))
         found += [(at, each.axis, kept[0]) for each in alike for at in each.targets]
         if kept[0] != list(range(len(kept[0]))):
             progress.warn("tokens have new numbers, which the tokenizer and config do not follow")
+    taken = {*change.targets, *(at for at, _, _ in found)}
+    if left := [paths.spell(at) for at in beside if at not in taken]:
+        progress.warn(f"left as it is, though it may have a part for each row: {listed(left, 3)}")
     return found
 
 
 def companions(root: Node, change: Slice) -> list[Slice]:
-    """The slices of the biases, and of the other tensors with a row for each token."""
+    """The slices of biases, of a norm's statistics, and of the other tables of tokens."""
     tensors = {path: tensor_at(root, path) for path in change.targets}
     ties = {tensor.tie for tensor in tensors.values()}
     found = (each for path, own in tensors.items() for each in _companions(root, path, own, change))
     chosen = {tensor_at(root, each[0]).tie: each for each in found}
     rest = [each for tie, each in chosen.items() if tie not in ties]
-    if names := [paths.spell(at) for at, _, _ in rest if at[-1] in biases.BIASES.values()]:
-        progress.notice(f"{listed(names, 3)} follows")
+    shown = *biases.BIASES.values(), *biases.STATISTICS
+    if names := [paths.spell(at) for at, _, _ in rest if at[-1] in shown]:
+        progress.notice(f"{listed(names, 3)} {'follow' if names[1:] else 'follows'}")
     return selections(root, rest)
 
 
 def notice_biases(before: Node, after: Node, change: Slice) -> None:
-    """Name the biases that fitted their weight before a slice, and no longer do."""
+    """Name the biases and statistics that fitted their weight before a slice, and no longer do."""
     stale = []
     for path in change.targets:
         old, new = (biases.bias_of(root, path, tensor_at(root, path)) for root in (before, after))
         if old and new and old.axis is not None and new.axis is None:
             stale.append(paths.spell(new.path))
+        was, now = (biases.alike_beside(r, path, tensor_at(r, path)) for r in (before, after))
+        stale += [paths.spell(at) for at in was if at not in now and at[-1] in biases.STATISTICS]
     if stale:
-        progress.notice(f"{listed(stale, 3)} is as it was; it follows if you `slice` the layer")
+        rest = "are as they were; they follow" if stale[1:] else "is as it was; it follows"
+        progress.notice(f"{listed(stale, 3)} {rest} if you `slice` the layer")
 
 
 def _kept(index: str, count: int, what: str, path: Path) -> list[int]:
@@ -116,7 +125,7 @@ def of_modules(
         else:
             raise UsageError(
                 f"{paths.spell(path)} is not a tensor, a layer with a weight, a mixture's experts, "
-                "or an attention layer with separate Q, K and V"
+                "or an attention layer whose projections are named like q_proj or wq"
             )
     followers = routers.following(root, orders) if follows else []
     return [*routers.keeping(root, orders), *followers, *selections(root, rows)]
