@@ -184,6 +184,7 @@ class Checkpoint(NamedTuple):
 
         if follows:
             companions.notice_stale_config(self, edit)
+            companions.notice_stale_inputs(self, edit)
         companions.notice_overridden(self, edit)
 
 

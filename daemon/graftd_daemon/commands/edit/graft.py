@@ -17,6 +17,7 @@ from graftd_daemon.core.tree.node import ITEM, Node
 from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models.hf import config
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
 from graftd_protocol import paths
@@ -108,6 +109,7 @@ def graft(
     virtual = {target for target, node in values if node.value is None}
     versions = module_metadata.carried(other.root, [pair for pair in pairs if pair[1] in virtual])
     origin = paths.printable(other.path)
-    call.edit.apply(Graft(tuple(values), origin, (), overwrite, versions))
+    labels = config.labels_in(config.config_in(other.root) or other.stored_config() or {})
+    call.edit.apply(Graft(tuple(values), origin, (), overwrite, versions, labels))
     if loan.places:
         call.edit.remark(Borrowing(loan))

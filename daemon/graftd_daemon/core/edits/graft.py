@@ -13,10 +13,14 @@ from graftd_protocol.units import listed
 
 
 class Graft(Put, frozen=True, tag="Graft"):
-    """Put nodes of the checkpoint `summary`. `versions` are its `_metadata`, by new path."""
+    """Put nodes of the checkpoint `summary`.
+
+    `versions` are its `_metadata`, by new path, and `labels` name the rows of its classifier.
+    """
 
     overwrite: bool = False
     versions: tuple[tuple[Path, Node], ...] = ()
+    labels: tuple[str, ...] = ()
 
     def apply(self, root: Node) -> Node:
         draft = Draft(root)

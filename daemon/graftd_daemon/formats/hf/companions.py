@@ -9,10 +9,17 @@ from graftd_daemon.core.edits.edit import Edit
 from graftd_daemon.formats import side_files, side_weights
 from graftd_daemon.formats.api import Checkpoint, Job, PlannedFile
 from graftd_daemon.formats.hf import settings_files
-from graftd_daemon.formats.hf.reader import CONFIG_FILE, folder_of, read_index, remote_folder
+from graftd_daemon.formats.hf.reader import (
+    CONFIG_FILE,
+    candidate_in,
+    folder_of,
+    read_index,
+    remote_folder,
+)
 from graftd_daemon.models.anatomy import CONFIG, TRAINING_NAMES
 from graftd_daemon.models.hf import settings
-from graftd_daemon.models.hf.config import updates
+from graftd_daemon.models.hf.config import POSITION_COUNTS, config_in, updates
+from graftd_daemon.models.hf.config_differences import differences
 from graftd_daemon.storage import places
 from graftd_protocol.errors import Error
 from graftd_protocol.units import listed
@@ -21,6 +28,13 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|tf_model|flax_model|rust_model)"
     r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
 )
+# Files that prepare a model's inputs, and the settings that they must agree with.
+_PICTURES_AND_SOUND = ("image_size", "num_channels", "max_source_positions", "num_mel_bins")
+_PREPARERS = {
+    "preprocessor_config.json": _PICTURES_AND_SOUND,
+    "processor_config.json": _PICTURES_AND_SOUND,
+    "sentence_bert_config.json": POSITION_COUNTS,
+}
 _DISTRIBUTED = re.compile(r"[^/]*\.distcp|\.metadata")
 
 
@@ -60,6 +74,17 @@ def notice_stale_config(source: Checkpoint, edit: Edit) -> None:
     ):
         names = listed([path[-1] for path in stale])
         progress.warn(f"{CONFIG_FILE} is now out of date ({names}); open {folder} for it to follow")
+
+
+def notice_stale_inputs(source: Checkpoint, edit: Edit) -> None:
+    """Warn if the model now takes other inputs than a file of its folder prepares."""
+    if edit.trail.before.children.get(CONFIG) is edit.root.children.get(CONFIG):
+        return
+    changed = differences(config_in(edit.trail.before) or {}, config_in(edit.root) or {})
+    for name, inputs in _PREPARERS.items():
+        stale = [setting for setting in changed if setting.rpartition(".")[2] in inputs]
+        if stale and (file := candidate_in(source, name)) and file.is_optional_file:
+            progress.warn(f"{name} is left as it is, and may not suit the new {listed(stale)}")
 
 
 def plan_copies(job: Job, folder: str) -> dict[str, PlannedFile]:

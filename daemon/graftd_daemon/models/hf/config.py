@@ -1,10 +1,11 @@
 """What a Hugging Face config says of the weights, going by its settings' usual names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.edits.change import Rewrite, tensor_at
+from graftd_daemon.core.edits.graft import Graft
 from graftd_daemon.core.edits.reorder import is_number, peers
 from graftd_daemon.core.edits.reshape import Resize, Shaping, Slice
 from graftd_daemon.core.edits.trail import Trail
@@ -27,7 +28,7 @@ _TYPE_TABLES = ("token_type_embeddings",)
 _OFFSET_POSITION_TABLES = ("embed_positions",)  # OPT and BART keep two more rows
 _CLASSIFIERS = ("classifier", "score", "fc", "head")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_POSITION_COUNTS = ("n_positions", "max_position_embeddings")
+POSITION_COUNTS = ("n_positions", "max_position_embeddings")
 
 
 def config_in(root: Node) -> Config | None:
@@ -99,8 +100,8 @@ def _size_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting
         (anatomy.TOKEN_TABLES, ("vocab_size",), 0),
         (() if has_table else ("lm_head",), ("vocab_size",), 0),  # as in speech models
         (_TYPE_TABLES, ("type_vocab_size",), 0),
-        (_POSITION_TABLES, _POSITION_COUNTS, 0),
-        (_OFFSET_POSITION_TABLES, _POSITION_COUNTS, 2),
+        (_POSITION_TABLES, POSITION_COUNTS, 0),
+        (_OFFSET_POSITION_TABLES, POSITION_COUNTS, 2),
     ):
         for path, old in _named(trail.before, modules):
             prefix, section = section_for(config, path)
@@ -122,6 +123,36 @@ def _notice_misfits(section: Config, root: Node, words: int) -> None:
             progress.warn(f"the config's {name} is {value}, which is no longer a token; `set` it")
 
 
+def labels_in(config: Config) -> tuple[str, ...]:
+    """The name of each class, unless the config has only placeholders."""
+    labels = config.get("id2label")
+    if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+        return ()
+    names = tuple(str(labels[str(number)]) for number in range(len(labels)))
+    return names if any(name != f"LABEL_{n}" for n, name in enumerate(names)) else ()
+
+
+def _is_classifier(path: Path, tensor: AnyTensor) -> bool:
+    *_, outer, module, name = ("", "", "", *(name for name in path if not is_number(name)))
+    is_named = module in _CLASSIFIERS or (outer, module) == ("classifier", "out_proj")
+    return is_named and name == "weight" and len(tensor.shape) == 2
+
+
+def _labelled(config: Config, names: Sequence[object]) -> Iterator[Setting]:
+    yield ("id2label",), {str(number): name for number, name in enumerate(names)}
+    yield ("label2id",), {str(name): number for number, name in enumerate(names)}
+    if "num_labels" in config:
+        yield ("num_labels",), len(names)
+
+
+def _grafted_labels(config: Config, trail: Trail) -> Iterator[Setting]:
+    """List the labels that a classifier had in the checkpoint that it comes from."""
+    for graft in (c for c in trail.changes if isinstance(c, Graft) and c.labels):
+        found = (each for at, node in graft.values for each in tree.tensors(node, at))
+        if any(_is_classifier(at, t) and t.shape[0] == len(graft.labels) for at, t in found):
+            yield from _labelled(config, graft.labels)
+
+
 def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Setting]:
     """List a classifier's labels. Each stays with its row, through a `resize` or a `slice`."""
     is_resized = all(isinstance(change, Resize) for change in trail.changes)
@@ -129,9 +160,7 @@ def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
     changed = {path: (old, new) for path, old, new in trail.reshaped(root)}
     changed |= {at: (tensor_at(trail.before, at), tensor_at(root, at)) for at in slices}
     for path, (old, new) in changed.items():
-        *_, outer, module, name = ("", "", "", *(name for name in path if not is_number(name)))
-        is_classifier = module in _CLASSIFIERS or (outer, module) == ("classifier", "out_proj")
-        if not is_classifier or name != "weight" or len(new.shape) != 2:
+        if not _is_classifier(path, new):
             continue
         rows, kept = new.shape[0], slices[path].kept(old.shape) if path in slices else None
         sources = kept[0] if kept else list(range(rows))
@@ -146,10 +175,7 @@ def _label_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
             continue
         known = labels if is_resized or kept else {}
         names = [known.get(str(source), f"LABEL_{n}") for n, source in enumerate(sources)]
-        yield ("id2label",), {str(number): name for number, name in enumerate(names)}
-        yield ("label2id",), {str(name): number for number, name in enumerate(names)}
-        if "num_labels" in config:
-            yield ("num_labels",), rows
+        yield from _labelled(config, names)
 
 
 def _once_per_stack(modules: Iterable[Path]) -> list[Path]:
@@ -223,6 +249,7 @@ def tensor_settings(config: Config, trail: Trail, root: Node) -> Iterator[Settin
     modules = {name for path in trail.touched for name in path[-3:]}
     if modules & {*_CLASSIFIERS}:
         yield from _label_settings(config, trail, root)
+    yield from _grafted_labels(config, trail)
     tables = *anatomy.TOKEN_TABLES, *_TYPE_TABLES, *_POSITION_TABLES, *_OFFSET_POSITION_TABLES
     if modules & {*tables, *anatomy.HEADS}:
         yield from _size_settings(config, trail, root)

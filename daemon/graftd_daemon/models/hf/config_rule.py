@@ -14,6 +14,7 @@ from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.build import from_python
 from graftd_daemon.core.tree.display import brief
 from graftd_daemon.core.tree.node import Node
+from graftd_daemon.core.values import Scalar
 from graftd_daemon.models import layer_stacks, quantized, routers
 from graftd_daemon.models.anatomy import CONFIG
 from graftd_daemon.models.hf import architecture, module_names, settings
@@ -30,6 +31,7 @@ Apply = Callable[[Change], Node]
 Reshaped = list[tuple[Path, AnyTensor, AnyTensor]]
 
 _MOST_SIZES = 4  # that are tried, each with a build
+_MOST_SPARE_POSITIONS = 2  # RoBERTa has 514 for 512 tokens
 
 
 def _put(entry: str, values: dict[Path, object], apply: Apply) -> str:
@@ -106,6 +108,7 @@ def _sizes(config: Config, reshaped: Reshaped) -> dict[Path, int]:
         place: sizes[value]
         for place, value in leaves(config)
         if type(value) is int and value in sizes and not place[-1].endswith("_id")
+        if "label2id" not in place
     }
 
 
@@ -186,6 +189,22 @@ def _follow_names(
         progress.notice(f"{settings.FILES[entry]} now has {_put(entry, values, apply)}")
 
 
+def _follow_length(old: Config, root: Node, apply: Apply) -> None:
+    """Keep the tokenizer from making more tokens than the model has positions for."""
+    entry, new = settings.TOKENIZER_CONFIG, config_in(root) or {}
+    stated = tree.find(root, (entry, "model_max_length"))
+    limit = stated.value.value if stated and isinstance(stated.value, Scalar) else None
+    counts = {(old.get(name), new.get(name)) for name in usual.POSITION_COUNTS}
+    for was, now in counts:
+        if type(was) is int and type(now) is int and type(limit) is int and now != was >= limit:
+            spare = was - limit if was - limit <= _MOST_SPARE_POSITIONS else None
+            length = min(limit, now) if spare is None else now - spare
+            if length != limit:
+                said = _put(entry, {("model_max_length",): length}, apply)
+                progress.notice(f"{settings.FILES[entry]} now has {said}")
+            return
+
+
 def follow(trail: Trail, root: Node, apply: Apply) -> None:
     entries = [name for name in settings.FILES if name in root.children]
     old, new = (top.children.get(CONFIG) for top in (trail.before, root))
@@ -211,4 +230,5 @@ def follow(trail: Trail, root: Node, apply: Apply) -> None:
             "it follows `slice`, `rm --renumber` and `cp --insert`"
         )
     if config := config_in(root):
-        _follow_config(config, trail, root, stacks, apply)
+        _follow_config(config, trail, root, stacks, applied)
+        _follow_length(config, root, apply)
