@@ -1,6 +1,7 @@
 """Index lists, `resize` on any axis and `cp --insert`, judged by torch and transformers."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -225,3 +226,68 @@ def test_what_may_belong_to_a_head_or_an_expert_is_named(daemon):
     said = daemon.run("a.pt", "-c", "slice a[[1,0]] --heads 2; slice m[[2,0,1]]").stderr
     assert "for each head: /a/q_layernorm/norms/0/weight" in said
     assert "for each expert: /m/gains" in said
+
+
+def resnet():
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 6, 8, 10], "depths": [1, 4, 2, 1]}
+    model = tiny_models.save("ResNetForImageClassification", layer_type="basic", **sizes)
+    model.train()(3 * torch.randn(8, 3, 32, 32))  # so that the statistics differ by channel
+    model.eval().save_pretrained("m")
+    return model, torch.randn(2, 3, 32, 32)
+
+
+def test_a_norms_statistics_stay_with_their_channels(opened):
+    (model, pictures), block = resnet(), "resnet/encoder/stages/1/layers/1/layer"
+    ckpt, order = opened("m"), "[3:6,0:3]"
+    assert "running_var" in notes(ckpt.slice(f"{block}/0/normalization/weight[:2]"))
+    ckpt.undo()
+    ckpt.slice(f"{block}/0/convolution[{order}]")
+    ckpt.slice(f"{block}/0/normalization[{order}]")
+    assert "already" in notes(ckpt.slice(f"{block}/0/normalization/running_var[{order}]"))
+    ckpt.slice(f"{block}/1/convolution/weight[:, {order}]")
+    ckpt.save()
+    torch.testing.assert_close(type(model).from_pretrained("m")(pictures)[0], model(pictures)[0])
+
+
+def test_a_layers_other_tensors_are_named_if_they_are_as_long(opened):
+    ckpt = opened(saved({"fc.weight": torch.ones(4, 2), "fc.gain": torch.arange(4.0)}, "a.pt"))
+    assert "a part for each row: /fc/gain" in notes(ckpt.slice("fc[[1,0,2,3]]"))
+
+
+def test_a_stage_takes_its_own_depth_and_width_with_it(opened):
+    model, pictures = resnet()
+    ckpt = opened("m")
+    assert "classifier" in notes(ckpt.rm("resnet/encoder/stages/3", renumber=True))
+    ckpt.slice("classifier/1/weight[:, :8]")
+    ckpt.save()
+    new = type(model).from_pretrained("m")
+    assert (new.config.depths, new.config.hidden_sizes) == ([1, 4, 2], [4, 6, 8])
+    features = [each(pictures, output_hidden_states=True).hidden_states[3] for each in (new, model)]
+    torch.testing.assert_close(*features)
+
+
+@pytest.mark.parametrize(("labels", "expected"), [("ba", "ba"), ("xyz", "xyz"), (None, "ab")])
+def test_a_grafted_classifier_brings_its_labels(opened, labels, expected):
+    name, sizes = "BertForSequenceClassification", tiny_models.SIZES | {"vocab_size": 64}
+    tiny_models.save(name, id2label=dict(enumerate("ab")), **sizes)
+    named = {"id2label": dict(enumerate(labels))} if labels else {}
+    tiny_models.save(name, "other", seed=1, **sizes | named)
+    ckpt = opened("m")
+    ckpt.cp("other::classifier", "/", force=True)
+    ckpt.save()
+    new = transformers.AutoModelForSequenceClassification.from_pretrained("m")
+    assert new.config.id2label == dict(enumerate(expected))
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(32, 16), (30, 14), (20, 16), (8, 8)])
+def test_the_tokenizer_truncates_to_the_positions_that_are_left(opened, limit, expected):
+    tiny_models.save_text_model("BertForMaskedLM")
+    transformers.AutoTokenizer.from_pretrained("m", model_max_length=limit).save_pretrained("m")
+    Path("m/sentence_bert_config.json").write_text('{"max_seq_length": 32}')
+    ckpt = opened("m")
+    said = notes(ckpt.slice("bert/embeddings/position_embeddings/weight[:16]"))
+    assert "sentence_bert_config.json is left as it is" in said
+    ckpt.save()
+    inputs = transformers.AutoTokenizer.from_pretrained("m")(["the " * 50], truncation=True)
+    logits = transformers.BertForMaskedLM.from_pretrained("m")(torch.tensor(inputs.input_ids))[0]
+    assert logits.shape[1] == expected

@@ -22,7 +22,7 @@ from graftd_daemon.models.hf.restack import Moves, Outcome, Restack
 
 _SECONDS = MAX_BUILD_SECONDS / 3  # after which the best settings so far must do
 _MOST_BUILDS = 80
-_COUNT = re.compile(r"layer|depth|block")
+_COUNT = re.compile(r"layer|depth|block|num_stages")
 _TAP = re.compile(r"(?<!^n)(?<!num)(?<!per)_layer(_id|_idx|_index)?$")
 
 
@@ -110,8 +110,10 @@ class _Search:
             return len(shared), name.endswith("num_hidden_layers")
 
         yield from sorted(found, key=likelihood, reverse=True)
-        for place, value in leaves(self._full):  # a list of the layers' kinds may be all there is
-            if "layer" in place[-1] and layer_settings.has_item_for_each("", value, move.old_count):
+        # A list of the layers' kinds, or of the stages' depths, may be all there is.
+        for place, value in leaves(self._full):
+            is_about_them = re.search("layer|depths", place[-1])
+            if is_about_them and layer_settings.has_item_for_each("", value, move.old_count):
                 yield {place: layer_settings.rearranged(value, move.sources)}
 
     def _spellings(self, place: Place) -> list[Place]:
@@ -163,7 +165,10 @@ class _Search:
             usual = self._usual(home, move)
             named = {place: v for place, v in usual.items() if ABOUT_LAYERS.search(place[-1])}
             is_staged = layer_settings.is_integers(next(iter(count.values())))
-            for others in [{}, usual] if is_staged else [usual, named, {}]:
+            choices = [{}, usual] if is_staged else [usual, named, {}]
+            if count == {(*home, "depths"): usual.get((*home, "depths"))}:  # the stages themselves
+                choices = [usual]
+            for others in choices:
                 yield home, self._pinned(others | count)
 
     def _counted(self, settings: Settings, path: str, move: Moves) -> _Trial:
@@ -207,7 +212,10 @@ class _Search:
         for place, value, move in self._nearby():
             name, count = place[-1], len(move.sources)
             is_cycle = isinstance(value, list) and value and re.search("layer|types|pattern", name)
-            if place in trial.settings and type(value) is not int:
+            # Where stages have gone, so have their widths, even if a head then does not fit.
+            depths = trial.settings.get((*place[:-1], "depths"))
+            is_of_stages = isinstance(depths, list) and len(depths) == count != move.old_count
+            if place in trial.settings and type(value) is not int and not is_of_stages:
                 yield {place: value}
             if layer_settings.holds_numbers(name, value, move.old_count):
                 yield from ({place: reading} for reading in _readings(value, move))
