@@ -49,7 +49,8 @@ def _recipe(layer: Json) -> str:
 def show_merge_lora(console: Console, params: Json, result: Json) -> None:
     rows = [[label, _recipe(group[0])] for label, group in fold(result["layers"], _recipe)]
     rows += [[path, counted(len(own), "trained token")] for path, own in result["tokens"].items()]
-    console.table([[path, "taken from the adapter"] for path in result["replaced"]] + rows)
+    taken = fold([{"path": path} for path in result["replaced"]], lambda _: "")
+    console.table([[label, "taken from the adapter"] for label, _ in taken] + rows)
     rule = "alpha / sqrt(rank)" if result["rankStabilised"] else "alpha / rank"
     if result["strength"] != 1:
         rule = f"{result['strength']:g} * {rule}"

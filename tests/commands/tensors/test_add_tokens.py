@@ -162,3 +162,18 @@ def test_smollm2_instruct_takes_new_tokens(opened):
     table = load_whole("out").get_input_embeddings().weight
     mean = table[old(" safetensors").input_ids].float().mean(0)
     torch.testing.assert_close(table[49153], mean.to(table.dtype))
+
+
+def test_a_token_that_a_byte_level_tokenizer_would_garble_is_named(opened):
+    llama().save_pretrained("m")
+    letters = sorted(set("cafÃ©Ġxy"))
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(letters)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained("m")
+    ckpt = opened("m")
+    [warning] = [text for text in ckpt.add_tokens("café", "xy")["notices"] if "decodes" in text]
+    ckpt.save()
+    tokenizer = AutoTokenizer.from_pretrained("m")
+    garbled = tokenizer.decode(tokenizer.encode("café"))
+    assert garbled != "café" and f"decodes 'café' as {garbled!r} in any text" in warning

@@ -209,6 +209,8 @@ def likeness(
     if problems or (unused and not lossy):
         name = paths.printable(like.removesuffix("::/"))
         said = problems + ([f"left over: {listed(unused, 4)}"] if unused else [])
+        if unused and base.config and not base.config.get("architectures"):
+            said.append("BASE's config names no `architectures`, so it is a model without a head")
         text = "\n  ".join([f"this would not be a model like {name}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
     plan.warn_of_guesses(table, request)

@@ -136,6 +136,8 @@ def add_tokens(
         progress.warn(f"the tokenizer has {listed(names)} already, which is left as it is")
     if added := addition.added:
         _refuse_reserved(config, added)
+        for warning in addition.warnings:
+            progress.warn(warning)
         first, needed = added[0].id, added[-1].id + 1
         known, targets = min(first, rows), _grow(call, table, rows, needed)
         pieces = [tuple(n for n in token.pieces if n < known) for token in added]

@@ -132,7 +132,8 @@ def _replace_whole(
         is_head = anatomy.is_head(at)
         if old is None and not is_head and not key.endswith(".bias"):
             progress.warn(
-                f"{paths.spell(at)} is new to this checkpoint, and the config does not tell of it"
+                f"{paths.spell(at)} is new to this checkpoint, and the config does not tell of it; "
+                "for a new head, `set` its architectures and id2label"
             )
         if old is not None and not _may_replace(old, tensor):
             raise UsageError(

@@ -172,4 +172,7 @@ def quantize(
     else:
         done = [_quantize_ggml(call, chosen, GGML_CODES[scheme])]
     if not any(done):
-        raise UsageError(f"there is no weight left to quantize as {scheme} at or below {path}")
+        which = "; it takes only Linear layers, not Conv1D or embeddings" if scheme == "fp8" else ""
+        raise UsageError(
+            f"there is no weight left to quantize as {scheme} at or below {path}{which}"
+        )

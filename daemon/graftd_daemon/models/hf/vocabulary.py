@@ -43,7 +43,11 @@ def table_of(root: Node, config: dict[str, Any]) -> tuple[Path, int]:
     tables.sort(key=lambda table: not anatomy.is_token_table(table[0]))
     if found := next((table for table in tables if table[1] == size), None):
         return found
-    seen = listed([f"{paths.spell(at)} has {rows:,}" for at, rows in tables], 3) or "it has none"
+    if not tables:
+        raise UsageError(
+            "the model embeds no tokens, so graftd cannot add any; `resize` lengthens its head"
+        )
+    seen = listed([f"{paths.spell(at)} has {rows:,}" for at, rows in tables], 3)
     raise UsageError(f"no table of tokens has the config's vocab_size of {size!r} rows: {seen}")
 
 

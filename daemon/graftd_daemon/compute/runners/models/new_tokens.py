@@ -17,6 +17,7 @@ class Addition(Struct):
     added: list[NewToken]  # with consecutive ids
     known: dict[str, int]  # the tokens that it had already
     settings: str  # the fields that the tokenizer's config must get, as JSON
+    warnings: list[str] = []
 
 
 class AddTokens(Request[Addition], frozen=True):

@@ -8,6 +8,7 @@ from graftd_daemon.compute.runners.models.helper.tokenizer import read_tokenizer
 from graftd_daemon.compute.runners.models.new_tokens import Addition, AddTokens, NewToken
 from graftd_daemon.models.hf.tokens import DECODER, OURS
 from graftd_protocol.errors import UsageError
+from graftd_protocol.units import listed
 
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -47,6 +48,23 @@ def _verify(tokenizer: Any, loaded: Any, added: list[NewToken]) -> None:
             raise UsageError(f"the tokenizer would not find {token.content!r} in a text")
 
 
+def _echo(tokenizer: Any, text: str) -> str:
+    return str(tokenizer.decode(_ids(tokenizer, text))).strip()
+
+
+def _warnings(loaded: Any, intact: list[str]) -> list[str]:
+    """What the new tokens break. `intact` are those whose text used to decode as it was."""
+    found = []
+    if garbled := [f"{t!r} as {_echo(loaded, t)!r}" for t in intact if _echo(loaded, t) != t]:
+        found.append(f"the tokenizer now decodes {listed(garbled, 3)} in any text")
+    if hasattr(loaded, "timestamp_ids"):
+        found.append(
+            f"{type(loaded).__name__} takes its last ids for timestamps, so decoding with "
+            "timestamps or offsets will go wrong"
+        )
+    return found
+
+
 def add(request: AddTokens) -> Addition:
     old = json.loads(request.tokenizer_config)
     with explained(f"the tokenizer in {request.folder} cannot take new tokens"):
@@ -64,6 +82,7 @@ def add(request: AddTokens) -> Addition:
         }
         if not pieces:
             return Addition([], known, "{}")
+        intact = [token for token in pieces if _echo(tokenizer, token) == token]
         tokenizer.add_tokens(list(pieces), special_tokens=request.special)
         after, first = tokenizer.get_vocab(), max(before.values()) + 1
         added = [NewToken(token, first + n, pieces[token]) for n, token in enumerate(pieces)]
@@ -73,7 +92,6 @@ def add(request: AddTokens) -> Addition:
                 "as a token that it has, or its ids have gaps"
             )
         new = _settings(tokenizer, old, added, request.special)
-        _verify(
-            tokenizer, read_tokenizer(request.folder, json.dumps(old | new), request.config), added
-        )
-    return Addition(added, known, json.dumps(new))
+        loaded = read_tokenizer(request.folder, json.dumps(old | new), request.config)
+        _verify(tokenizer, loaded, added)
+        return Addition(added, known, json.dumps(new), _warnings(loaded, intact))
