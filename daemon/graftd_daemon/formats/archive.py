@@ -6,7 +6,8 @@ computes offsets.
 
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -14,7 +15,7 @@ from graftd_daemon.core import progress
 from graftd_daemon.core.limits import MAX_HEADER_BYTES
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import CHUNK_BYTES, Checksum, Data, stream
-from graftd_daemon.storage.output import Output
+from graftd_daemon.storage.output import Output, Section
 from graftd_daemon.storage.sources import Crc32
 from graftd_protocol.errors import FormatError, TruncatedError
 
@@ -166,6 +167,45 @@ def _zip64_field(size: int, offset: int) -> bytes:
     return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
+class _Planned(NamedTuple):
+    """A member that is about to be written."""
+
+    name: bytes
+    size: int
+    offset: int
+    wide: bytes  # its zip64 field
+    common: tuple[int, ...]  # the fields that both of its headers start with
+    header: bytes
+
+    def descriptor(self, crc: int) -> bytes:
+        layout = "<4sIQQ" if self.wide else "<4sIII"
+        return struct.pack(layout, b"PK\7\x08", crc, self.size, self.size) if self.size else b""
+
+    @property
+    def length(self) -> int:
+        return len(self.header) + self.size + len(self.descriptor(0))
+
+
+def _write(
+    output: Section, member: _Planned, chunks: Iterable[bytes | memoryview], known_crc: int = 0
+) -> int:
+    """Write a member, and give its CRC."""
+    output.write(member.header)
+    crc = known_crc
+    for chunk in chunks:
+        crc = known_crc or zlib_ng.crc32(chunk, crc)
+        output.write(chunk)
+    output.write(member.descriptor(crc))
+    return crc
+
+
+def _copy(output: Section, member: _Planned, data: Data, label: str) -> int:
+    """Write a member from data. A stored CRC is verified as the bytes go by, and so is known."""
+    context = output.context
+    crc = data.crc if context.verify_checksums and isinstance(data, Member | Deflated) else 0
+    return _write(output, member, stream(data, label, context, output.buffer), crc)
+
+
 class Writer:
     """Stored members back to back, each padded to `alignment` and followed by a descriptor.
 
@@ -180,36 +220,44 @@ class Writer:
         self._count = 0
 
     def add(self, name: str, data: Data, label: str) -> None:
-        """A stored CRC is verified as the bytes go by, so it need not be computed twice."""
-        verified = self._output.context.verify_checksums
-        crc = data.crc if verified and isinstance(data, Member | Deflated) else 0
-        self.add_chunks(
-            name, data.nbytes, stream(data, label, self._output.context, self._output.buffer), crc
-        )
+        member = self._planned(name, data.nbytes, self._output.position)
+        self._list(member, _copy(self._output, member, data, label))
 
-    def add_chunks(
-        self, name: str, size: int, chunks: Iterable[bytes | memoryview], known_crc: int = 0
-    ) -> None:
-        output, encoded = self._output, name.encode("utf-8", "surrogateescape")
-        offset = output.position - self._start
+    def add_chunks(self, name: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
+        member = self._planned(name, size, self._output.position)
+        self._list(member, _write(self._output, member, chunks))
+
+    def add_computed(self, sizes: dict[str, int], fetch: Callable[[int], tuple[Data, str]]) -> None:
+        """Add members on several threads. `fetch` gives the nth one's data and label."""
+        members, position, crcs = [], self._output.position, [0] * len(sizes)
+        for name, size in sizes.items():
+            members.append(self._planned(name, size, position))
+            position += members[-1].length
+
+        def write(section: Section, number: int) -> None:
+            crcs[number] = _copy(section, members[number], *fetch(number))
+
+        self._output.write_each([member.length for member in members], write)
+        for member, crc in zip(members, crcs, strict=True):
+            self._list(member, crc)
+
+    def _planned(self, name: str, size: int, position: int) -> _Planned:
+        encoded, offset = name.encode("utf-8", "surrogateescape"), position - self._start
         wide = _zip64_field(size, offset)
         padding = -(offset + LOCAL.size + len(encoded) + len(wide) + 4) % self._alignment
         extra = wide + b"FB" + padding.to_bytes(2, "little") + b"Z" * padding
         flags, version = _UTF8 | (_HAS_DESCRIPTOR if size else 0), 45 if wide else 20
         common = version, flags, 0, 0, 0x21  # stored, and dated 1980-01-01
-        output.write(LOCAL.pack(b"PK\3\4", *common, 0, 0, 0, len(encoded), len(extra)))
-        output.write(encoded + extra)
-        crc = known_crc
-        for chunk in chunks:
-            crc = known_crc or zlib_ng.crc32(chunk, crc)
-            output.write(chunk)
-        if size:
-            output.write(struct.pack("<4sIQQ" if wide else "<4sIII", b"PK\7\x08", crc, size, size))
-        short, lengths = min(size, _LIMIT), (len(encoded), len(wide), 0)
+        header = LOCAL.pack(b"PK\3\4", *common, 0, 0, 0, len(encoded), len(extra)) + encoded + extra
+        return _Planned(encoded, size, offset, wide, common, header)
+
+    def _list(self, member: _Planned, crc: int) -> None:
+        name, size, offset, wide, common, _ = member
+        short, lengths = min(size, _LIMIT), (len(name), len(wide), 0)
         self._directory += _CENTRAL.pack(
-            b"PK\1\2", version, *common, crc, short, short, *lengths, 0, 0, 0, min(offset, _LIMIT)
+            b"PK\1\2", common[0], *common, crc, short, short, *lengths, 0, 0, 0, min(offset, _LIMIT)
         )
-        self._directory += encoded + wide
+        self._directory += name + wide
         self._count += 1
 
     def finish(self) -> None:

@@ -100,7 +100,7 @@ def remove(path: str) -> None:
             os.unlink(path)
 
 
-class _Section:
+class Section:
     """Writes on from one place in an open file."""
 
     def __init__(
@@ -158,7 +158,7 @@ def _scratch() -> memoryview:
     return memoryview(bytearray(CHUNK_BYTES))
 
 
-class Output(_Section):
+class Output(Section):
     def __init__(
         self, folder: str, mode: int = 0o666, context: ReadContext | None = None, threads: int = 1
     ) -> None:
@@ -175,23 +175,33 @@ class Output(_Section):
 
     def write_tensors(self, tensors: Sequence[Labelled]) -> None:
         """Write tensors one after another. Threads share those that take computing."""
-        if self._threads == 1 or not any(tensor.storage.data.inputs() for tensor, _ in tensors):
+        if any(tensor.storage.data.inputs() for tensor, _ in tensors):
+            sizes = [tensor.nbytes for tensor, _ in tensors]
+            self.write_each(sizes, lambda at, n: Section.write_tensors(at, tensors[n : n + 1]))
+        else:
             super().write_tensors(tensors)
+
+    def write_each(self, sizes: Sequence[int], write: Callable[[Section, int], None]) -> None:
+        """Lay parts of these sizes one after another, and have threads write each by its number."""
+        if self._threads == 1:
+            for number in range(len(sizes)):
+                write(self, number)
             return
         self.flush()
-        runs: list[tuple[int, list[Labelled]]] = []
-        for tensor, label in tensors:
+        runs: list[tuple[int, list[int]]] = []
+        for number, size in enumerate(sizes):
             if not runs or self.position - runs[-1][0] >= _SECTION_BYTES:
                 runs.append((self.position, []))
-            runs[-1][1].append((tensor, label))
-            self.position += tensor.nbytes
+            runs[-1][1].append(number)
+            self.position += size
 
-        def write(run: tuple[int, list[Labelled]]) -> None:
-            section = _Section(self.descriptor, run[0], self.context, self._turn)
-            section.write_tensors(run[1])
+        def write_run(run: tuple[int, list[int]]) -> None:
+            section = Section(self.descriptor, run[0], self.context, self._turn)
+            for number in run[1]:
+                write(section, number)
             section.flush()
 
-        in_parallel(write, runs, self._threads)
+        in_parallel(write_run, runs, self._threads)
         self._written_back = self.position
 
     def finish(self) -> None:

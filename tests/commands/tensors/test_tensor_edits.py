@@ -2,6 +2,7 @@
 
 import math
 import random
+import zipfile
 
 import pytest
 import torch
@@ -169,3 +170,14 @@ def test_a_chain_of_transposes_reads_its_source_only_a_few_times(new_daemon):
     daemon.run("a.pt", "-c", f"{there}; {back}; {there}; reshape w 3 3 128 128; {back}; save")
     assert bytes_read(daemon.pid) - before < 20 * kernel.nbytes
     assert torch.equal(torch.load("a.pt")["w"], kernel)
+
+
+def test_threads_write_a_torch_file_that_zipfile_and_torch_accept(opened):
+    lengths = [9_000_001, 0, 3, 9_000_000, 1, 9_000_003, 5]  # several threads' shares
+    state = {f"w{number}": torch.randn(length).half() for number, length in enumerate(lengths)}
+    ckpt = opened(saved(state | {"steps": torch.arange(3)}, "a.pt"))
+    ckpt.cast("/", "float32")
+    ckpt.save("b.pt")
+    assert zipfile.ZipFile("b.pt").testzip() is None
+    expected = {key: tensor.float() for key, tensor in state.items()} | {"steps": torch.arange(3)}
+    torch.testing.assert_close(torch.load("b.pt", mmap=True), expected, rtol=0, atol=0)

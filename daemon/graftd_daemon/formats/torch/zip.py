@@ -100,6 +100,10 @@ def read(candidate: Candidate) -> Checkpoint:
     return Checkpoint(root, "torch", candidate.path, (candidate.file,), details, problems)
 
 
+def _is_computed(data: Data) -> bool:
+    return bool(data.inputs()) and not isinstance(data, archive.Member)
+
+
 def plan(job: Job) -> PlannedFile:
     layout = storages.extras_of(job.source, "torch")
     if not isinstance(layout, Layout) or job.exporting:
@@ -118,12 +122,16 @@ def plan(job: Job) -> PlannedFile:
         writer.add_chunks(f"{folder}/data.pkl", pickle.nbytes, pickle.chunks(output.context))
         for name, text in notes.items():
             writer.add(f"{folder}/{name}", inline(text.encode()), name)
-        for storage in planned:
-            writer.add(
-                f"{folder}/data/{storage.key}",
-                storages.verified(storage, output.context),
-                storage.label,
-            )
+
+        def fetch(number: int) -> tuple[Data, str]:
+            return storages.verified(planned[number], output.context), planned[number].label
+
+        sizes = {f"{folder}/data/{storage.key}": storage.data.nbytes for storage in planned}
+        if any(_is_computed(storage.data) for storage in planned):
+            writer.add_computed(sizes, fetch)
+        else:
+            for number, name in enumerate(sizes):
+                writer.add(name, *fetch(number))
         for name, data in others.items():
             writer.add(f"{folder}/{name}", data, name)
         writer.finish()

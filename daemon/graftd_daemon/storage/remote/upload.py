@@ -67,7 +67,7 @@ class _Run(NamedTuple):
 
 class Upload(Output):
     def __init__(self, target: StagedObject, context: ReadContext) -> None:
-        self.context, self.position = context, 0
+        self.context, self.position, self._threads = context, 0, 1
         self._pending = bytearray()
         self._target, self._bucket = target, bucket_of(target.path)
         self._run: _Run | None = None  # comes after what is pending
