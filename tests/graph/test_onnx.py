@@ -166,3 +166,20 @@ def test_a_cast_spares_constants_that_the_dtype_cannot_hold(daemon):
     assert [name for name in kinds if kinds[name] == onnx.TensorProto.FLOAT16] == ["w"]
     [y] = onnxruntime.InferenceSession("b.onnx").run(None, {"mask": np.zeros(4, "f4")})
     assert not y.any()
+
+
+def test_a_cast_spares_the_constants_that_set_sizes(daemon):
+    script = "cast / float16; save b.onnx"
+    built = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        net (float[40, 4] x) => (float[?, 4] y) <float[2] scales = {0.8, 1}> {
+            a = MatMul(x, w)
+            y = Resize(a, , scales)
+        }""")
+    built.graph.initializer.append(onnx.numpy_helper.from_array(W1, "w"))
+    onnx.save(built, "a.onnx")
+    daemon.run("a.onnx", "-c", script)
+    kinds = {each.name: each.data_type for each in onnx.load("b.onnx").graph.initializer}
+    assert [name for name in kinds if kinds[name] == onnx.TensorProto.FLOAT16] == ["w"]
+    [y] = onnxruntime.InferenceSession("b.onnx").run(None, {"x": np.ones((40, 4), "f4")})
+    assert y.shape == (32, 4)

@@ -14,6 +14,7 @@ from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree import select
+from graftd_daemon.graph import size_constants
 from graftd_daemon.graph.model import operation_of
 from graftd_daemon.models import gguf
 from graftd_daemon.models.optimizer_precision import spared_from_cast
@@ -120,6 +121,7 @@ def cast(
         if not alike:
             raise UsageError(f"there is no tensor like {dtype} at or below {path}")
         kept = gguf.spared_from_cast(call.root, alike, dtype)
+        kept |= size_constants.spared_from_cast(call.root, [at for at, _ in alike])
         alike = [(at, tensor) for at, tensor in alike if at not in kept]
         if odd := [paths.spell(at) for at, tensor in alike if isinstance(tensor, Encoded)]:
             progress.notice(f"only dense tensors are converted, which leaves {listed(odd)}")
