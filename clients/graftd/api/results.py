@@ -478,6 +478,7 @@ class Finding(TypedDict):
         "scale",
         "shape",
         "tokenizer",
+        "variance",
         "zeros",
     ]
     message: str

@@ -23,6 +23,7 @@ Topic = Literal[
     "tokenizer",
     "scale",
     "ranks",
+    "variance",
 ]
 
 

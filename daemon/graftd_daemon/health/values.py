@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graftd_daemon.compute.scans import byte_survey, statistics
 from graftd_daemon.compute.scans.byte_survey import Condition
 from graftd_daemon.compute.scans.numbers import kind_of, numeric
-from graftd_daemon.core import progress, tree
+from graftd_daemon.core import dtypes, progress, tree
 from graftd_daemon.core.tensor import strings
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.data import Data
@@ -20,7 +20,7 @@ from graftd_daemon.encodings import sparse
 from graftd_daemon.graph.model import CONSTANT, Operation
 from graftd_daemon.health import attachments
 from graftd_daemon.health.findings import Finding
-from graftd_daemon.models import anatomy
+from graftd_daemon.models import anatomy, norm_statistics
 from graftd_protocol import paths
 from graftd_protocol.errors import FormatError
 from graftd_protocol.paths import Path
@@ -164,6 +164,21 @@ def _is_unread(node: Node) -> bool:
     return value.nbytes > 0 and numeric(value) is None
 
 
+def _negative_variances(nodes: list[Located], context: ReadContext) -> list[Finding]:
+    found = [
+        (path, node.value)
+        for path, node in nodes
+        if isinstance(node.value, Tensor) and node.value.dtype in dtypes.FLOATS
+    ]
+    moments = statistics.computed([t for _, t in found], "counting", context) if found else []
+    text = "a running variance is negative, so the norm can give NaN"
+    return [
+        Finding("warning", "variance", text, paths.spell(path))
+        for (path, _), own in zip(found, moments, strict=True)
+        if own.low < 0
+    ]
+
+
 def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
     conditions = conditions_of(nodes, context)
     findings, suspects = [], list[tuple[Path, AnyTensor]]()
@@ -193,6 +208,10 @@ def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
         progress.notice(
             f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}"
         )
+    variances = (each for each in nodes if norm_statistics.is_variance(each[0]))
+    findings += _negative_variances(
+        [v for v in variances if not damage_in(v[1], conditions)], context
+    )
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
     return Survey(findings + _counted_or_blamed(suspects, context), verified)
 

@@ -257,3 +257,35 @@ def test_classes_in_another_order_are_not_merged(daemon):
     assert "'no', 'yes' in other rows" in daemon.error("a", "merge", "b")
     assert "id2label" in daemon.run("a", "avg", "b", "-n").stderr
     daemon.run("a", "-c", "slice score[[1,0]]; merge b")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"method": "task", "base": "base.pt"}, 1.5),
+        ({"method": "task", "base": "base.pt", "weights": [0.25, 0.25]}, 5.75),
+        ({"method": "dare", "base": "base.pt", "density": 0.5, "weights": [3, 1]}, 1.25),
+        ({"method": "linear", "weights": [3, -2]}, 1),
+    ],
+)
+def test_a_running_variance_stays_between_the_models_own(opened, settings, expected):
+    for name, variance in (("base.pt", 10.0), ("a.pt", 1.0), ("b.pt", 2.0)):
+        saved({"bn.weight": torch.ones(4), "bn.running_var": torch.full((4,), variance)}, name)
+    ckpt = opened("a.pt")
+    ckpt.merge("b.pt", **settings)
+    ckpt.save()
+    assert torch.load("a.pt")["bn.running_var"].tolist() == [expected] * 4
+
+
+def test_check_names_a_negative_running_variance(daemon):
+    saved({"a.running_var": torch.tensor([1.0, -1]), "b.running_var": torch.ones(2)}, "a.pt")
+    [line] = [line for line in daemon.out("a.pt", "check").splitlines() if "negative" in line]
+    assert "/a/running_var" in line
+
+
+def test_a_metric_that_is_a_tensor_is_not_merged(opened):
+    for name, value in (("a.pt", 1.0), ("b.pt", 3.0)):
+        saved({"model": {"loss": torch.tensor(value)}, "val_loss": torch.tensor(value)}, name)
+    ckpt = opened("a.pt")
+    ckpt.avg("b.pt")
+    assert (ckpt["model/loss"], ckpt["val_loss"]) == (2, 1)

@@ -160,7 +160,8 @@ def extract_lora(
         _write(call, folder, {}, {"r": rank}, dataclasses.replace(options, dry_run=True))
 
     progress.current().begin("factoring", sum(t.nbytes for pair in pairs.values() for t in pair))
-    lost = {key: squared_distance(pairs[key], key, call.context) for key in reasons}
+    measured = [key for key in reasons if not key.endswith("num_batches_tracked")]
+    lost = {key: squared_distance(pairs[key], key, call.context) for key in measured}
     layers, shapes, captured, total = [], dict[str, Shape](), 0.0, sum(lost.values())
     factored: dict[str, list[Shape]] = {}
     try:

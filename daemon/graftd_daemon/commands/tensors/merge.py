@@ -20,7 +20,7 @@ from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.tensor.context import ReadContext
 from graftd_daemon.core.tensor.derived import require_dense
 from graftd_daemon.core.tensor.tensor import Tensor, dense
-from graftd_daemon.models import gguf, quantized
+from graftd_daemon.models import gguf, norm_statistics, quantized
 from graftd_daemon.models.quantized import guard, quantization_config
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
@@ -123,6 +123,14 @@ def _inputs(
     return found
 
 
+def _as_mean(inputs: Inputs) -> Inputs:
+    """The inputs of a mean with no negative share. A base takes what the models leave of 1."""
+    scale = 1 if inputs.base else sum(inputs.weights)
+    shares = [max(weight / scale, 0) for weight in inputs.weights]
+    rest = [max(1 - sum(shares), 0)] if inputs.base else []
+    return inputs._replace(models=inputs.operands, base=None, weights=(*shares, *rest))
+
+
 def _check(method: Name, inputs: Inputs) -> None:
     is_complex = [tensor.dtype in dtypes.COMPLEX_PARTS for tensor in inputs.operands]
     if any(is_complex) and (method != "linear" or not is_complex[0]):
@@ -194,10 +202,19 @@ def merge(
     for inputs in work:
         _check(method, inputs)
 
+    is_mean = method == "linear" and all(min(weight.values) >= 0 for weight in settings.weights)
+    planners = [plan] * len(work)
+    for number, names in enumerate(pairing.groups if not is_mean and method != "slerp" else ()):
+        if norm_statistics.is_statistic(pairing.own[names[0]][0]):
+            work[number], planners[number] = _as_mean(work[number]), _method("linear").plan
+            progress.notice(
+                "the norms' running statistics are averaged, so no variance is negative"
+            )
+
     is_measured = method == "slerp" or min(settings.density.values) < 1
     sizes = [inputs.nbytes_measured if is_measured else 0 for inputs in work]
     progress.current().begin("measuring the models", sum(sizes))
-    works = [(size, partial(plan, inputs)) for size, inputs in zip(sizes, work, strict=True)]
+    works = [(size, partial(planners[n], work[n])) for n, size in enumerate(sizes)]
     plans = by_size(works, call.context)
 
     operands: list[tuple[Path, tuple[Tensor, ...]]] = []
@@ -208,7 +225,6 @@ def merge(
         for at in (pairing.own[key][0] for key in names):
             operands.append((at, others))
             expressions[at] = expression
-    is_mean = method == "linear" and all(min(weight.values) >= 0 for weight in settings.weights)
     call.edit.apply(Merge(tuple(operands), Planned(method, expressions, is_measured, not is_mean)))
     return MergedModels(
         method=method,
