@@ -166,3 +166,17 @@ def test_too_many_values_are_refused_before_they_are_built(tmp_path, monkeypatch
     monkeypatch.setattr(flax, "MAX_NODES", 100)
     with pytest.raises(graftd.FormatError, match="more than 100 values"):
         open_checkpoint(str(tmp_path / "m"))
+
+
+def test_batch_stats_follow_their_layers(daemon):
+    def variables(*numbers):
+        def layers(name):
+            return {f"BatchNorm_{n}": {name: np.full(2, x, "f4")} for n, x in enumerate(numbers)}
+
+        return {"params": layers("scale"), "batch_stats": layers("var")}
+
+    Path("state").write_bytes(serialization.to_bytes(variables(1, 2, 3)))
+    daemon.run("state", "-c", "rm --renumber params/BatchNorm_1; save")
+    np.testing.assert_equal(load("state"), variables(1, 3))
+    for line in ("slice params/BatchNorm_0/scale[[1,0]]", "cp -f state::params /"):
+        assert "/batch_stats is left as it is" in daemon.run("state", "-c", line).stderr

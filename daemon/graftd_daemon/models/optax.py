@@ -1,4 +1,4 @@
-"""An optax optimizer keeps each of its moments in a tree with the parameters' names and shapes."""
+"""The trees beside Flax's `params` that go by its names: optax's moments, and `batch_stats`."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from graftd_daemon.core import progress, tree
 from graftd_daemon.core.edits.change import Change, Copy, Move, Remove
+from graftd_daemon.core.edits.graft import Graft
 from graftd_daemon.core.edits.reshape import Resize, Shaping
 from graftd_daemon.core.edits.split_concat import Regroup
 from graftd_daemon.core.edits.trail import Trail
 from graftd_daemon.core.tensor.tensor import Shape, Tensor
 from graftd_daemon.core.tree.node import Node, is_kind
 from graftd_daemon.models import anatomy
+from graftd_daemon.models.norm_statistics import FLAX_COLLECTION
 from graftd_protocol import paths
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
@@ -104,8 +106,33 @@ def _follow(home: Path, trail: Trail, root: Node, apply: Callable[[Change], Node
         progress.warn(f"{paths.spell(state)} no longer matches the parameters, and may not load")
 
 
+def _follow_statistics(
+    home: Path, trail: Trail, root: Node, apply: Callable[[Change], Node]
+) -> Node:
+    at, mirror = (*home, _PARAMETERS), (*home, FLAX_COLLECTION)
+    old = tree.get(trail.before, mirror)
+    if tree.find(root, at) is None or tree.find(root, mirror) is not old:
+        return root
+    norms = {at + path[:-1] for path, _ in tree.tensors(old)}
+    left = False
+    for before, change in trail.applied:
+        if isinstance(change, Remove | Move | Copy):
+            if alike := _rebased(change, (before, at), (root, mirror)):
+                root = apply(alike)
+                progress.notice(f"{paths.spell(mirror)} follows")
+        elif isinstance(change, Graft | Shaping):
+            reached = set(change.touched())
+            left |= any(norm[:n] in reached for norm in norms for n in range(len(norm) + 1))
+            left |= any(path[:-1] in norms for path in reached)
+    if left:
+        progress.warn(f"{paths.spell(mirror)} is left as it is, and may not suit the edited norms")
+    return root
+
+
 def follow(trail: Trail, root: Node, apply: Callable[[Change], Node]) -> None:
     for home, node in anatomy.parts_of(trail.before):
         parameters = node.children.get(_PARAMETERS)
+        if parameters and parameters.children and FLAX_COLLECTION in node.children:
+            root = _follow_statistics(home, trail, root, apply)
         if parameters and parameters.children and _STATE in node.children:
             _follow(home, trail, root, apply)
