@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.tensors.settings_match import compare_settings
+from graftd_daemon.commands.tensors.tokenizer_match import has_token_rows, warn_of_tokens
 from graftd_daemon.core import tree
 from graftd_daemon.core.construction import Construction
 from graftd_daemon.core.edits.change import Pairs
@@ -17,6 +19,7 @@ from graftd_daemon.core.tree.node import ITEM, Node
 from graftd_daemon.core.tree.rewrite import Renewer, map_tensors
 from graftd_daemon.core.values import Container, new_dict
 from graftd_daemon.formats.api import Checkpoint
+from graftd_daemon.models import anatomy
 from graftd_daemon.models.hf import config
 from graftd_daemon.models.torch import module_metadata
 from graftd_daemon.sessions.journal.loans import Borrowing, Loan
@@ -24,6 +27,17 @@ from graftd_protocol import paths
 from graftd_protocol.errors import ExistsError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
+
+# Settings that follow a graft, or that it leaves true.
+_FOLLOWING = (
+    *anatomy.LAYER_COUNTS,
+    "_layers",
+    "layer_types",
+    "id2label",
+    "num_labels",
+    "vocab_size",
+    "block_count",
+)
 
 
 def _is_flat(holder: Node) -> bool:
@@ -82,6 +96,16 @@ def _holds_torch(holder: Node) -> bool:
     return next(families, "") == "torch"
 
 
+def _warn_of_meaning(call: Call, other: Checkpoint, values: list[tuple[Path, Node]]) -> None:
+    """Warn if the copied weights had other settings or tokens than they will have here."""
+    places = [at for target, node in values for at, _ in tree.tensors(node, target)]
+    if places:
+        outcome = "this one's is kept, so the copies may compute something else"
+        compare_settings(call, {}, [other], outcome, ignored=_FOLLOWING)
+    if any(map(has_token_rows, places)):
+        warn_of_tokens(call.session.checkpoint, call.root, [other])
+
+
 def graft(
     call: Call, other: Checkpoint, nodes: dict[Path, Node], pairs: Pairs, overwrite: bool
 ) -> None:
@@ -109,6 +133,8 @@ def graft(
     virtual = {target for target, node in values if node.value is None}
     versions = module_metadata.carried(other.root, [pair for pair in pairs if pair[1] in virtual])
     origin = paths.printable(other.path)
+    if call.follows:
+        _warn_of_meaning(call, other, values)
     labels = config.labels_in(config.config_in(other.root) or other.stored_config() or {})
     call.edit.apply(Graft(tuple(values), origin, (), overwrite, versions, labels))
     if loan.places:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graftd_daemon.commands.framework import other_checkpoint, reference_model
 from graftd_daemon.commands.framework.call import Call
+from graftd_daemon.commands.tensors.tokenizer_match import warn_of_tokens
 from graftd_daemon.compute.cast import cast
 from graftd_daemon.core import dtypes, progress
 from graftd_daemon.core.edits.convert import for_torch
@@ -217,6 +218,7 @@ def likeness(
     if replaced := differences(dict(_own_config(call)), dict(config)):
         said = [f"{name} goes from {old} to {new}" for name, (old, new) in replaced.items()]
         progress.warn(f"the source has a config too, and BASE's replaces it: {listed(said)}")
+    warn_of_tokens(call.session.checkpoint, call.root, [base.checkpoint])
     tensors = _finished(table, base, casts)
     _report(source, table, [paths.spell(weight.sources[0]) for weight in aside.values()], unused)
     root = build(new_dict(), (leaf(*item) for item in tensors.items()))

@@ -136,6 +136,12 @@ def add_tokens(
         progress.warn(f"the tokenizer has {listed(names)} already, which is left as it is")
     if added := addition.added:
         _refuse_reserved(config, added)
+        text = config.get("text_config") or config
+        if str(config.get("model_type")).startswith("clip") and text.get("eos_token_id") == 2:
+            progress.warn(
+                "with eos_token_id = 2, CLIP pools a text at its highest id, which will be a new "
+                "token's; `set` it to the tokenizer's own"
+            )
         for warning in addition.warnings:
             progress.warn(warning)
         first, needed = added[0].id, added[-1].id + 1

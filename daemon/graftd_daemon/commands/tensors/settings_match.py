@@ -32,11 +32,17 @@ def _moved_labels(mine: object, theirs: object) -> list[str]:
 
 
 def compare_settings(
-    call: Call, own: Keyed, others: list[Checkpoint], outcome: str, refuses: bool = False
+    call: Call,
+    own: Keyed,
+    others: list[Checkpoint],
+    outcome: str,
+    refuses: bool = False,
+    ignored: tuple[str, ...] = (),
 ) -> None:
     """Warn of the settings that both configs state, and differently.
 
-    With `refuses`, classes in another order are an error, if `own` has a row for each class.
+    Those whose names end in one of `ignored` do not count. With `refuses`, classes in
+    another order are an error, if `own` has a row for each class.
     """
     mine, told = _configs(call.session.checkpoint, call.root), set[str]()
     for other in others if mine else ():
@@ -50,6 +56,7 @@ def compare_settings(
         unlike = [
             f"{name} = {theirs!r:.60} (here {value!r:.60})"
             for name, (value, theirs) in found.items()
+            if not name.endswith(ignored)
             if "_token_id" not in name  # a tuned model often stops at another token than its base
         ]
         if unlike and (text := paths.printable(listed(unlike))) not in told:

@@ -13,6 +13,7 @@ _INCIDENTAL = re.compile(
     r"|architectures|auto_map|loss|jitter|output_|return_dict|pretraining_tp|checkpointing"
     r"|task_specific|problem_type|finetuning_task"
 )
+_MULTI_LABEL = "multi_label_classification"
 # Versions of transformers keep the same rotary settings in different places.
 _ROTARY = re.compile(r"rope_(parameters|scaling)\.(rope_)?")
 
@@ -25,6 +26,8 @@ def _telling(config: Settings) -> Settings:
             found[name] = value
         if name.endswith("rope_theta"):
             found.setdefault(name.removesuffix("theta") + "type", "default")
+    if "id2label" in config:  # only this kind changes how scores are made
+        found["problem_type"] = _MULTI_LABEL if config.get("problem_type") == _MULTI_LABEL else None
     return found
 
 
