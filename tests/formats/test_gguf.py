@@ -255,3 +255,11 @@ def test_the_token_lists_follow_a_resize(daemon, words, rows):
         ("tokenizer.ggml.token_type", [gguf.TokenType.UNUSED] * len(added)),
     ):
         assert new[name] == (old[name][0], old[name][1][:rows] + items)
+
+
+def test_the_head_follows_another_order_of_tokens(daemon):
+    write_language_model(6)
+    old = {name: np.array(each) for name, each in values("m.gguf").items()}
+    said = daemon.run("m.gguf", "-c", "slice token_embd[[5,4,3,2,1,0]]; save").stderr
+    assert "tokens have new numbers" in said
+    assert np.array_equal(values("m.gguf")["output.weight"], old["output.weight"][::-1])

@@ -291,3 +291,47 @@ def test_the_tokenizer_truncates_to_the_positions_that_are_left(opened, limit, e
     inputs = transformers.AutoTokenizer.from_pretrained("m")(["the " * 50], truncation=True)
     logits = transformers.BertForMaskedLM.from_pretrained("m")(torch.tensor(inputs.input_ids))[0]
     assert logits.shape[1] == expected
+
+
+def test_the_bias_of_gpt2s_square_matrices_goes_with_their_columns(opened):
+    model = tiny_models.save("GPT2LMHeadModel", n_embd=8, n_head=2, n_layer=1, vocab_size=64)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    model.save_pretrained("m")
+    ckpt, layer = opened("m"), "transformer/h/0/attn"
+    assert "c_proj/bias follows" in notes(ckpt.slice(f"{layer}/c_proj[:, [4:8,0:4]]"))
+    ckpt.undo()
+    ckpt.slice(f"{layer}/c_attn[:, [4:8,0:4,12:16,8:12,20:24,16:20]]")
+    ckpt.slice(f"{layer}/c_proj[[4:8,0:4]]")
+    ckpt.save()
+    assert_same_logits("m", model)
+
+
+@pytest.mark.parametrize(("qkv", "axis"), [((12, 4), 0), ((4, 12), 1), (None, 0)])
+def test_a_square_c_proj_is_laid_out_as_its_neighbour_is_or_else_doubted(opened, qkv, axis):
+    weights = {"attn.c_proj.weight": torch.randn(4, 4), "attn.c_proj.bias": torch.arange(4.0)}
+    if qkv:
+        weights |= {"attn.c_attn.weight": torch.ones(qkv), "attn.c_attn.bias": torch.ones(12)}
+    ckpt = opened(saved(weights, "a.pt"))
+    said = notes(ckpt.slice("attn/c_proj", f"[{':,' * axis}[3,2,1,0]]"))
+    assert ckpt["attn/c_proj/bias"].tolist() == [3, 2, 1, 0]
+    assert ("is square" in said) == (qkv is None)
+
+
+def test_the_rest_of_a_recurrent_layer_is_named_until_it_is_cut_too(opened):
+    ckpt, order = opened(saved(nn.ModuleDict({"r": nn.GRU(3, 1)}).state_dict(), "a.pt")), "[2,0,1]"
+    assert "row: /r/bias_ih_l0, /r/bias_hh_l0" in notes(ckpt.slice(f"r/weight_*[{order}]"))
+    assert not ckpt.slice(f"r/bias_*[{order}]").get("notices")
+
+
+def test_copies_from_a_model_with_other_settings_or_tokens_are_warned_of(opened):
+    tiny_models.save_text_model()
+    tiny_models.save_text_model(folder="same", num_hidden_layers=1)
+    tiny_models.save_text_model(folder="other", hidden_act="gelu")
+    tiny_models.save_tokenizer("other", tiny_models.WORDS[::-1])
+    ckpt = opened("m")
+    assert not ckpt.cp("same::model/{embed_tokens,norm}", "model/", force=True).get("notices")
+    said = notes(ckpt.cp("other::model/layers/0", "model/layers/", force=True))
+    assert "hidden_act = 'gelu' (here 'silu')" in said and "tokenizer" not in said
+    assert "renumbered" in notes(ckpt.cp("other::model/embed_tokens", "model/", force=True))
+    assert "renumbered" in notes(opened("other").export("/", "out/", like="m"))

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from graftd_daemon.core import tree
-from graftd_daemon.core.tensor.tensor import AnyTensor
+from graftd_daemon.core.tensor.tensor import AnyTensor, Traits
 from graftd_daemon.core.tree.node import Node
 from graftd_daemon.core.values import Scalar
 from graftd_protocol import paths
@@ -12,7 +12,8 @@ from graftd_protocol.paths import Path
 
 # The bias beside each name of a weight. Keras 2 adds `:0`, and Keras 3 numbers its variables.
 BIASES = {"weight": "bias", "kernel": "bias", "kernel:0": "bias:0", "0": "1"}
-STATISTICS = ("running_mean", "running_var")  # of a BatchNorm
+# GPT-2 stores these as [inputs, outputs]. Other models have Linears of the same names.
+CONV1D_NAMES = frozenset(("c_attn", "q_attn", "c_proj", "c_fc"))
 _KERAS_KERNEL_GROUP = re.compile(r"(\w+_)?dense|(depthwise_)?conv[123]d(_transpose)?")
 _KERAS_TRANSPOSED = re.compile(r"conv[123]d_transpose")
 _TRANSPOSED = re.compile(r"deconv|transp|conv_?t|tconv|upconv|upsampl|(?<![a-z])ups?(?![a-z])")
@@ -54,22 +55,50 @@ def bias_of(root: Node, weight: Path, tensor: AnyTensor) -> Bias | None:
     axes = [axis for axis in choices if 0 <= axis < rank and tensor.shape[axis] == bias.shape[0]]
     if axes == [0, 1] and rank > 2:
         return Bias(path, int(bool(_TRANSPOSED.search("".join(weight[-2:-1]).lower()))), False)
+    if axes == [0, 1] and weight[-1] == "weight":
+        return _of_square(root, weight, tensor, path)
     return Bias(path, axes[0] if axes else None)
 
 
-def alike_beside(root: Node, weight: Path, tensor: AnyTensor) -> list[Path]:
-    """The layer's tensors, besides its weight and bias, that are as long as the weight."""
-    if not _is_weight(weight) or not tensor.shape:
-        return []
+def _axes_nearby(root: Node, weight: Path) -> set[int]:
+    """The axes that biases go with in the layers beside this one, where their shapes tell."""
+    found = set()
+    for layer in tree.get(root, weight[:-2]).children.values():
+        parts = (layer.children.get(name) for name in ("weight", "bias"))
+        shapes: list[tuple[int, ...]] = [getattr(p and p.value, "shape", ()) for p in parts]
+        matrix, bias = shapes
+        if len(matrix) == 2 and len(bias) == 1 and matrix.count(bias[0]) == 1:
+            found.add(matrix.index(bias[0]))
+    return found
+
+
+def _of_square(root: Node, weight: Path, tensor: AnyTensor, path: Path) -> Bias:
+    """The bias of a square matrix. A graph's and a Conv1D's may be [inputs, outputs]."""
+    is_in_graph = type(tensor.traits) is not Traits  # a constant's also hold its operation
+    if not is_in_graph and CONV1D_NAMES.isdisjoint(weight[-2:-1]):
+        return Bias(path, 0)
+    axes = _axes_nearby(root, weight)
+    return Bias(path, max(axes, default=0), is_sure=len(axes) == 1 and not is_in_graph)
+
+
+def alike_beside(root: Node, path: Path, tensor: AnyTensor, axes: list[int]) -> list[Path]:
+    """The layer's other tensors that may have a part for each position on these axes."""
+    own = path[-1:] + ((BIASES[path[-1]],) if bias_of(root, path, tensor) else ())
     return [
-        (*weight[:-1], name)
-        for name, node in tree.get(root, weight[:-1]).children.items()
-        if isinstance(node.value, AnyTensor) and node.value.shape[:1] == tensor.shape[:1]
-        if name not in (weight[-1], BIASES[weight[-1]]) and not node.slot.hidden
+        (*path[:-1], name)
+        for name, node in (tree.get(root, path[:-1]).children.items() if path[1:] and axes else ())
+        if isinstance(other := node.value, AnyTensor) and name not in own and not node.slot.hidden
+        if other.shape == tensor.shape or (0 in axes and other.shape[:1] == tensor.shape[:1])
     ]
 
 
-def doubt(weight: Path, bias: Bias) -> str:
+def doubt(weight: Path, bias: Bias, rank: int) -> str:
+    if rank == 2:
+        kind = "[inputs, outputs]" if bias.axis else "[outputs, inputs]"
+        return (
+            f"{paths.spell(weight)} is square, and is taken for {kind}, so its bias goes with "
+            f"axis {bias.axis}"
+        )
     kind = "a transposed" if bias.axis else "an ordinary"
     return (
         f"{paths.spell(weight)} is taken by its name for {kind} convolution, whose bias goes with "

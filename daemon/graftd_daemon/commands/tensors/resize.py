@@ -10,6 +10,7 @@ from graftd_daemon.commands.framework.call import Call
 from graftd_daemon.commands.framework.declare import Arg, Flag, edit
 from graftd_daemon.commands.tensors.targets import tensors_named
 from graftd_daemon.core import dtypes, progress
+from graftd_daemon.core.edits.change import tensor_at
 from graftd_daemon.core.edits.reshape import Resize
 from graftd_daemon.core.tensor.derived import axis_of, require_dense
 from graftd_daemon.core.tree import select
@@ -25,7 +26,8 @@ from graftd_protocol.units import counted
 def _companions(root: Node, change: Resize, bias: Bias | None) -> Iterator[Resize]:
     [path] = change.targets
     if bias and not bias.is_sure:
-        progress.warn(f"{biases.doubt(path, bias)}; --bias follow or --bias keep says otherwise")
+        doubt = biases.doubt(path, bias, len(tensor_at(root, path).shape))
+        progress.warn(f"{doubt}; --bias follow or --bias keep says otherwise")
     if change.axis == 0 and (bias is None or bias.axis in (0, None)):
         yield from vocabulary.companions(root, change)
     elif bias and bias.axis == change.axis:
@@ -76,7 +78,7 @@ def resize(
     follows = call.follows and not (own and bias == "keep")
     if rows == old:
         return
-    if own and not own.is_sure and dim is None and follows:
+    if own and not own.is_sure and dim is None and follows and tensor.shape[2:]:
         raise UsageError(
             f"{paths.spell(at)} has as many channels in as out, so say which axis is meant: the "
             "outputs are --dim 0 of a convolution, and --dim 1 of a transposed one"

@@ -1,5 +1,6 @@
 """What `slice` takes along: a layer's bias, a vocabulary's other tables, experts and heads."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 
 from graftd_daemon.commands.framework.call import Call
@@ -10,7 +11,15 @@ from graftd_daemon.core.edits.reshape import Resize, Selection, Slice, selection
 from graftd_daemon.core.tensor import geometry
 from graftd_daemon.core.tensor.tensor import AnyTensor
 from graftd_daemon.core.tree.node import Node
-from graftd_daemon.models import anatomy, attention_heads, biases, quantized, routers
+from graftd_daemon.models import (
+    anatomy,
+    attention_heads,
+    biases,
+    gguf,
+    norm_statistics,
+    quantized,
+    routers,
+)
 from graftd_daemon.models.hf import config, vocabulary
 from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
@@ -18,51 +27,84 @@ from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
 
-def already_cut(call: Call, targets: list[Path], index: str) -> list[Path]:
-    """The tensors whose last unsaved edit gave them this very slice, as they followed another."""
-    pending, found = set(targets), []
+def _last_slices(call: Call, targets: list[Path]) -> dict[Path, Slice]:
+    """For each of these tensors whose last unsaved change is a slice, that slice."""
+    pending, found = set(targets), dict[Path, Slice]()
     for change in (c for edit in newest_first(call.history.state.unsaved) for c in edit.changes):
         reached = [path for path in change.touched() if path in pending]
         pending.difference_update(reached)
-        if reached and isinstance(change, Slice) and (shape := change.follows_from):
-            with suppress(UsageError):  # the index does not suit the old shape
-                found += reached if Slice((), index).kept(shape) == change.kept(shape) else []
+        if isinstance(change, Slice):
+            found |= dict.fromkeys(reached, change)
     return found
+
+
+def already_cut(call: Call, targets: list[Path], index: str) -> list[Path]:
+    """The tensors whose last unsaved edit gave them this very slice, as they followed another."""
+    found = []
+    for path, change in _last_slices(call, targets).items():
+        if shape := change.follows_from:
+            with suppress(UsageError):  # the index does not suit the old shape
+                found += [path] if Slice((), index).kept(shape) == change.kept(shape) else []
+    return found
+
+
+def _cut_axes(tensor: AnyTensor, kept: list[list[int]]) -> list[int]:
+    return [axis for axis, own in enumerate(kept) if own != list(range(tensor.shape[axis]))]
+
+
+def _has_token_rows(root: Node, path: Path) -> bool:
+    is_gguf = gguf.setting(root, "general.architecture") is not None
+    names = ("token_embd", "output") if is_gguf else ("lm_head",)
+    return anatomy.is_token_table(path) or not set(path[-2:-1]).isdisjoint(names)
 
 
 def _companions(root: Node, path: Path, tensor: AnyTensor, change: Slice) -> list[Selection]:
     if not (kept := change.kept(tensor.shape)):
         return []
     bias, found = biases.bias_of(root, path, tensor), list[Selection]()
-    is_cut = [list(range(size)) != own for size, own in zip(tensor.shape, kept, strict=True)]
-    if bias and not bias.is_sure and any(is_cut[:2]):
-        progress.warn(biases.doubt(path, bias))
-    if bias and bias.axis is not None and is_cut[bias.axis]:
+    axes = _cut_axes(tensor, kept)
+    if bias and not bias.is_sure and {0, 1}.intersection(axes):
+        progress.warn(biases.doubt(path, bias, len(tensor.shape)))
+    if bias and bias.axis is not None and bias.axis in axes:
         found.append((bias.path, 0, kept[bias.axis]))
-    beside = biases.alike_beside(root, path, tensor) if is_cut[0] else []
-    found += [(at, 0, kept[0]) for at in beside if at[-1] in biases.STATISTICS]
-    if is_cut[0] and (anatomy.is_token_table(path) or path[-2:-1] == ("lm_head",)):
+    if path[-1:] == ("weight",):
+        beside = biases.alike_beside(root, path, tensor, axes)
+        found += [(at, 0, kept[0]) for at in beside if at[-1] in norm_statistics.TORCH_NAMES]
+    if 0 in axes and _has_token_rows(root, path):
         alike = vocabulary.companions(root, Resize((path,), len(kept[0]), "zeros"))
         found += [(at, each.axis, kept[0]) for each in alike for at in each.targets]
         if kept[0] != list(range(len(kept[0]))):
             progress.warn("tokens have new numbers, which the tokenizer and config do not follow")
-    taken = {*change.targets, *(at for at, _, _ in found)}
-    if left := [paths.spell(at) for at in beside if at not in taken]:
-        progress.warn(f"left as it is, though it may have a part for each row: {listed(left, 3)}")
     return found
 
 
-def companions(root: Node, change: Slice) -> list[Slice]:
+def companions(call: Call, change: Slice) -> list[Slice]:
     """The slices of biases, of a norm's statistics, and of the other tables of tokens."""
+    root = call.root
     tensors = {path: tensor_at(root, path) for path in change.targets}
     ties = {tensor.tie for tensor in tensors.values()}
     found = (each for path, own in tensors.items() for each in _companions(root, path, own, change))
     chosen = {tensor_at(root, each[0]).tie: each for each in found}
     rest = [each for tie, each in chosen.items() if tie not in ties]
-    shown = *biases.BIASES.values(), *biases.STATISTICS
+    shown = *biases.BIASES.values(), *norm_statistics.TORCH_NAMES
     if names := [paths.spell(at) for at, _, _ in rest if at[-1] in shown]:
         progress.notice(f"{listed(names, 3)} {'follow' if names[1:] else 'follows'}")
+    _warn_of_rest(call, change, ties | chosen.keys())
     return selections(root, rest)
+
+
+def _warn_of_rest(call: Call, change: Slice, cut: set[Hashable]) -> None:
+    """Name the tensors beside those that are cut which look as if they should be cut too."""
+    alike: dict[Path, None] = {}
+    for path in change.targets:
+        tensor = tensor_at(call.root, path)
+        axes = _cut_axes(tensor, change.kept(tensor.shape) or [])
+        alike |= dict.fromkeys(biases.alike_beside(call.root, path, tensor, axes))
+    left = [at for at in alike if tensor_at(call.root, at).tie not in cut]
+    done = _last_slices(call, left) if left else {}
+    left = [at for at in left if at not in done or done[at].index != change.index]
+    if names := list(map(paths.spell, left)):
+        progress.warn(f"left as it is, though it may have a part for each row: {listed(names, 3)}")
 
 
 def notice_biases(before: Node, after: Node, change: Slice) -> None:
@@ -71,12 +113,13 @@ def notice_biases(before: Node, after: Node, change: Slice) -> None:
     for path in change.targets:
         old, new = (biases.bias_of(root, path, tensor_at(root, path)) for root in (before, after))
         if old and new and old.axis is not None and new.axis is None:
-            stale.append(paths.spell(new.path))
-        was, now = (biases.alike_beside(r, path, tensor_at(r, path)) for r in (before, after))
-        stale += [paths.spell(at) for at in was if at not in now and at[-1] in biases.STATISTICS]
-    if stale:
+            stale.append(new.path)
+        was, now = (biases.alike_beside(r, path, tensor_at(r, path), [0]) for r in (before, after))
+        if path[-1:] == ("weight",):
+            stale += [at for at in was if at not in now and at[-1] in norm_statistics.TORCH_NAMES]
+    if names := list(map(paths.spell, stale)):
         rest = "are as they were; they follow" if stale[1:] else "is as it was; it follows"
-        progress.notice(f"{listed(stale, 3)} {rest} if you `slice` the layer")
+        progress.notice(f"{listed(names, 3)} {rest} if you `slice` the layer")
 
 
 def _kept(index: str, count: int, what: str, path: Path) -> list[int]:

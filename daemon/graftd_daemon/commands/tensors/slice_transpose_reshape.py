@@ -77,7 +77,7 @@ def slice_tensors(
         return
     call.edit.apply(change := Slice(targets, index))
     if call.follows and (not named or "[" in index):
-        for follower in slice_parts.companions(root, change):
+        for follower in slice_parts.companions(call, change):
             call.edit.apply(follower)
     if call.follows:
         slice_parts.notice_biases(root, call.edit.root, change)

@@ -13,6 +13,7 @@ from graftd_daemon.core.tensor.derived import derived, packed
 from graftd_daemon.core.tensor.encoding import Decoded, decoded
 from graftd_daemon.core.tensor.tensor import Encoded, Tensor
 from graftd_daemon.core.tree.node import NO_CHILDREN, Node
+from graftd_daemon.models.biases import CONV1D_NAMES
 from graftd_daemon.models.hf.architecture import UnknownArchitectureError
 from graftd_daemon.models.quantized import index
 from graftd_daemon.models.quantized.group import Group
@@ -21,7 +22,6 @@ from graftd_protocol import paths
 from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import Path
 
-_CONV1D = frozenset(("c_attn", "q_attn", "c_proj", "c_fc"))  # other models have Linears so named
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -92,7 +92,8 @@ def conv1d_weights(root: Node, groups: list[Group]) -> tuple[Path, ...]:
     """Find the weights of Conv1D layers, which bitsandbytes and GPTQ store as linear ones."""
     found = []
     for group in (group for group in groups if not group.problem):
-        if group.scheme.startswith(("bnb", "gptq")) and not _CONV1D.isdisjoint(group.path[-2:-1]):
+        is_named = not CONV1D_NAMES.isdisjoint(group.path[-2:-1])
+        if is_named and group.scheme.startswith(("bnb", "gptq")):
             home = home_of(root, group.path)
             try:
                 layers = layers_of(tree.get(root, home))
