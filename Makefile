@@ -15,10 +15,22 @@ overlay = $(BIN)/python -m venv --without-pip $(1) && \
 	echo "import site; site.addsitedir('$(call packages,.venv)')" > "$(call packages,$(1))/base.pth"
 WITH_REFERENCES = GRAFTD_MERGEKIT="$(abspath $(MERGEKIT))/bin/python" \
 	PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH="$(abspath tests):$(call packages,$(REFERENCES))"
+# The two ends of what pyproject.toml allows.
+VERSIONS := .venv/versions
+VERSIONS_EXTRAS := cluster gguf models onnx orbax remote
+# These reach each library that graftd calls, and the formats that change with Python or torch.
+VERSIONS_TESTS := test_floors.py core protocol release/test_journals.py encodings/test_schemes.py \
+	$(patsubst %,formats/test_%.py,gguf hdf5 numpy pickle write) formats/torch/test_script.py \
+	$(patsubst %,clients/test_%.py,api live_values shell) clients/compat/test_inspectors.py \
+	commands/inspect/test_stats.py graph/test_onnx.py storage/remote/test_stores.py \
+	compute/test_model_runs.py::test_compare_on_a_recording \
+	compute/cluster/test_cluster.py::test_damage_is_found_on_a_worker
+floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 # The references are compiled as they are first imported, since tests use little of them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo quick test references test-references lint generate bench vsix lint-editor test-editor clean
+.PHONY: test-versions test-lowest test-newest
 
 setup: .venv/.ready
 
@@ -63,6 +75,34 @@ references: $(REFERENCES)/.ready $(MERGEKIT)/.ready $(PROGRAMS)/.ready
 
 test-references: references
 	$(WITH_REFERENCES) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m reference $(ARGS)
+
+$(VERSIONS)/lowest/.ready: CONDA = python=3.11 "pytorch=$(call floor,torch)=cpu_generic*"
+$(VERSIONS)/lowest/.ready: RESOLUTION := lowest-direct
+$(VERSIONS)/newest/.ready: CONDA := python=3.13 "python_abi=*=*_cp313" "pytorch=*=cpu*"
+$(VERSIONS)/newest/.ready: RESOLUTION := highest
+$(VERSIONS)/%/.ready: UV = $(@D)/bin/uv pip --quiet $(1) --python $(@D)/bin/python \
+	--excludes $(@D)/excluded.txt --only-binary :all: --no-binary graftd
+
+# torch comes from conda-forge, which has small builds without CUDA. The tests' own tools stay
+# out of the first resolution, so that they cannot lift a version in it.
+$(VERSIONS)/%/.ready: pyproject.toml
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
+		$(CONDA) uv
+	echo torch > $(@D)/excluded.txt
+	$(call UV,compile) --resolution $(RESOLUTION) --output-file $(@D)/versions.txt pyproject.toml \
+		$(addprefix --extra ,$(VERSIONS_EXTRAS))
+	$(call UV,install) --requirements $(@D)/versions.txt --editable . pexpect pyte pytest
+	touch $@
+
+# The tests that download a public model are left to `make test`.
+test-lowest: export GRAFTD_LOWEST_EXTRAS := $(VERSIONS_EXTRAS)
+test-lowest test-newest: test-%: $(VERSIONS)/%/.ready
+	$(VERSIONS)/$*/bin/python -m pytest --quiet -p no:cacheprovider -m "not reference" \
+		$(or $(ARGS),-k "not minilm and not resnet" $(addprefix tests/,$(VERSIONS_TESTS)))
+
+test-versions: $(VERSIONS)/lowest/.ready $(VERSIONS)/newest/.ready
+	$(MAKE) --jobs 2 --output-sync --keep-going test-lowest test-newest
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -85,6 +87,8 @@ def opened(daemon):
 
 @pytest.fixture(scope="session")
 def tensorflow():
+    if not importlib.util.find_spec("tensorflow"):
+        pytest.skip("TensorFlow is not installed")
     process = TensorFlow()
     yield process
     process.close()

@@ -193,7 +193,7 @@ def test_creation_order_survives_a_save(daemon):
         file["bias"] = [2.0]
     daemon.run("m.h5", "save", "o.h5")
     with h5py.File("o.h5") as file:
-        assert list(file) == ["layer", "bias"]
+        assert list(file["/"]) == ["layer", "bias"]  # before h5py 3.12, the file itself sorts
         assert list(file["layer"]) == list(file["layer"].attrs) == list("zam")
         assert list(file["layer/a"].attrs) == ["y", "b"]
 
