@@ -9,9 +9,12 @@ import math
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,6 +59,8 @@ def _output(daemon, line):
 
 def replay(daemon, name):
     """Run a page from top to bottom in the current folder, then close its sessions."""
+    if not shutil.which("bash"):
+        pytest.skip("the manual's examples need bash")
     page, differences = ROOT / name, []
 
     def rerun(block):
