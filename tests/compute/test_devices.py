@@ -1,5 +1,6 @@
 """Moving tensors to a device and sharing them there. `cpu:0` takes a GPU's path everywhere."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -119,6 +120,7 @@ def test_an_alias_has_its_own_storage_and_outlasts_an_unload(opened, daemon, dev
     assert "a program uses 4.2 MB" in checkpoint.unload()["notices"][0]
     assert in_use(daemon) > before and small.sum() == 16
     del small
+    gc.collect()  # torch 2.6 leaves what it has saved in a cycle
     wait_until(lambda: in_use(daemon) == before)
 
 
@@ -142,8 +144,8 @@ def test_a_handle_that_is_not_opened_or_whose_holder_is_killed_pins_nothing(open
 def test_a_fallback_through_the_host_says_why(opened, daemon, device, monkeypatch):
     checkpoint, before = opened(saved({"w": torch.ones(1000)}, "a.pt")), in_use(daemon)
     checkpoint.load(to=device)
-    monkeypatch.setattr(torch, "__version__", "2.6.0")
-    with pytest.warns(graftd.CheckpointWarning, match="no aliases.*has torch .*, not 2.6.0"):
+    monkeypatch.setattr(torch, "__version__", "1.0.0")
+    with pytest.warns(graftd.CheckpointWarning, match="no aliases.*has torch .*, not 1.0.0"):
         found = checkpoint.state_dict(device=device, alias=True)["w"]
     assert found.sum() == 1000
     released = checkpoint._attachment.ask("fetch", {"cuda": True})
