@@ -257,3 +257,15 @@ def test_classes_in_another_order_are_not_merged(daemon):
     assert "'no', 'yes' in other rows" in daemon.error("a", "merge", "b")
     assert "id2label" in daemon.run("a", "avg", "b", "-n").stderr
     daemon.run("a", "-c", "slice score[[1,0]]; merge b")
+
+
+@pytest.mark.parametrize("command", ["merge", "avg"])
+def test_a_model_with_a_directory_called_model_merges_into_a_training_checkpoint(opened, command):
+    def weights(value):
+        return {"model.w": torch.full((2,), value), "lm_head.weight": torch.full((2,), 2 * value)}
+
+    checkpoint = opened(saved({"model": weights(1.0), "step": 3}, "train.pt"))
+    getattr(checkpoint, command)([saved(weights(3.0), "bare.pt")], path="model")
+    assert_same_weights(checkpoint.state_dict("model"), weights(2.0))
+    getattr(checkpoint, command)([saved({"model": weights(6.0)}, "later.pt")], path="model")
+    assert_same_weights(checkpoint.state_dict("model"), weights(4.0))

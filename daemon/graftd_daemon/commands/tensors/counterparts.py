@@ -128,8 +128,7 @@ class Counterparts:
         other = other_checkpoint.resolve(self._call, text)
         source, (there, found) = other.checkpoint, select.only(other.matches, text)
         logical, loan = quantized.logical(source.root), Loan.of(source)
-        if not there and tree.find(logical, self._scope.top):
-            there = self._scope.top
+        there = there or self._place_in(logical)
         guard.require_plain(source.root, [] if is_strict else [there], source.path)
         theirs = self._scope.tensors(logical, there)
         if isinstance(found.value, Tensor) and "" in theirs and not _is_coded(theirs[""][1]):
@@ -146,6 +145,17 @@ class Counterparts:
         self._call.edit.remark(Borrowing(loan))
         self.sources.append(source)
         return chosen
+
+    def _place_in(self, other: Node) -> Path:
+        """Where the keys start in another checkpoint: in the same directory, or at its top."""
+        top = self._scope.top
+        if not tree.find(other, top):
+            return ()
+        if not self.own.keys().isdisjoint(self._scope.tensors(other, top)):
+            return top
+        # A training checkpoint's /model may hold a model that has a `model` of its own.
+        bare = self._scope.tensors(other, ())
+        return () if all(any(key in bare for key in names) for names in self.groups) else top
 
     def _keys_in(self, theirs: Keyed, file: str, is_strict: bool) -> list[str]:
         """The other checkpoint's key for each group."""
