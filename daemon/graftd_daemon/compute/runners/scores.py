@@ -12,19 +12,38 @@ from graftd_protocol.errors import UsageError
 from graftd_protocol.paths import printable
 
 
+def _json_labels(text: str, file: str) -> list[str]:
+    try:
+        table = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid JSON: {error}") from None
+    if isinstance(table, dict):
+        table = table.get("id2label", table)
+    if isinstance(table, dict):
+        indices = [str(index) for index in range(len(table))]
+        if strays := sorted(table.keys() - set(indices)):
+            raise UsageError(
+                f"{file} must map each of 0 to {len(table) - 1} to a label, "
+                f"and has the key {strays[0]!r}"
+            )
+        table = [table[index] for index in indices]
+    if not isinstance(table, list):
+        raise UsageError(f"{file} is neither a list of labels nor a map from 0, 1, ...")
+    labels = [entry[-1] if isinstance(entry, list) and entry else entry for entry in table]
+    for index, label in enumerate(labels):
+        if not isinstance(label, str | int | float):
+            raise UsageError(f"{file}: label {index} is {json.dumps(label)[:40]}, and not a name")
+    return list(map(str, labels))
+
+
 def read_labels(file: str) -> list[str]:
     """Read class names: one on each line, or a JSON list, map from index, or config."""
     text = read_text(file, "replace")
-    if not file.lower().endswith(".json"):
-        return [line.strip() for line in text.rstrip().splitlines()]
-    try:
-        table = json.loads(text)
-        if isinstance(table, dict):
-            table = table.get("id2label", table)
-            table = [table[str(index)] for index in range(len(table))]
-        return [str(label[-1] if isinstance(label, list) else label) for label in table]
-    except (ValueError, LookupError, TypeError):
-        raise UsageError(f"{file} is neither a list of labels nor a map from 0, 1, ...") from None
+    if not text.strip():
+        raise UsageError(f"{file} is empty, and should name the classes")
+    if file.lower().endswith(".json"):
+        return _json_labels(text, file)
+    return [line.strip() for line in text.rstrip().split("\n")]
 
 
 def dtype_of(values: Array) -> str:

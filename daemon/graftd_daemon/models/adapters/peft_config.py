@@ -120,7 +120,7 @@ def _overridden(
 def parse(fields: dict[str, Any]) -> Config:
     """Check a config, and refuse by name whatever graftd has not verified against PEFT."""
     if (kind := fields.get("peft_type", "LORA")) != "LORA":
-        raise UsageError(f"the adapter is of the kind {kind}, and only LoRA can be merged")
+        raise UsageError(f"the adapter's peft_type is {kind!r}, and only 'LORA' can be merged")
     for setting, value in fields.items():
         if value and setting in _VARIANTS:
             name = _VARIANTS[setting]
