@@ -12,7 +12,7 @@ from graftd.language.interpreter import Interpreter
 from graftd.transport.attachment import Attachment
 from graftd_protocol.table import Table
 from support import specimens
-from support.fuzzing import ROUNDS, Refusals, mutated
+from support.fuzzing import IS_LONG, ROUNDS, Refusals, mutated
 
 # These leave the session, run the user's own code, may never end, or start a framework.
 LEFT_OUT = ("each", "timeline", "exit", "close", "py", "save", "compare", "load")
@@ -49,14 +49,15 @@ def random_words(chance, paths, name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", specimens.WRITERS)
+@pytest.mark.parametrize("name", specimens.ALL if IS_LONG else specimens.WRITERS)
 def test_random_commands_then_a_crash(new_daemon, name, capsys):
     """Whatever was acknowledged is back after kill -9, and then saves as it hashes."""
     daemon, chance = new_daemon(), random.Random(name)
     Path("out").mkdir()
-    ckpt, refusals = graftd.open(specimens.write(name)), Refusals(daemon)
+    count, name = 4 * specimens.rounds(name), specimens.entry(specimens.write(name))
+    ckpt, refusals = graftd.open(name), Refusals(daemon)
     shell = Interpreter(Attachment(name, "fuzzer"))
-    for number in range(4 * ROUNDS):
+    for number in range(count):
         if number % 40 == 0:
             with refusals.allowed():
                 ckpt.revert(force=True)
@@ -64,14 +65,14 @@ def test_random_commands_then_a_crash(new_daemon, name, capsys):
         words = random_words(chance, paths, name)
         with refusals.allowed(words):
             shell.execute(words)
-        if number % 200 == 199:
+        if number % (count // 2 if IS_LONG else 200) == 199:
             before = ckpt.status()["unsaved"], ckpt.hash()["tensors"]
             daemon.kill()
             shell.attachment.disconnect()
             ckpt.exit()
             assert (ckpt.status()["unsaved"], ckpt.hash()["tensors"]) == before
         capsys.readouterr()
-    assert 0 < refusals.count < 3.6 * ROUNDS
+    assert 0 < refusals.count < 0.9 * count
 
 
 def test_mutated_lines_always_parse_or_are_refused(daemon, capsys):

@@ -58,3 +58,25 @@ def write_torchscript(path, how="script"):
             compiled = torch.jit.script(model)
         (torch.jit.freeze(compiled) if how == "freeze" else compiled).save(str(path))
     return path
+
+
+def write_gguf_types(path):
+    """Two blocks of every quantized type. The bytes are small, so that each scale is finite."""
+    import gguf
+
+    chance, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "test")
+    for kind in gguf.quants._type_traits:
+        blocks = chance.integers(0, 48, (2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        writer.add_tensor(f"{kind.name}.weight", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_orbax(path, **options):
+    import orbax.checkpoint as ocp
+
+    dense = {"kernel": np.arange(12, dtype="f").reshape(3, 4), "bias": np.ones(4, "f")}
+    state = {"params": {"dense": dense}, "step": 7, "opt": [np.arange(3), None], "note": "hi"}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(Path(path).absolute(), state)

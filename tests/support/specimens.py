@@ -1,5 +1,6 @@
 """A small checkpoint in each format, written by that format's own library where that is quick."""
 
+import functools
 import gzip
 import json
 import pickle
@@ -13,8 +14,8 @@ import torch
 from safetensors.torch import save_file
 
 import graftd
-from support import corpus, foreign, schemes
-from support.fuzzing import ROUNDS
+from support import corpus, foreign, schemes, small_models
+from support.fuzzing import IS_LONG, ROUNDS
 from support.samples import network, saved, training_state
 
 _ARRAYS = {"a/w": np.eye(3, order="F"), "s": np.array(["x"]), "o": np.array({"k": np.ones(2)})}
@@ -161,11 +162,60 @@ COMPOSITES = {
 }
 
 
+def _omegaconf(path):
+    from omegaconf import OmegaConf
+
+    settings = OmegaConf.create({"lr": 0.1, "net": {"sizes": [1, {"a": 2}]}, "twice": "${lr}"})
+    saved({"hyper_parameters": settings, "state_dict": network().state_dict()}, path)
+
+
+def _split_gguf(path):
+    Path(path).mkdir()
+    small_models.gguf_model(f"{path}/m.gguf", split_max_tensors=12)
+
+
+# Further layouts and encodings of those kinds.
+VARIETIES = {
+    "llama": small_models.model_folder,
+    "checkpoint-2": small_models.trainer_folder,
+    "adapter": small_models.adapter_folder,
+    "pipe": small_models.pipeline,
+    "meta_ranks": small_models.meta_ranks,
+    "megatron_ranks": small_models.megatron_ranks,
+    "dtensor_ranks": small_models.dtensor_ranks,
+    "shard_files": small_models.shard_files,
+    "zero_stage2": lambda path: small_models.zero(path, 2),
+    "zero_stage3": lambda path: small_models.zero(path, 3),
+    "llama.gguf": small_models.gguf_model,
+    "types.gguf": foreign.write_gguf_types,
+    "split_gguf": _split_gguf,
+    "orbax_ocdbt": foreign.write_orbax,
+    "orbax_zarr2": lambda path: foreign.write_orbax(path, use_ocdbt=False),
+    "orbax_zarr3": lambda path: foreign.write_orbax(path, use_ocdbt=False, use_zarr3=True),
+    "traced.pt": lambda path: foreign.write_torchscript(path, "trace"),
+    "frozen.pt": lambda path: foreign.write_torchscript(path, "freeze"),
+    "hydra.ckpt": _omegaconf,
+    "m.tar.gz": _archive("gztar"),
+    **{
+        "q_" + scheme.replace(" ", "_"): functools.partial(write_quantized, scheme=scheme)
+        for scheme in schemes.SAMPLES
+    },
+}
+ALL = WRITERS | COMPOSITES | VARIETIES
+
+
 def rounds(name):
-    """How long to fuzz a specimen. A composite is slower to read, and gets less."""
-    return ROUNDS // 4 if name in COMPOSITES else ROUNDS
+    """How long to fuzz a specimen. A composite is slower to read, and varieties are many."""
+    if name in VARIETIES and not IS_LONG:
+        return 2
+    return ROUNDS if name in WRITERS else ROUNDS // 4
 
 
 def write(name):
-    (WRITERS | COMPOSITES)[name](name)
+    ALL[name](name)
     return name
+
+
+def entry(name):
+    """What opens all of a specimen."""
+    return f"{name}/m-*-of-00002.gguf" if name == "split_gguf" else name
