@@ -12,6 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
+from support import specimens
+
 KINDS = ["stored.zip", "deflated.zip", "plain.nemo", "packed.tar.gz"]
 
 
@@ -154,3 +156,10 @@ def test_stable_baselines_loads_what_is_saved(daemon):
     loaded = agents.PPO.load("agent.zip", device="cpu")
     assert torch.equal(loaded.policy.action_net.bias, made.policy.action_net.bias)
     assert torch.equal(loaded.policy.value_net.weight, made.policy.value_net.weight)
+
+
+@pytest.mark.parametrize("name", ["agent.zip", "m.nemo", "m.tar.gz"])
+def test_an_archive_without_any_member_is_not_saved(daemon, name):
+    before = Path(specimens.write(name)).read_bytes()
+    assert "every member is removed" in daemon.error("--private", name, "-c", "rm policy.pth; save")
+    assert Path(name).read_bytes() == before

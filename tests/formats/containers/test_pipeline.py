@@ -160,3 +160,23 @@ def test_diffusers_loads_what_is_saved(daemon):
             for each in (made, loaded)
         )
         assert len(new) == 2 and torch.equal(new[1], old[2])
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ("rm unet vae", "every member is removed"),
+        ("rm unet __model_index__/vae", "no library and class for vae, so the pipeline would"),
+        ("cp __model_index__/vae '__model_index__/a\\/b'", "the component 'a/b', which is a path"),
+    ],
+)
+def test_a_pipeline_that_would_not_open_is_not_saved(daemon, edit, cause):
+    before = contents(pipeline())
+    assert cause in daemon.error("--private", "pipe", "-c", f"{edit}; save")
+    assert contents("pipe") == before
+
+
+def test_a_component_that_the_index_drops_is_named(daemon):
+    done = daemon.run("--private", pipeline(), "-c", "rm __model_index__/vae; save out/")
+    assert "no library and class for vae, so loaders and graftd will pass over" in done.stderr
+    assert weight(f"out/vae/{WEIGHTS}") == 2

@@ -39,6 +39,11 @@ def jobs(job: Job, container: Format) -> dict[Path, Job]:
         if node := tree.find(job.root, path):
             root = Node(node.value or new_dict(), node.children)
             found[path] = replace(job, root=root, source=member, format=None)
+    if not found:
+        raise UsageError(
+            f"every member is removed, and {container.title} without one would not open; "
+            "`undo` brings them back"
+        )
     return found
 
 

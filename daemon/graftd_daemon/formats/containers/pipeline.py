@@ -32,7 +32,7 @@ from graftd_daemon.models.hf.components import INDEX
 from graftd_daemon.storage import places
 from graftd_daemon.storage.sources import SourceFile
 from graftd_protocol import urls
-from graftd_protocol.errors import Error, FormatError, NotFoundError, UnreadFormatError
+from graftd_protocol.errors import Error, FormatError, NotFoundError, UnreadFormatError, UsageError
 from graftd_protocol.paths import Path
 from graftd_protocol.units import listed
 
@@ -148,6 +148,18 @@ def _literal(root: Node, entry: str) -> Any:
         raise Error(f"/{entry} holds something that JSON cannot: {error}") from None
 
 
+def _check_index(index: dict[str, Any], held: set[str]) -> None:
+    """Hold an edited index against the components that the tree has."""
+    names = _components(index)
+    if paths := [name for name in names if "/" in name or name in ("", ".", "..")]:
+        raise UsageError(f"/{INDEX} names the component {paths[0]!r}, which is a path")
+    if unlisted := sorted(held.difference(names)):
+        text = f"/{INDEX} has no library and class for {listed(unlisted)}"
+        if held.isdisjoint(names):
+            raise UsageError(f"{text}, so the pipeline would have no weights")
+        progress.warn(f"{text}, so loaders and graftd will pass over those weights")
+
+
 def _edited_settings(job: Job, removed: list[str]) -> dict[str, PlannedFile]:
     files = {}
     for entry, name in _SETTINGS.items():
@@ -164,6 +176,8 @@ def _edited_settings(job: Job, removed: list[str]) -> dict[str, PlannedFile]:
                 "without, or is given one"
             )
         if repr(value) != repr(stored):
+            if entry == INDEX:
+                _check_index(value, {part for (part,) in job.source.members}.difference(removed))
             try:
                 files[name] = settings_files.json_file(value)
             except TypeError as error:
