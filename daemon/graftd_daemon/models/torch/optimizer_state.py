@@ -99,6 +99,8 @@ def _follow(kind: type[Follower], binding: Binding, trail: Trail, root: Node, ap
     if (at := _place_of(binding, trail, root)) is None:
         return root
     label = paths.spell(at)
+    if len({type(slot.key) for slot in binding.slots}) > 1:
+        binding = binding._replace(choices=[], reason="its `params` mix numbers and names")
     if not binding.choices:
         if _changes_layout(trail, root) or kind is FolderFollower:
             unknown = f" ({binding.reason})" if binding.reason else ""
