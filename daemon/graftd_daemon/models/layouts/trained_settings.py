@@ -62,7 +62,7 @@ def head_counts(config: Settings) -> tuple[int, int]:
 
 def _require(stated: Settings, expected: Settings) -> None:
     differing = [
-        f"{name} is {stated[name]}, and the config calls for {value}"
+        f"{name} is {stated[name]!r}, and the config calls for {value!r}"
         for name, value in expected.items()
         if None not in (value, stated.get(name)) and stated[name] != value
     ]
