@@ -191,6 +191,7 @@ export class Editor {
     await eventually(async () => {
       await this.row(name).first().click({ button: "right" });
       try {
+        await this.row(name).first().and(this.page.locator(".focused")).waitFor(BRIEFLY);
         await entry.hover(BRIEFLY);
         await entry.and(this.page.locator(":focus")).waitFor(BRIEFLY);
       } catch (error) {
