@@ -164,10 +164,13 @@ def _is_unread(node: Node) -> bool:
     return value.nbytes > 0 and numeric(value) is None
 
 
-def _negative_variances(nodes: list[Located], context: ReadContext) -> list[Finding]:
+def _negative_variances(
+    nodes: list[Located], conditions: dict[Data, Condition], context: ReadContext
+) -> list[Finding]:
     found = [
         (path, node.value)
         for path, node in nodes
+        if norm_statistics.is_variance(path) and not damage_in(node, conditions)
         if isinstance(node.value, Tensor) and node.value.dtype in dtypes.FLOATS
     ]
     moments = statistics.computed([t for _, t in found], "counting", context) if found else []
@@ -208,10 +211,7 @@ def _examine(root: Node, nodes: list[Located], context: ReadContext) -> Survey:
         progress.notice(
             f"not searched for NaN or Inf, as they are not plain tensors: {listed(unread)}"
         )
-    variances = (each for each in nodes if norm_statistics.is_variance(each[0]))
-    findings += _negative_variances(
-        [v for v in variances if not damage_in(v[1], conditions)], context
-    )
+    findings += _negative_variances(nodes, conditions, context)
     verified = sum(condition.checksums for condition in conditions.values() if not condition.damage)
     return Survey(findings + _counted_or_blamed(suspects, context), verified)
 

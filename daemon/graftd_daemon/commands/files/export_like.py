@@ -215,7 +215,7 @@ def likeness(
         text = "\n  ".join([f"this would not be a model like {name}:", *said])
         raise UsageError(text) if problems else LossyError(f"{text}\nAdd --lossy to leave them out")
     plan.warn_of_guesses(table, request)
-    if replaced := differences(dict(_own_config(call)), dict(config)):
+    if replaced := differences(_own_config(call), config):
         said = [f"{name} goes from {old} to {new}" for name, (old, new) in replaced.items()]
         progress.warn(f"the source has a config too, and BASE's replaces it: {listed(said)}")
     warn_of_tokens(call.session.checkpoint, call.root, [base.checkpoint])

@@ -58,6 +58,14 @@ def _has_token_rows(root: Node, path: Path) -> bool:
     return anatomy.is_token_table(path) or not set(path[-2:-1]).isdisjoint(names)
 
 
+def _statistics(root: Node, path: Path, axes: list[int]) -> list[Path]:
+    """The running statistics that go with these axes of a norm's weight."""
+    if path[-1:] != ("weight",):
+        return []
+    beside = biases.alike_beside(root, path, tensor_at(root, path), axes)
+    return [at for at in beside if at[-1] in norm_statistics.TORCH_NAMES]
+
+
 def _companions(root: Node, path: Path, tensor: AnyTensor, change: Slice) -> list[Selection]:
     if not (kept := change.kept(tensor.shape)):
         return []
@@ -67,9 +75,7 @@ def _companions(root: Node, path: Path, tensor: AnyTensor, change: Slice) -> lis
         progress.warn(biases.doubt(path, bias, len(tensor.shape)))
     if bias and bias.axis is not None and bias.axis in axes:
         found.append((bias.path, 0, kept[bias.axis]))
-    if path[-1:] == ("weight",):
-        beside = biases.alike_beside(root, path, tensor, axes)
-        found += [(at, 0, kept[0]) for at in beside if at[-1] in norm_statistics.TORCH_NAMES]
+    found += [(at, 0, kept[0]) for at in _statistics(root, path, axes)]
     if 0 in axes and _has_token_rows(root, path):
         alike = vocabulary.companions(root, Resize((path,), len(kept[0]), "zeros"))
         found += [(at, each.axis, kept[0]) for each in alike for at in each.targets]
@@ -114,9 +120,8 @@ def notice_biases(before: Node, after: Node, change: Slice) -> None:
         old, new = (biases.bias_of(root, path, tensor_at(root, path)) for root in (before, after))
         if old and new and old.axis is not None and new.axis is None:
             stale.append(new.path)
-        was, now = (biases.alike_beside(r, path, tensor_at(r, path), [0]) for r in (before, after))
-        if path[-1:] == ("weight",):
-            stale += [at for at in was if at not in now and at[-1] in norm_statistics.TORCH_NAMES]
+        kept = _statistics(after, path, [0])
+        stale += [at for at in _statistics(before, path, [0]) if at not in kept]
     if names := list(map(paths.spell, stale)):
         rest = "are as they were; they follow" if stale[1:] else "is as it was; it follows"
         progress.notice(f"{listed(names, 3)} {rest} if you `slice` the layer")

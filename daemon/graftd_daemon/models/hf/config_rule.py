@@ -231,4 +231,5 @@ def follow(trail: Trail, root: Node, apply: Apply) -> None:
         )
     if config := config_in(root):
         _follow_config(config, trail, root, stacks, applied)
-        _follow_length(config, root, apply)
+        if root.children[CONFIG] is not new:
+            _follow_length(config, root, apply)
