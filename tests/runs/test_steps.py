@@ -15,6 +15,7 @@ from graftd_daemon.runs import steps
         (["8/model.pt", "16/model.pt"], [8, 16]),
         (["model.h5"], [None]),
         (["mp_rank_00_model_states.pt"], [None]),
+        (["model_world_size_2_rank_0.pt"], [None]),
         (["rank0/100.pt", "rank1/50.pt"], [100, 50]),
     ],
 )

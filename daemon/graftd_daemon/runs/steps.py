@@ -12,7 +12,7 @@ _PATTERNS = (
     re.compile(r"epochs?[-_=]?(\d{1,18})", re.I),
 )
 _WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,18}(?!\.?\d)")
-_RANK = re.compile(r"rank[-_]?[\d_]+", re.I)
+_RANK = re.compile(r"(?:rank|world_size)[-_]?[\d_]+", re.I)
 _EXTENSION = re.compile(r"\.[a-z]\w*$")
 
 
